@@ -1,0 +1,19 @@
+"""CMT-MAE for OpenMMLab. Importing the package registers its components with mmpretrain."""
+
+from cmtmae_mm.compat.installs import explain_import_failure
+
+with explain_import_failure():
+    from cmtmae_mm.compat import multimodal, noise  # noqa: F401  (before mmpretrain.models)
+
+    # isort: split
+    from mmpretrain.apis import ModelHub
+
+    from cmtmae_mm import data, downstream, engine, models  # noqa: F401
+    from cmtmae_mm.engine.config import CONFIGS
+    from cmtmae_mm.engine.pipeline import pretrain
+    from cmtmae_mm.errors import UserError
+    from cmtmae_mm.models.encoder import load_encoder
+
+ModelHub.register_model_index(CONFIGS / "model-index.yml")
+
+__all__ = ["UserError", "load_encoder", "pretrain"]

@@ -1,0 +1,3 @@
+from cmtmae_mm.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""train and test, with OpenMMLab's usual arguments."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mmengine.config import Config, DictAction
+from mmengine.dist import is_main_process
+
+from cmtmae_mm.cli.common import add_command
+from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.launch import build_runner
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.atomic import write_text
+
+
+def add_commands(commands: Any) -> None:
+    training, testing = add_command(commands, train), add_command(commands, test)
+    for parser in (training, testing):
+        add = parser.add_argument
+        add("config", metavar="CONFIG", help="a config file, or the name of a shipped one")
+        add("--work-dir", metavar="D", help="default: work_dirs/CONFIG")
+        add("--cfg-options", nargs="+", action=DictAction, metavar="K=V", help="config overrides")
+        add("--launcher", choices=["none", "pytorch", "slurm"], default="none")
+        add("--local-rank", "--local_rank", type=int, help="ignored; torchrun sets LOCAL_RANK")
+    add = training.add_argument
+    add("--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the newest")
+    add("--amp", action="store_true", help="fp16 for detection and segmentation on a GPU")
+    add("--auto-scale-lr", action="store_true", help="scale the rate with the total batch")
+    add("--no-validate", action="store_true", help="do not evaluate during training")
+    testing.add_argument("checkpoint", metavar="CHECKPOINT")
+    testing.add_argument(
+        "--out", type=Path, metavar="FILE.json", help="also write the metrics here"
+    )
+
+
+def train(
+    resume: str | None, amp: bool, auto_scale_lr: bool, no_validate: bool, **common: Any
+) -> None:
+    """Train from a config."""
+    config = _configure(**common)
+    if resume:
+        config.resume, config.load_from = True, None if resume == "auto" else resume
+    if amp and config.optim_wrapper.type == "OptimWrapper":
+        if not torch.cuda.is_available():
+            raise UserError("--amp needs a GPU. Leave it out.")
+        config.optim_wrapper.type = "AmpOptimWrapper"
+    if auto_scale_lr:
+        config.auto_scale_lr.enable = True
+    if no_validate:
+        config.val_cfg = config.val_dataloader = config.val_evaluator = None
+    build_runner(config).train()
+    _leave_group()
+
+
+def test(checkpoint: str, out: Path | None, **common: Any) -> None:
+    """Evaluate a downstream checkpoint."""
+    config = _configure(**common)
+    if not config.get("test_cfg"):
+        raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
+    config.load_from, config.resume = checkpoint, False
+    metrics = build_runner(config).test()
+    if out and is_main_process():
+        write_text(out, json.dumps(metrics, default=float))
+    _leave_group()
+
+
+def _configure(
+    config: str,
+    work_dir: str | None,
+    cfg_options: dict | None,
+    launcher: str,
+    local_rank: int | None,
+) -> Config:
+    loaded = load_config(config, cfg_options)
+    loaded.launcher, loaded.work_dir = launcher, work_dir or loaded.work_dir
+    return loaded
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,83 @@
+"""probe, embed, show and export."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cmtmae_mm.cli.common import (
+    ENCODER_HELP,
+    add_command,
+    add_json_flag,
+    encoder_on_device,
+    print_result,
+)
+from cmtmae_mm.data.centred import centre_crop
+from cmtmae_mm.data.files import find_images
+from cmtmae_mm.evaluation import embed as embedding
+from cmtmae_mm.evaluation import probes
+from cmtmae_mm.evaluation.features import POOLS
+from cmtmae_mm.hardware import best_device
+from cmtmae_mm.models.encoder import load_encoder
+from cmtmae_mm.models.restore import restore_model
+from cmtmae_mm.viz.panels import draw_panels
+from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.exports import FORMATS, export_encoder
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, probe)
+    parser.add_argument("encoder", metavar="ENCODER", help=ENCODER_HELP)
+    parser.add_argument("--train", required=True, metavar="DIR", help="class folders to learn from")
+    parser.add_argument("--val", required=True, metavar="DIR", help="class folders to score")
+    add_json_flag(parser)
+
+    add = add_command(commands, embed).add_argument
+    add("encoder", metavar="ENCODER", help=ENCODER_HELP)
+    add("images", metavar="IMAGES", help="any folder of images")
+    add("-o", "--output", type=Path, required=True, metavar="FILE.npz")
+    add("--pool", choices=POOLS, default="mean", help="which tokens to keep (default: mean)")
+
+    add = add_command(commands, show).add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint or a work folder")
+    add("images", type=Path, nargs="+", metavar="IMAGE")
+    add("-o", "--output", type=Path, required=True, metavar="FILE.png")
+
+    add = add_command(commands, export).add_argument
+    add("encoder", metavar="ENCODER", help=ENCODER_HELP)
+    add("--to", choices=FORMATS, required=True)
+    add("-o", "--output", type=Path, required=True, metavar="DIR")
+
+
+def probe(encoder: str, train: str, val: str, as_json: bool) -> None:
+    """Score an encoder by k-NN and a linear classifier."""
+    print_result(
+        lambda: probes.probe(
+            encoder_on_device(encoder), find_images(train), find_images(val)
+        )._asdict(),
+        as_json,
+        "k-NN top-1    {knn:.1f}%\nLinear top-1  {linear:.1f}%".format_map,
+    )
+
+
+def embed(encoder: str, images: str, output: Path, pool: str) -> None:
+    """Write the features of a folder's images."""
+    files = find_images(images)
+    print(files.summary())
+    shape = embedding.embed(encoder_on_device(encoder), files, output, pool)
+    print(f"Wrote features of shape {shape} to {output}")
+
+
+def show(checkpoint: Path, images: list[Path], output: Path) -> None:
+    """Draw attention, mask, error and features for some images."""
+    model = restore_model(checkpoint).to(best_device())
+    crops = torch.stack([centre_crop(path, model.input_size) for path in images])
+    with atomic_write(output) as partial:
+        draw_panels(model, crops).save(partial, "PNG")
+    print(f"Wrote {output}")
+
+
+def export(encoder: str, to: str, output: Path) -> None:
+    """Write an encoder for timm, transformers or ONNX Runtime."""
+    difference = export_encoder(load_encoder(encoder), to, output)
+    print(f"Wrote {output}. Its features differ from the encoder's by at most {difference:.1e}.")

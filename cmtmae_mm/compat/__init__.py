@@ -1,0 +1,1 @@
+"""Workarounds for the OpenMMLab releases. Each file says when it can go."""

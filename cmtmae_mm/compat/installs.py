@@ -1,0 +1,48 @@
+"""Find OpenMMLab distributions that overwrite each other's files, without importing them.
+
+Can go when each import name has one distribution.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+
+PROVIDERS = {
+    "mmengine": ("mmengine", "mmengine-lite", "onedl-mmengine"),
+    "mmcv": ("mmcv", "mmcv-lite", "mmcv-full", "onedl-mmcv"),
+    "mmpretrain": ("mmpretrain", "onedl-mmpretrain"),
+    "mmdet": ("mmdet", "onedl-mmdetection"),
+    "mmseg": ("mmsegmentation", "onedl-mmsegmentation"),
+}
+
+
+def installed(*distributions: str) -> dict[str, str]:
+    """The version of each of these distributions that is present."""
+    return {
+        name: found.version for name in distributions for found in metadata.distributions(name=name)
+    }
+
+
+def clashes() -> list[str]:
+    """One sentence, with its mend, for each import name that has several providers."""
+    found = {module: installed(*names) for module, names in PROVIDERS.items()}
+    return [
+        f"{' and '.join(names)} both provide `{module}`: "
+        f"run `pip uninstall {' '.join(names)}`, then install one of them."
+        for module, names in found.items()
+        if len(names) > 1
+    ]
+
+
+@contextmanager
+def explain_import_failure() -> Iterator[None]:
+    """A broken stack also breaks `cmtmae doctor`, so the import itself names the mend."""
+    try:
+        yield
+    except (ImportError, AssertionError, AttributeError) as error:
+        mends = clashes()
+        if "libGL" in str(error):
+            mends.append("OpenCV needs system libraries: `apt-get install libgl1 libglib2.0-0`.")
+        if not mends:
+            raise
+        raise ImportError(" ".join(mends)) from error

@@ -1,0 +1,122 @@
+"""From a file to the RGB picture that a viewer shows."""
+
+import io
+import math
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from torch import Tensor
+
+from cmtmae_mm.errors import UserError, first_line
+
+MAX_PIXELS = 420_000_000  # the largest multi-shot cameras write 400 million
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
+SIDEWAYS = (5, 6, 7, 8)
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites the tags, which fails on odd ones.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
+
+
+class DamagedImage(UserError):
+    """A file that gives no picture."""
+
+
+def read_image(path: Path) -> Image.Image:
+    with _opened(path) as image:
+        return _as_displayed(image)
+
+
+def read_crop(path: Path, size: tuple[int, int], choose_box: Callable[[int, int], Box]) -> Tensor:
+    """The box chosen for the picture's width and height, as uint8 (height, width, 3) of `size`."""
+    with _opened(path) as image:
+        # A TIFF reports its upright size by itself.
+        sideways = image.format != "TIFF" and _orientation(image) in SIDEWAYS
+        width, height = image.size[::-1] if sideways else image.size
+        left, top, right, bottom = choose_box(width, height)
+        needed = math.ceil(size[1] / (right - left)), math.ceil(size[0] / (bottom - top))
+        image.draft(None, needed[::-1] if sideways else needed)  # JPEG decodes at 1/2, 1/4 or 1/8
+        picture = _as_displayed(image)
+        x, y = int(left * picture.width), int(top * picture.height)
+        far = max(x + 1, round(right * picture.width)), max(y + 1, round(bottom * picture.height))
+        pixels = torch.from_numpy(np.array(picture.crop((x, y, *far))))
+    # torch's uint8 kernel is Pillow's filter, vectorised.
+    resized = F.interpolate(pixels.permute(2, 0, 1)[None], size, mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
+    try:  # Pillow warns above its limit, and refuses above twice that
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path, formats=FORMATS) as image:
+                yield image
+    except Image.DecompressionBombError:
+        raise DamagedImage(f"{path} has more than {MAX_PIXELS:,} pixels.") from None
+    except UnidentifiedImageError:
+        cause = "is not a picture in a known format" if path.stat().st_size else "is empty"
+        raise DamagedImage(f"{path} {cause}.") from None
+    except Exception as error:  # decoders raise all kinds on damaged data
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise DamagedImage(f"{path} cannot be read: {cause}.") from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore a broken EXIF block
+        return 1
+
+
+def _as_displayed(image: Image.Image) -> Image.Image:
+    image.load()  # this turns a TIFF upright, and clears its orientation
+    profile = image.info.get("icc_profile")
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+    if image.mode[0] in "IF":
+        peak = 1 if image.mode == "F" else 65535
+        levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / peak)
+        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).convert("RGB")
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    if image.mode == "CMYK":
+        image = image.convert("RGB")
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+@lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where the profile is sRGB already, or is one that a viewer would ignore."""
+    try:
+        source = ImageCms.getOpenProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(source):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None

@@ -1,0 +1,43 @@
+"""Labelled images for the linear probe and fine-tuning."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmpretrain.datasets import BaseDataset
+from mmpretrain.registry import DATASETS, TRANSFORMS
+
+from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.data.files import find_images
+from cmtmae_mm.data.labels import labels_of, shared_classes
+
+
+@DATASETS.register_module()
+class ClassFolders(BaseDataset):
+    """`data_root/split/CLASS/...`. Every split must have the classes of `train_split`."""
+
+    def __init__(
+        self, data_root: str, split: str, train_split: str = "train", **options: Any
+    ) -> None:
+        self.split, self.train_split = split, train_split
+        super().__init__(ann_file="", data_root=data_root, **options)
+
+    def load_data_list(self) -> list[dict]:
+        files = find_images(Path(self.data_root, self.split))
+        is_train = self.split == self.train_split
+        train = files if is_train else find_images(Path(self.data_root, self.train_split))
+        classes = shared_classes(train, files)
+        self._metainfo["classes"] = tuple(classes)
+        return [
+            {"img_path": str(files.root / name), "gt_label": label}
+            for name, label in zip(files, labels_of(files, classes), strict=True)
+        ]
+
+
+@TRANSFORMS.register_module()
+class LoadAsDisplayed:
+    """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect."""
+
+    def __call__(self, results: dict) -> dict:
+        image = np.ascontiguousarray(np.asarray(read_image(Path(results["img_path"])))[..., ::-1])
+        return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}

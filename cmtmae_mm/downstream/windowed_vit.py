@@ -1,0 +1,58 @@
+"""The backbone for detection."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmpretrain.registry import MODELS
+from torch import Tensor, nn
+
+from cmtmae_mm.downstream.relative_attention import relative_attention
+from cmtmae_mm.models.backbone import CMTMAEViT
+from cmtmae_mm.models.blocks import finish_block, run_blocks, split_heads
+from cmtmae_mm.weights.positions import Grid
+
+
+@MODELS.register_module()
+class WindowedViT(CMTMAEViT):
+    """ViTDet's ViT: attention within windows except in `global_blocks`, with relative positions.
+
+    The class token is kept and attends in the global blocks. So with `window_size=0`, and the
+    relative positions at their initial zero, this is exactly the pre-trained encoder.
+    """
+
+    def __init__(
+        self, window_size: int = 14, global_blocks: Sequence[int] = (2, 5, 8, 11), **options: Any
+    ) -> None:
+        super().__init__(**{"out_type": "featmap", "learn_positions": True, **options})
+        for index, block in enumerate(self.layers):
+            block.window_size = 0 if index in global_blocks else window_size
+            rows, columns = (window_size, window_size) if block.window_size else self.grid
+            block.rel_pos_rows = nn.Parameter(torch.zeros(2 * rows - 1, block.attn.head_dims))
+            block.rel_pos_columns = nn.Parameter(torch.zeros(2 * columns - 1, block.attn.head_dims))
+
+    def _not_pretrained(self) -> tuple[str, ...]:
+        tables = (f"layers.{index}.rel_pos_" for index in range(self.num_layers))
+        return (*super()._not_pretrained(), *tables)
+
+    def _run_block(self, block: nn.Module, x: Tensor, grid: Grid) -> Tensor:
+        return run_blocks([partial(_windowed_block, block, grid)], x, self.with_cp)
+
+
+def _windowed_block(block: Any, grid: Grid, x: Tensor) -> Tensor:
+    def attention(tokens: Tensor, grid: Grid) -> Tensor:
+        qkv = split_heads(block.attn.qkv(tokens), block.attn.num_heads)
+        return relative_attention(qkv, grid, (block.rel_pos_rows, block.rel_pos_columns))
+
+    if not (size := block.window_size):
+        return finish_block(block, x, attention(block.ln1(x), grid))
+    (rows, columns), patches = grid, x[:, 1:]
+    padded = F.pad(
+        block.ln1(patches).unflatten(1, grid), (0, 0, 0, -columns % size, 0, -rows % size)
+    )
+    windows = padded.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
+    mixed = attention(windows.flatten(3, 4).flatten(0, 2), (size, size))
+    mixed = mixed.reshape(windows.shape).transpose(2, 3).reshape(padded.shape)[:, :rows, :columns]
+    return torch.cat([x[:, :1], finish_block(block, patches, mixed.flatten(1, 2))], dim=1)

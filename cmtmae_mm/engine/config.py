@@ -1,0 +1,66 @@
+"""Reading a config with its command-line overrides."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from cmtmae_mm.data.files import find_images
+from cmtmae_mm.data.labels import classes_of
+from cmtmae_mm.errors import UserError, first_line, some
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# The wheel holds the configs inside the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.with_name("configs")
+
+_RUNNER_KEYS = {
+    *("work_dir", "load_from", "resume", "launcher", "randomness", "experiment_name", "log_level"),
+    *("custom_hooks", "custom_imports", "visualizer", "log_processor", "auto_scale_lr", "compile"),
+    *("model_wrapper_cfg", "find_unused_parameters", "sync_bn", "activation_checkpointing"),
+}
+
+
+def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Config:
+    """`name` is a file, or the path of a shipped config. A new `data_root` moves every data set."""
+    options = options or {}
+    shipped = CONFIGS / str(name).removeprefix("configs/")
+    path = Path(name) if Path(name).is_file() else shipped
+    if not path.is_file():
+        raise UserError(f"There is no config {name}. The shipped ones are in {CONFIGS}.")
+    try:
+        config = Config.fromfile(path)
+    except Exception as error:  # a config is a program, and can raise anything
+        raise UserError(f"Could not read {path}: {first_line(error)}.") from error
+    if unknown := {key.split(".")[0] for key in options} - {*config.keys(), *_RUNNER_KEYS}:
+        raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
+    if "data_root" in options:
+        _move_data(config, str(options["data_root"]))
+    config.merge_from_dict(options)
+    config.setdefault("work_dir", f"work_dirs/{path.stem}")
+    return config
+
+
+def _move_data(config: Config, new: str) -> None:
+    old = config.data_root
+    for section in _sections(
+        [config[key] for key in config if key.endswith(("loader", "evaluator"))]
+    ):
+        if "data_root" in section:
+            section["data_root"] = new
+        if old and str(section.get("ann_file")).startswith(old):
+            section["ann_file"] = str(Path(new, Path(section["ann_file"]).relative_to(old)))
+    if config.train_dataloader.dataset.type == "ClassFolders":
+        classes = len(classes_of(find_images(Path(new, config.train_dataloader.dataset.split))))
+        config.model.head.num_classes = classes
+        for evaluator in (config.val_evaluator, config.test_evaluator):
+            evaluator["topk"] = tuple(k for k in evaluator["topk"] if k < classes)
+
+
+def _sections(value: Any) -> Iterator[dict]:
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _sections(item)

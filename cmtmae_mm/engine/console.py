@@ -1,0 +1,31 @@
+"""What a pre-training run shows in the terminal. The log file gets everything."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from cmtmae_mm.compat.noise import is_actionable
+
+
+class Console(logging.Handler):
+    """Prints plain lines above the progress bar. Until `started`, only warnings."""
+
+    def __init__(self, is_main: bool) -> None:
+        super().__init__(logging.WARNING if is_main else logging.ERROR)
+        self.is_main = is_main
+        self.addFilter(is_actionable)
+
+    def replace_stream_of(self, logger: logging.Logger) -> None:
+        files = [each for each in logger.handlers if isinstance(each, logging.FileHandler)]
+        logger.handlers = [self, *files]
+
+    def started(self) -> None:
+        if self.is_main:
+            self.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "on_bar", False):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage())
+            sys.stdout.flush()

@@ -1,0 +1,45 @@
+"""Runs a saved config, in this process or in several."""
+
+import os
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+from mmengine.config import Config
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.hardware import cores
+
+
+def build_runner(config: Config) -> Runner:
+    return RUNNERS.build(config)
+
+
+def train(config: Path, processes: int = 1) -> None:
+    if processes == 1:
+        build_runner(load_config(config)).train()
+        return
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
+    settings = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=processes,
+        run_id=uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,
+    )
+    command = ("-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch")
+    try:
+        elastic_launch(settings, sys.executable)(*command)
+    except SignalException as error:
+        raise Interrupted(error.sigval) from None
+    except ChildFailedError:
+        raise UserError("A training process stopped; its reason is above.") from None

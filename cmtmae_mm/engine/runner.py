@@ -1,0 +1,99 @@
+"""mmengine's Runner, made strict about weights and able to run on CPUs and current torch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import master_only
+from mmengine.model import is_model_wrapper
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner, find_latest_checkpoint
+from mmpretrain.registry import RUNNERS
+from torch import nn
+
+from cmtmae_mm.compat import cpu_ddp
+from cmtmae_mm.compat.pickles import PlainCheckpointHook
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.checkpoints import read_weights_file
+from cmtmae_mm.weights.strict import load_strictly
+
+
+@RUNNERS.register_module()
+class StrictRunner(Runner):
+    """Runs every downstream config, and is the base of the pre-training runner."""
+
+    @property
+    def bare_model(self) -> Any:
+        return self.model.module if is_model_wrapper(self.model) else self.model
+
+    @property
+    def accumulation(self) -> int:
+        return self.cfg.optim_wrapper.get("accumulative_counts", 1)
+
+    def setup_env(self, env_cfg: dict) -> None:
+        if self.distributed and cpu_ddp.on_cpu():
+            cpu_ddp.join_gloo_group(self.launcher)
+        super().setup_env(env_cfg)
+
+    def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
+        if self.distributed and cpu_ddp.on_cpu():
+            unused = {"find_unused_parameters": self.cfg.get("find_unused_parameters", False)}
+            return cpu_ddp.wrap_on_cpu(model, model_wrapper_cfg or unused)
+        return super().wrap_model(model_wrapper_cfg, model)
+
+    def register_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().register_hooks(*args, **kwargs)
+        self.register_hook(PlainCheckpointHook(), "LOWEST")
+
+    def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict | None = None) -> None:
+        """Unlike mmengine's rule, this one counts accumulation."""
+        batch = self.cfg.train_dataloader.batch_size
+        total = batch * self.world_size * self.accumulation
+        scaling = auto_scale_lr or {}
+        ratio = total / scaling["base_batch_size"] if scaling.get("enable") else 1
+        for group in optim_wrapper.param_groups:
+            group["lr"] *= ratio
+        self.logger.info(
+            f"Batch {batch} x {self.world_size} processes x {self.accumulation} accumulated = "
+            f"{total}; peak learning rate {optim_wrapper.defaults['lr'] * ratio:.3g}"
+        )
+
+    def _init_model_weights(self) -> None:
+        if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
+            return  # every tensor is about to be loaded, so the encoder file is not needed
+        super()._init_model_weights()
+        self._check_normalisation()
+
+    def _check_normalisation(self) -> None:
+        spec = getattr(self.bare_model.backbone, "loaded_spec", None)
+        if spec is None:
+            return
+        wanted = 255 * torch.tensor([spec.mean, spec.std])
+        preprocessor = self.bare_model.data_preprocessor
+        given = torch.stack([preprocessor.mean.flatten(), preprocessor.std.flatten()]).cpu()
+        if not torch.allclose(given, wanted, atol=0.01):
+            mean, std = (",".join(f"{value:g}" for value in row) for row in wanted.tolist())
+            raise UserError(
+                "The encoder was trained with another input normalisation. Add --cfg-options "
+                f"model.data_preprocessor.mean={mean} model.data_preprocessor.std={std}"
+            )
+
+    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
+        checkpoint = self._read_checkpoint(Path(filename))
+        checkpoint.get("meta", {}).pop("config", None)  # `resume` would execute it
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
+        state = checkpoint.get("state_dict", checkpoint)
+        state = keys.under("module.", state) or state
+        self.logger.info(load_strictly(self.bare_model, state, filename))
+        self._has_loaded = True
+        return checkpoint
+
+    def _read_checkpoint(self, path: Path) -> dict:
+        return read_weights_file(path)
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        with atomic_write(Path(out_dir, filename)) as partial:
+            super().save_checkpoint(out_dir, partial.name, *args, **kwargs)

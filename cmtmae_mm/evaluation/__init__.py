@@ -1,0 +1,1 @@
+"""Measuring an encoder without training it."""

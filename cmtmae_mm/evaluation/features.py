@@ -1,0 +1,45 @@
+"""Features of a folder's images."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.files import ImageFiles
+from cmtmae_mm.errors import check_choice
+from cmtmae_mm.hardware import loader_workers
+from cmtmae_mm.models.encoder import Encoder
+
+POOLS = ("mean", "cls", "patches")
+
+
+class Features(NamedTuple):
+    names: list[str]
+    values: Tensor
+
+
+def pool_tokens(tokens: Tensor, pool: str) -> Tensor:
+    check_choice("pool", pool, POOLS)
+    if pool == "cls":
+        return tokens[:, 0]
+    return tokens[:, 1:].mean(1) if pool == "mean" else tokens[:, 1:]
+
+
+@torch.no_grad()
+def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> Iterator[Features]:
+    """Batch by batch, from centre crops at the encoder's own size."""
+    device = encoder.normalise.mean.device
+    batches = centred_batches(files, encoder.spec.image_size, workers=loader_workers())
+    with tqdm(total=len(files), unit="img", leave=False, disable=None) as bar:
+        for names, images in batches:
+            tokens = encoder(encoder.normalise(images.to(device)))
+            yield Features(names, pool_tokens(tokens, pool).contiguous())
+            bar.update(len(names))
+
+
+def collect(batches: Iterator[Features]) -> Features:
+    names, values = zip(*batches, strict=True)
+    return Features([name for batch in names for name in batch], torch.cat(values))

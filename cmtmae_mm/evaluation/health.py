@@ -1,0 +1,81 @@
+"""Signs that a model in training is learning, or collapsing."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.files import ImageFiles
+from cmtmae_mm.data.labels import class_of, labels_of
+from cmtmae_mm.evaluation.features import Features, collect, pool_tokens
+from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
+from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.models.tokens import resize
+
+BATCH_SIZE = 32
+FEWEST_FOR_COLLAPSE = 10
+MIN_SPREAD, MIN_RANK = 0.01, 2.0
+COLLAPSE_WARNING = (
+    "The features have collapsed: different images get nearly the same ones. Lower the learning "
+    "rate or alpha, or check that the images differ."
+)
+
+
+def spread(features: Tensor) -> float:
+    """The root mean square distance of unit features from their mean: 0 if all agree, 1 at most."""
+    return float(F.normalize(features, dim=1).var(0, correction=0).sum().sqrt())
+
+
+def effective_rank(features: Tensor) -> float:
+    """The exponential of the entropy of the centred features' singular values."""
+    values = torch.linalg.svdvals(features - features.mean(0))
+    return float(torch.special.entr(values / values.sum().clamp_min(1e-12)).sum().exp())
+
+
+def collapsed(values: dict[str, float]) -> bool:
+    return values["feature_spread"] < MIN_SPREAD or values["effective_rank"] < MIN_RANK
+
+
+def feature_health(model: CMTMAE, files: ImageFiles) -> dict[str, float]:
+    features = _features(model, files).values
+    values = {"feature_spread": spread(features), "effective_rank": effective_rank(features)}
+    _, inputs = next(_inputs(model, files.spread(BATCH_SIZE), model.input_size))
+    if teacher := model.ask_teacher(inputs):
+        student = model.backbone.guide(resize(inputs, model.backbone.img_size))
+        maps = [model.masker.to_map(guidance.attention) for guidance in (teacher, student)]
+        centred = [each - each.mean(1, keepdim=True) for each in maps]
+        values["attention_agreement"] = float(F.cosine_similarity(*centred).mean())
+    return values
+
+
+def held_out_loss(model: CMTMAE, files: ImageFiles) -> float:
+    """Under the same mask noise at every call."""
+    total, count = 0.0, 0
+    with model.fixed_masks():
+        for names, inputs in _inputs(model, files, model.input_size):
+            total += len(names) * float(sum(model.loss(inputs).values()))
+            count += len(names)
+    return total / count
+
+
+def held_out_knn(model: CMTMAE, files: ImageFiles) -> float:
+    """Leave-one-out, since the training images have no labels."""
+    names, features = _features(model, files)
+    labels = labels_of(names, sorted({class_of(name) or "" for name in names}))
+    return knn_accuracy(Labelled(features, torch.tensor(labels, device=features.device)))
+
+
+def _inputs(
+    model: CMTMAE, files: ImageFiles, size: tuple[int, int]
+) -> Iterator[tuple[list[str], Tensor]]:
+    for names, images in centred_batches(files, size, BATCH_SIZE):
+        yield names, model.data_preprocessor({"inputs": images})["inputs"]
+
+
+def _features(model: CMTMAE, files: ImageFiles) -> Features:
+    return collect(
+        Features(names, pool_tokens(model.backbone(inputs)[-1], "mean"))
+        for names, inputs in _inputs(model, files, model.backbone.img_size)
+    )

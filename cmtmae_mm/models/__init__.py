@@ -1,0 +1,26 @@
+"""The networks, registered in mmpretrain's `MODELS`.
+
+Shapes: B batch, N patches, V visible, M masked, T tokens, H heads, D width.
+Token 0 is the class token and token 1 + i is patch i.
+"""
+
+from cmtmae_mm.models.backbone import CMTMAEViT
+from cmtmae_mm.models.cmtmae import CMTMAE
+from cmtmae_mm.models.decoder import CMTMAEDecoder
+from cmtmae_mm.models.head import CMTMAEHead
+from cmtmae_mm.models.masker import CollaborativeMasker
+from cmtmae_mm.models.momentum import MomentumEncoder
+from cmtmae_mm.models.preprocessor import BatchPreprocessor
+from cmtmae_mm.models.teachers import CLIPTeacher, ViTTeacher
+
+__all__ = [
+    "CMTMAE",
+    "BatchPreprocessor",
+    "CLIPTeacher",
+    "CMTMAEDecoder",
+    "CMTMAEHead",
+    "CMTMAEViT",
+    "CollaborativeMasker",
+    "MomentumEncoder",
+    "ViTTeacher",
+]

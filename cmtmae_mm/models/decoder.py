@@ -1,0 +1,73 @@
+"""The decoder: one trunk, and a linear head for each target."""
+
+import torch
+from mmpretrain.models import MAEPretrainDecoder
+from mmpretrain.registry import MODELS
+from torch import Tensor, nn
+
+from cmtmae_mm.models.blocks import attend, begin_block, finish_block, init_like_mae, run_blocks
+from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.tokens import take, with_class_token
+from cmtmae_mm.weights.positions import Grid, sincos_positions
+
+HEAD_NAMES = {
+    "pixel": "decoder_pred",  # mmpretrain's name
+    "teacher": "teacher_pred",
+    "student": "student_pred",
+    "visible": "visible_pred",  # reads the encoder's tokens, not the trunk's
+}
+
+
+@MODELS.register_module()
+class CMTMAEDecoder(MAEPretrainDecoder):
+    """`CMTMAE` supplies `grid`, `embed_dim` and `targets`, the width of each target in use.
+
+    Only those targets get a head, since an idle parameter breaks DDP.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        embed_dim: int,
+        targets: dict[str, int],
+        decoder_embed_dim: int = 512,
+        decoder_depth: int = 8,
+        decoder_num_heads: int = 16,
+        mlp_ratio: int = 4,
+        with_cp: bool = False,
+    ) -> None:
+        super().__init__(
+            num_patches=grid[0] * grid[1],
+            embed_dim=embed_dim,
+            decoder_embed_dim=decoder_embed_dim,
+            decoder_depth=decoder_depth,
+            decoder_num_heads=decoder_num_heads,
+            mlp_ratio=mlp_ratio,
+        )
+        self.targets, self.with_cp = list(targets), with_cp
+        del self.decoder_pred
+        for target, width in targets.items():
+            source_width = embed_dim if target == "visible" else decoder_embed_dim
+            self.add_module(HEAD_NAMES[target], nn.Linear(source_width, width))
+        init_like_mae(self)
+        nn.init.normal_(self.mask_token, std=0.02)
+        self.decoder_pos_embed.data.copy_(sincos_positions(grid, decoder_embed_dim))
+
+    def init_weights(self) -> None:
+        """Initialised when built; the parent's would overwrite a loaded mask token."""
+
+    def forward(self, latent: Tensor, mask: Mask) -> dict[str, Tensor]:
+        """Predictions by target: (B, M, width), or (B, 1 + V, width) for `visible`."""
+        # Attention ignores order, so the tokens stay sorted as class, visible, hidden.
+        positions = self.decoder_pos_embed
+        seen = self.decoder_embed(latent) + take(positions, with_class_token(mask.visible))
+        unseen = self.mask_token + take(positions, mask.hidden + 1)
+        *blocks, last = self.decoder_blocks
+        x = run_blocks(blocks, torch.cat([seen, unseen], dim=1), self.with_cp)
+        q, k, v = begin_block(last, x)
+        hidden = slice(seen.shape[1], None)
+        x = self.decoder_norm(finish_block(last, x[:, hidden], attend(q[:, hidden], k, v)))
+        return {
+            target: getattr(self, HEAD_NAMES[target])(latent if target == "visible" else x)
+            for target in self.targets
+        }

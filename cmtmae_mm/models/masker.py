@@ -1,0 +1,117 @@
+"""Collaborative masking: from attention maps to visible and hidden patches."""
+
+from typing import NamedTuple
+
+import torch
+from mmpretrain.registry import MODELS
+from torch import Tensor, nn
+
+from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.weights.positions import Grid
+
+GUIDED = ("keep_sampled", "hide_sampled", "keep_top", "hide_top")
+BLIND = ("random", "block", "grid")
+BLOCKS_PER_MASK = 4
+
+
+class Mask(NamedTuple):
+    """Patch indices, one row for each mask."""
+
+    visible: Tensor  # (B, V)
+    hidden: Tensor  # (B, M), those that the decoder predicts
+
+
+@MODELS.register_module()
+class CollaborativeMasker(nn.Module):
+    """Scores every patch, and keeps the best scored visible.
+
+    Args:
+        ratio: The share of patches hidden.
+        strategy: `keep_*` leaves the attended patches visible and `hide_*` hides them;
+            `*_sampled` draws in proportion to the map and `*_top` takes its largest values.
+            `random`, `block` and `grid` ignore attention.
+        heads: Merge the attention heads by their `mean` or `max`.
+        rescale: Make each map sum to 1 over the patches before the two are mixed.
+        masks_per_image: Masks that share one pass of the teachers (fast recipe).
+        predicted: The share of hidden patches that enter the decoder (fast recipe).
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        ratio: float = 0.75,
+        strategy: str = "keep_sampled",
+        heads: str = "mean",
+        rescale: bool = True,
+        masks_per_image: int = 1,
+        predicted: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_choice("masker.strategy", strategy, GUIDED + BLIND)
+        check_choice("masker.heads", heads, ("mean", "max"))
+        self.grid, self.patches = grid, grid[0] * grid[1]
+        self.visible = int(round(self.patches * (1 - ratio), 6))
+        if not 0 < self.visible < self.patches:
+            raise UserError(
+                f"masker.ratio {ratio} leaves {self.visible} of {self.patches} patches visible; "
+                "some must be visible and some hidden. Change it or the image size."
+            )
+        if masks_per_image < 1 or not 0 < predicted <= 1:
+            raise UserError("masker.masks_per_image must be 1 or more, and predicted in (0, 1].")
+        self.hidden = max(1, round((self.patches - self.visible) * predicted))
+        self.strategy, self.heads, self.rescale = strategy, heads, rescale
+        self.masks_per_image = masks_per_image
+
+    @property
+    def is_guided(self) -> bool:
+        return self.strategy in GUIDED
+
+    def to_map(self, attention: Tensor) -> Tensor:
+        """Per-head attention (B, H, N) as one map (B, N)."""
+        merged = attention.mean(1) if self.heads == "mean" else attention.amax(1)
+        return merged / merged.sum(-1, keepdim=True).clamp_min(1e-30) if self.rescale else merged
+
+    def mix(self, teacher: Tensor | None, student: Tensor | None, alpha: float) -> Tensor | None:
+        """A_c = alpha * A_s + (1 - alpha) * A_t. A source with no weight may be None."""
+        sources = ((student, alpha), (teacher, 1 - alpha))
+        maps = [weight * self.to_map(source) for source, weight in sources if source is not None]
+        return sum(maps[1:], maps[0]) if maps else None
+
+    def forward(self, images: Tensor, attention_map: Tensor | None) -> Mask:
+        masks = len(images) * self.masks_per_image
+        noise = torch.rand(masks, self.patches, device=images.device)
+        if self.is_guided:
+            if attention_map is None:
+                raise UserError(f"The {self.strategy} strategy needs an attention map.")
+            scores = self._guided(attention_map.repeat_interleave(self.masks_per_image, 0), noise)
+        else:
+            scores = self._blind(noise)
+        order = scores.argsort(dim=1, descending=True)
+        visible, hidden = order[:, : self.visible], order[:, self.visible :]
+        if self.hidden < hidden.shape[1]:
+            shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)
+            hidden = hidden.gather(1, shuffle[:, : self.hidden])
+        return Mask(visible, hidden)
+
+    def _guided(self, attention_map: Tensor, noise: Tensor) -> Tensor:
+        scores = attention_map
+        if self.strategy.endswith("sampled"):  # Gumbel top-k draws without replacement
+            scores = scores.clamp_min(1e-30).log() - (-noise.clamp_min(1e-30).log()).log()
+        return scores if self.strategy.startswith("keep") else -scores
+
+    def _blind(self, noise: Tensor) -> Tensor:
+        if self.strategy == "random":
+            return noise
+        rows, columns = self.grid
+        index = torch.arange(self.patches, device=noise.device)
+        y, x = index // columns, index % columns
+        if self.strategy == "grid":  # one patch of each 2 x 2 cell, then the opposite one, ...
+            shift = torch.randint(2, (2, len(noise), 1), device=noise.device)
+            y, x = (y + shift[0]) % 2, (x + shift[1]) % 2
+            return noise - 2 * (y != x) - y
+        # Rectangles grow around random centres until they cover the hidden share.
+        draw = torch.rand(3, len(noise), BLOCKS_PER_MASK, 1, device=noise.device)
+        stretch = (draw[2] - 0.5).exp()
+        height = (y + 0.5 - draw[0] * rows).abs() * stretch
+        width = (x + 0.5 - draw[1] * columns).abs() / stretch
+        return torch.maximum(height, width).amin(1)

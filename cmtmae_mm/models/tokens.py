@@ -1,0 +1,27 @@
+"""Cutting images into patches, and picking tokens."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    if images.shape[-2:] == tuple(size):
+        return images
+    return F.interpolate(images, size=size, mode="bicubic", antialias=True)
+
+
+def patchify(images: Tensor, patch_size: int) -> Tensor:
+    """(B, 3, height, width) to (B, N, patch_size * patch_size * 3), in MAE's order."""
+    tiles = images.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
+    return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def take(tokens: Tensor, rows: Tensor) -> Tensor:
+    """Rows (B * R, K) of tokens (B, T, D), as (B * R, K, D). An image's R masks are adjacent."""
+    index = rows.reshape(len(tokens), -1, 1).expand(-1, -1, tokens.shape[-1])
+    return tokens.gather(1, index).view(*rows.shape, -1)
+
+
+def with_class_token(patches: Tensor) -> Tensor:
+    """The token rows of the class token and these patches."""
+    return F.pad(patches + 1, (1, 0))

@@ -1,0 +1,90 @@
+"""The report's charts."""
+
+import io
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+History = list[dict[str, float]]
+
+
+class Chart(NamedTuple):
+    title: str
+    meaning: str
+    series: dict[str, str]  # history key to legend label
+
+
+CHARTS = (
+    Chart(
+        "Loss",
+        "Should fall. The terms are weighted and add up to the total. Stage 2 mixes in a second "
+        "target, so its level differs from stage 1's.",
+        {
+            "loss": "total",
+            "loss_teacher": "teacher",
+            "loss_student": "student",
+            "loss_pixel": "pixel",
+            "loss_visible": "visible",
+            "val_loss": "held out",
+        },
+    ),
+    Chart(
+        "k-NN top-1, %",
+        "Each held-out image is classified by the others. The best sign of useful features.",
+        {"val_knn": "k-NN"},
+    ),
+    Chart(
+        "Feature spread",
+        "How much the images' features differ, from 0 to 1. Near 0 means collapse.",
+        {"feature_spread": "spread"},
+    ),
+    Chart(
+        "Effective rank",
+        "How many directions the features use. Under 2 means collapse.",
+        {"effective_rank": "rank"},
+    ),
+    Chart(
+        "Attention agreement",
+        "Correlation of the teacher's and the student's attention maps, from -1 to 1.",
+        {"attention_agreement": "agreement"},
+    ),
+    Chart("Learning rate", "A warm-up, then a cosine fall, in each stage.", {"lr": "rate"}),
+    Chart("Images per second", "Over all processes.", {"images_per_second": "speed"}),
+    Chart(
+        "Share of time waiting for data",
+        "If it is high on a GPU, add loader workers or shrink the files.",
+        {"data_wait": "waiting"},
+    ),
+)
+
+
+def draw_charts(history: History) -> Iterator[tuple[Chart, bytes]]:
+    """Each chart that has data, as SVG. Stage 2's steps follow stage 1's."""
+    switch = max((row["step"] for row in history if row["stage"] == 1), default=0)
+    for chart in CHARTS:
+        present = [key for key in chart.series if any(key in row for row in history)]
+        if not present:
+            continue
+        figure = Figure(figsize=(4.4, 2.6))
+        axes = figure.add_axes((0.16, 0.18, 0.81, 0.78))
+        for colour, key in enumerate(present):
+            label = chart.series[key]
+            for stage in (1, 2):
+                rows = [row for row in history if row["stage"] == stage and key in row]
+                if rows:
+                    steps = [row["step"] + switch * (stage - 1) for row in rows]
+                    style = ".-" if len(rows) < 30 else "-"
+                    axes.plot(steps, [row[key] for row in rows], style, c=f"C{colour}", label=label)
+                    label = "_"  # matplotlib leaves it out of the legend
+        if history[-1]["stage"] == 2:
+            axes.axvspan(switch, switch + max(1, history[-1]["step"]), color="0.94", zorder=0)
+        if len(present) > 1:
+            axes.legend(frameon=False, fontsize=8, ncols=2)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+        yield chart, svg.getvalue()

@@ -1,0 +1,41 @@
+"""Object masks as pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cmtmae_mm.data.decode import read_image
+
+OVERLAY_WIDTH, MAX_OVERLAY_FRAMES, FRAME_MILLISECONDS = 480, 100, 50
+# PASCAL VOC's colours, which DAVIS uses: a number's bits are dealt out to red, green and blue.
+PALETTE = [
+    sum((number >> (3 * level + channel) & 1) << (7 - level) for level in range(3))
+    for number in range(256)
+    for channel in range(3)
+]
+
+
+def palette_image(mask: np.ndarray) -> Image.Image:
+    image = Image.fromarray(mask.astype(np.uint8))
+    image.putpalette(PALETTE)
+    return image
+
+
+def write_overlay(path: Path, frames: Sequence[Path], masks: Sequence[Path]) -> None:
+    """A GIF of the masks over the frames. Pillow holds all its frames, so long videos skip some."""
+    stride = -(-len(frames) // MAX_OVERLAY_FRAMES)
+    first, *rest = map(_overlay, frames[::stride], masks[::stride])
+    first.save(
+        path, save_all=True, append_images=rest, duration=stride * FRAME_MILLISECONDS, loop=0
+    )
+
+
+def _overlay(frame_path: Path, mask_path: Path) -> Image.Image:
+    frame = read_image(frame_path)
+    with Image.open(mask_path) as mask:
+        strength = Image.fromarray((np.asarray(mask) > 0).astype(np.uint8) * 150)
+        frame.paste(mask.convert("RGB").point(lambda level: min(255, 2 * level)), mask=strength)
+    frame.thumbnail((OVERLAY_WIDTH, OVERLAY_WIDTH))
+    return frame.quantize(method=Image.Quantize.FASTOCTREE)

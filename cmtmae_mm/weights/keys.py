@@ -1,0 +1,86 @@
+"""Parameter names of the same ViT in mmpretrain, timm and transformers."""
+
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+# Each table pairs a name's start with timm's; `#` is the block number.
+MMPRETRAIN = [
+    ("patch_embed.projection.", "patch_embed.proj."),
+    ("layers.#.ln1.", "blocks.#.norm1."),
+    ("layers.#.ln2.", "blocks.#.norm2."),
+    ("layers.#.attn.", "blocks.#.attn."),
+    ("layers.#.ffn.layers.0.0.", "blocks.#.mlp.fc1."),
+    ("layers.#.ffn.layers.1.", "blocks.#.mlp.fc2."),
+    ("ln1.", "norm."),
+]
+_TRANSFORMERS = [
+    ("embeddings.cls_token", "cls_token"),
+    ("embeddings.position_embeddings", "pos_embed"),
+    ("embeddings.patch_embeddings.projection.", "patch_embed.proj."),
+    ("encoder.layer.#.attention.attention.", "blocks.#.attn."),
+    ("encoder.layer.#.attention.output.dense.", "blocks.#.attn.proj."),
+    ("layernorm.", "norm."),
+]
+TRANSFORMERS_VIT = [
+    *_TRANSFORMERS,
+    ("encoder.layer.#.layernorm_before.", "blocks.#.norm1."),
+    ("encoder.layer.#.layernorm_after.", "blocks.#.norm2."),
+    ("encoder.layer.#.intermediate.dense.", "blocks.#.mlp.fc1."),
+    ("encoder.layer.#.output.dense.", "blocks.#.mlp.fc2."),
+]
+TRANSFORMERS_DINOV2 = [
+    *_TRANSFORMERS,
+    ("embeddings.register_tokens", "reg_token"),
+    ("encoder.layer.#.layer_scale1.lambda1", "blocks.#.ls1.gamma"),
+    ("encoder.layer.#.layer_scale2.lambda1", "blocks.#.ls2.gamma"),
+    ("encoder.layer.#.", "blocks.#."),
+]
+_QKV = ("query", "key", "value")
+
+
+def to_timm(state: State, table: Iterable[tuple[str, str]]) -> State:
+    return {_rename(name, table): tensor for name, tensor in state.items()}
+
+
+def from_timm(state: State, table: Iterable[tuple[str, str]]) -> State:
+    return to_timm(state, [(timm, other) for other, timm in table])
+
+
+def _rename(name: str, table: Iterable[tuple[str, str]]) -> str:
+    for old, new in table:
+        pattern = "^" + r"(\d+)".join(map(re.escape, old.split("#")))
+        renamed, matched = re.subn(pattern, new.replace("#", r"\g<1>"), name)
+        if matched:
+            return renamed
+    return name
+
+
+def fuse_qkv(state: State) -> State:
+    fused = dict(state)
+    for name in [name for name in state if ".query." in name]:
+        parts = [fused.pop(name.replace("query", part)) for part in _QKV]
+        fused[name.replace("query", "qkv")] = torch.cat(parts)
+    return fused
+
+
+def split_qkv(state: State) -> State:
+    split = dict(state)
+    for name in [name for name in state if ".qkv." in name]:
+        for part, tensor in zip(_QKV, split.pop(name).chunk(3), strict=True):
+            split[name.replace("qkv", part)] = tensor.clone()
+    return split
+
+
+def under(prefix: str, state: State) -> State:
+    """The tensors whose names start with `prefix`, without it."""
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+
+
+def timm_mlp_ratio(width: int, mlp_width: int) -> float:
+    """timm rounds width * ratio down, so an inexact ratio gets half a unit to spare."""
+    return mlp_width / width if mlp_width % width == 0 else (mlp_width + 0.5) / width

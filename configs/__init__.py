@@ -1,0 +1,1 @@
+"""The shipped configs; this file lets the wheel carry them."""

@@ -1,0 +1,3 @@
+_base_ = "cmtmae_vit-b.py"
+
+model = dict(backbone=dict(arch="l"))

@@ -1,0 +1,14 @@
+# Stage 1 for a CPU. All changes are ours.
+_base_ = ["cmtmae_vit-b_stage1.py", "_base_/mini.py"]
+
+model = dict(
+    backbone=dict(_delete_=True, type="CMTMAEViT", img_size=64, **_base_.mini_backbone),
+    target_generator=dict(_delete_=True, type="ViTTeacher", name="facebook/dinov2-small"),
+    neck=dict(decoder_embed_dim=128, decoder_depth=2, decoder_num_heads=4),
+)
+data_root = None  # the sample photos
+train_dataloader = dict(batch_size=32, dataset=dict(data_root=data_root))
+train_cfg = dict(max_epochs=5, log_interval=10)
+optim_wrapper = dict(optimizer=dict(lr=1e-3))
+auto_scale_lr = dict(base_batch_size=64)
+default_hooks = dict(monitor=dict(times=2, images=128, knn_images=2000), checkpoint=dict(minutes=2))

@@ -1,0 +1,43 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+DETECTION = ["mmdet==3.3.0"]
+SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex"]
+EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
+DEVELOPMENT = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "build", "tensorboard"]
+
+setup(
+    name="cmtmae_mm",
+    version="0.1.0",
+    description="CMT-MAE (collaborative masking and targets) as an OpenMMLab plugin",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["cmtmae_mm*"]), "cmtmae_mm.configs"],
+    package_dir={"cmtmae_mm.configs": "configs"},
+    package_data={"cmtmae_mm": ["py.typed"], "cmtmae_mm.configs": ["*.yml", "*/*.py"]},
+    install_requires=[
+        "torch>=2.6",
+        "torchvision",
+        "mmengine==0.10.7",
+        "mmcv-lite==2.1.0",  # mmdet and mmseg refuse 2.2
+        "mmpretrain==1.2.0",
+        "timm>=1.0.15",
+        "open_clip_torch>=3.0",
+        "huggingface_hub",
+        "safetensors",
+        "pillow>=11.3",  # the first with AVIF
+        "matplotlib",
+        "scikit-image",  # ships the demo's photos
+        "tqdm",
+    ],
+    extras_require={
+        "det": DETECTION,
+        "seg": SEGMENTATION,
+        "export": EXPORT,
+        "dev": DETECTION + SEGMENTATION + EXPORT + DEVELOPMENT,
+    },
+    entry_points={"console_scripts": ["cmtmae = cmtmae_mm.cli:main"]},
+)

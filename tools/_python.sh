@@ -1,0 +1,17 @@
+# Sourced by the launchers. Sets TOOLS, and PYTHON: an active environment's, else the checkout's.
+TOOLS=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+if [[ -z ${PYTHON:-} ]]; then
+    PYTHON=python3
+    if [[ -z ${VIRTUAL_ENV:-} && -x $TOOLS/../.venv/bin/python ]]; then
+        PYTHON=$TOOLS/../.venv/bin/python
+    fi
+fi
+export PYTHONPATH=$TOOLS/..${PYTHONPATH:+:$PYTHONPATH}
+
+# launch PROCESSES SCRIPT [ARGUMENTS]
+launch() {
+    exec "$PYTHON" -m torch.distributed.run \
+        --nnodes="${NNODES:-1}" --node-rank="${NODE_RANK:-0}" \
+        --master-addr="${MASTER_ADDR:-127.0.0.1}" --master-port="${PORT:-29500}" \
+        --nproc-per-node="$1" "$TOOLS/$2" --launcher pytorch "${@:3}"
+}
