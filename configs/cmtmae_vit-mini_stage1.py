@@ -1,8 +1,8 @@
 # Stage 1 for a CPU. All changes are ours.
-_base_ = ["cmtmae_vit-b_stage1.py", "_base_/mini.py"]
+_base_ = "cmtmae_vit-b_stage1.py"
 
 model = dict(
-    backbone=dict(_delete_=True, type="CMTMAEViT", img_size=64, **_base_.mini_backbone),
+    backbone=dict(img_size=64, arch="mini", patch_size=8),
     target_generator=dict(_delete_=True, type="ViTTeacher", name="facebook/dinov2-small"),
     neck=dict(decoder_embed_dim=128, decoder_depth=2, decoder_num_heads=4),
 )

@@ -4,6 +4,7 @@ Can go when mmengine falls back to gloo by itself.
 """
 
 import os
+import subprocess
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +22,8 @@ def join_gloo_group(launcher: str) -> None:
         os.environ["RANK"] = os.environ["SLURM_PROCID"]
         os.environ["WORLD_SIZE"] = os.environ["SLURM_NTASKS"]
         os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+        nodes = ["scontrol", "show", "hostname", os.environ["SLURM_NODELIST"]]
+        os.environ.setdefault("MASTER_ADDR", subprocess.check_output(nodes, text=True).split()[0])
     if not dist.is_initialized():
         dist.init_process_group("gloo")
 

@@ -14,6 +14,7 @@ PROVIDERS = {
     "mmdet": ("mmdet", "onedl-mmdetection"),
     "mmseg": ("mmsegmentation", "onedl-mmsegmentation"),
 }
+EXTRAS = {"mmdet": "det", "mmseg": "seg"}
 
 
 def installed(*distributions: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 import torchvision
+from mmcv.cnn.bricks import transformer
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError
@@ -79,3 +80,7 @@ if importlib.util.find_spec("mmcv._ext") is None:
     stand_in = TorchvisionOps("mmcv._ext")
     stand_in.__spec__ = ModuleSpec("mmcv._ext", loader=None)  # mmengine still sees no full mmcv
     sys.modules["mmcv._ext"] = stand_in
+    # mmcv re-exports this class only if its operators were there at import, and mmdet needs it.
+    transformer.MultiScaleDeformableAttention = importlib.import_module(
+        "mmcv.ops"
+    ).MultiScaleDeformableAttention

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from cmtmae_mm.errors import UserError, some
 
-SUFFIXES = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm"]
-)
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif"),
+    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm"),
+}
 WORK_FOLDER_MARK = ".cmtmae.lock"
 
 

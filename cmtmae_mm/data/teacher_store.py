@@ -14,7 +14,7 @@ CHUNK = 256
 
 
 class TeacherStore:
-    """Rows of attention (fp32) and features (fp16), in files of `CHUNK` rows, each written whole."""
+    """Rows of attention (fp32) and features (fp16), in atomic files of `CHUNK` rows."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         self.folder, self.rows = folder, rows

@@ -10,7 +10,7 @@ from cmtmae_mm.engine.optim_wrapper import GuardedOptimWrapper
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.engine.progress_hook import ProgressHook
 from cmtmae_mm.engine.runner import StrictRunner
-from cmtmae_mm.engine.schedule import WarmupCosineLR
+from cmtmae_mm.engine.schedule import WarmupCosineLR, WarmupLinearLR, WarmupStepLR
 from cmtmae_mm.engine.teacher_store_hook import TeacherStoreHook
 
 __all__ = [
@@ -26,4 +26,6 @@ __all__ = [
     "StrictRunner",
     "TeacherStoreHook",
     "WarmupCosineLR",
+    "WarmupLinearLR",
+    "WarmupStepLR",
 ]

@@ -36,7 +36,7 @@ class StepCheckpointHook(Hook):
         late = time.monotonic() - self._saved_at >= self.seconds
         wish = loop.ranks.largest(loop.stop.signal_number or late)
         if wish or step == loop.max_iters or (self.steps and step % self.steps == 0):
-            loop.check_finite()
+            runner.optim_wrapper.check_finite()
             if runner.rank == 0:
                 runner.save_step(step)
                 self._prune(Path(runner.work_dir), step)

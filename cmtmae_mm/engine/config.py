@@ -52,7 +52,7 @@ def _move_data(config: Config, new: str) -> None:
             section["ann_file"] = str(Path(new, Path(section["ann_file"]).relative_to(old)))
     if config.train_dataloader.dataset.type == "ClassFolders":
         classes = len(classes_of(find_images(Path(new, config.train_dataloader.dataset.split))))
-        config.model.head.num_classes = classes
+        config.model.head.num_classes = config.model.data_preprocessor.num_classes = classes
         for evaluator in (config.val_evaluator, config.test_evaluator):
             evaluator["topk"] = tuple(k for k in evaluator["topk"] if k < classes)
 

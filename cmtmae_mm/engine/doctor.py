@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm.compat.installs import PROVIDERS, clashes, installed
+from cmtmae_mm.compat.installs import EXTRAS, PROVIDERS, clashes, installed
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.hardware import cores, has_bf16
 from cmtmae_mm.models.teachers.names import teacher_config
 
 LIBRARIES = ("cmtmae_mm", "torch", "torchvision", "timm", "open_clip_torch", "pillow", "numpy")
-EXTRAS = {"mmdet": "det", "mmseg": "seg"}
 DEFAULT_TEACHERS = {
     "facebook/dinov2-small": "mini and small",
     "ViT-B-16-quickgelu:openai": "base",

@@ -20,7 +20,7 @@ def locked(folder: Path) -> Iterator[None]:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(
-                f"Another run is using {folder}. Wait for it, stop it, or choose another --work-dir."
+                f"Another run is using {folder}. Wait for it, or choose another --work-dir."
             ) from None
         yield
     finally:

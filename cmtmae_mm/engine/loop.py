@@ -139,7 +139,7 @@ class PretrainLoop(BaseLoop):
         means = torch.stack(list(self._sums.values())) / (self._steps * self.sampler.accumulation)
         all_reduce(means, "mean")
         outputs = dict(zip(self._sums, means.tolist(), strict=True))
-        self.check_finite(outputs["loss"])
+        self.runner.optim_wrapper.check_finite(outputs["loss"])
         seconds = self._seconds["step"] + time.perf_counter() - step_started
         outputs |= {
             "grad_norm": float(self.runner.optim_wrapper.grad_norm),
@@ -149,13 +149,6 @@ class PretrainLoop(BaseLoop):
         }
         self._start_window()
         return outputs
-
-    def check_finite(self, loss: float = 0.0) -> None:
-        if self.runner.optim_wrapper.tripped or not math.isfinite(loss):
-            raise UserError(
-                f"The loss or its gradient was not finite by step {self._iter + 1}; the update was "
-                "not applied or saved.\nLower optim_wrapper.optimizer.lr, or lengthen the warm-up."
-            )
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """Keeps measurements for the report, and sends them to the visualiser's back ends."""

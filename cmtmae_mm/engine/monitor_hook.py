@@ -53,6 +53,7 @@ class MonitorHook(Hook):
             self._monitor(runner, step)
 
     def _monitor(self, runner: Any, step: int) -> None:
+        runner.optim_wrapper.check_finite()
         if runner.rank == 0:
             model = runner.bare_model.eval()
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):

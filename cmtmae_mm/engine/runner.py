@@ -43,6 +43,19 @@ class StrictRunner(Runner):
             return cpu_ddp.wrap_on_cpu(model, model_wrapper_cfg or unused)
         return super().wrap_model(model_wrapper_cfg, model)
 
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Checks the paths first: mmseg takes a wrong one for an empty data set."""
+        dataset = dataloader.get("dataset") if isinstance(dataloader, dict) else None
+        if isinstance(dataset, dict) and dataset.get("data_root"):
+            for part in (
+                dataset.get("ann_file", ""),
+                *dict(dataset.get("data_prefix", {})).values(),
+            ):
+                if not (path := Path(dataset["data_root"], part)).exists():
+                    raise UserError(f"There is no {path}. Set --cfg-options data_root=FOLDER.")
+        return Runner.build_dataloader(dataloader, *args, **kwargs)
+
     def register_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().register_hooks(*args, **kwargs)
         self.register_hook(PlainCheckpointHook(), "LOWEST")

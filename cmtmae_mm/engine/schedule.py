@@ -1,6 +1,7 @@
-"""The learning-rate schedule."""
+"""Learning-rate schedules, given in shares of the run so that they follow its length."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from mmengine.optim import _ParamScheduler
@@ -9,11 +10,10 @@ from mmpretrain.registry import PARAM_SCHEDULERS
 from cmtmae_mm.errors import check_share
 
 
-@PARAM_SCHEDULERS.register_module()
-class WarmupCosineLR(_ParamScheduler):
-    """A linear rise over the first `warmup` share of the run, then a cosine fall to zero.
+class _WarmupLR(_ParamScheduler):
+    """A linear rise over the first `warmup` share of the run, then `fall`.
 
-    The runner supplies `end`, so the schedule follows the length of the run.
+    The runner supplies `end` and `epoch_length`.
     """
 
     def __init__(
@@ -23,11 +23,44 @@ class WarmupCosineLR(_ParamScheduler):
         self.warmup = warmup
         super().__init__(optimizer, param_name="lr", **options)
 
+    def fall(self, progress: float) -> float:
+        """The share of the peak rate, as `progress` runs from 0 to 1 after the warm-up."""
+        raise NotImplementedError
+
     def _get_value(self) -> list[float]:
         steps = self.end - self.begin
         rise = round(self.warmup * steps)
         if self.last_step < rise:
             factor = (self.last_step + 1) / rise
         else:
-            factor = (1 + math.cos(math.pi * (self.last_step - rise) / max(1, steps - rise))) / 2
+            factor = self.fall((self.last_step - rise) / max(1, steps - rise))
         return [rate * factor for rate in self.base_values]
+
+    def load_state_dict(self, state_dict: dict) -> None:
+        """A run resumed with another length follows the new one."""
+        super().load_state_dict({**state_dict, "end": self.end})
+
+
+@PARAM_SCHEDULERS.register_module()
+class WarmupCosineLR(_WarmupLR):
+    def fall(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@PARAM_SCHEDULERS.register_module()
+class WarmupLinearLR(_WarmupLR):
+    def fall(self, progress: float) -> float:
+        return 1 - progress
+
+
+@PARAM_SCHEDULERS.register_module()
+class WarmupStepLR(_WarmupLR):
+    """Falls to a tenth at each of `drops`, which are shares of the whole run."""
+
+    def __init__(self, optimizer: Any, drops: Sequence[float], **options: Any) -> None:
+        self.drops = list(drops)
+        super().__init__(optimizer, **options)
+
+    def fall(self, progress: float) -> float:
+        steps = self.end - self.begin
+        return 0.1 ** sum(self.last_step >= round(drop * steps) for drop in self.drops)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,8 @@ from cmtmae_mm.models.tokens import patchify, take
 from cmtmae_mm.weights.encoder_file import EncoderSpec, EncoderWeights, read_encoder
 from cmtmae_mm.weights.positions import Grid, resize_positions, sincos_positions
 from cmtmae_mm.weights.strict import load_strictly
+
+MINI = {"embed_dims": 192, "num_layers": 4, "num_heads": 3, "feedforward_channels": 768}
 
 
 def grid_of(size: Sequence[int], patch_size: int) -> Grid:
@@ -38,10 +40,13 @@ class CMTMAEViT(MAEViT):
     `init_cfg` names, strictly.
 
     Args:
+        arch: `mini`, one of mmpretrain's names (`deit-small`, `b`, `l`), or a dict like `MINI`.
         frozen: Train nothing, as in a linear probe.
         learn_positions: Train the position table, as in fine-tuning.
         with_cp: Recompute activations in the backward pass to save memory.
     """
+
+    arch_zoo: ClassVar[dict] = {**MAEViT.arch_zoo, "mini": MINI}
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 State = dict[str, Tensor]
 
-# Each table pairs a name's start with timm's; `#` is the block number.
+# Each table pairs a name's start with timm's; `#` is the block number, and the first match wins.
 MMPRETRAIN = [
     ("patch_embed.projection.", "patch_embed.proj."),
     ("layers.#.ln1.", "blocks.#.norm1."),
@@ -22,8 +22,8 @@ _TRANSFORMERS = [
     ("embeddings.cls_token", "cls_token"),
     ("embeddings.position_embeddings", "pos_embed"),
     ("embeddings.patch_embeddings.projection.", "patch_embed.proj."),
-    ("encoder.layer.#.attention.attention.", "blocks.#.attn."),
     ("encoder.layer.#.attention.output.dense.", "blocks.#.attn.proj."),
+    ("encoder.layer.#.attention.attention.", "blocks.#.attn."),
     ("layernorm.", "norm."),
 ]
 TRANSFORMERS_VIT = [

@@ -15,6 +15,7 @@ optim_wrapper = dict(
     type="GuardedOptimWrapper",
     constructor="LayerDecayConstructor",
     precision="auto",
+    defer_check=True,
     accumulative_counts=1,
     # paper: rate and decay. MAE: betas.
     optimizer=dict(type="AdamW", lr=1.5e-4, weight_decay=0.05, betas=(0.9, 0.95), fused=True),

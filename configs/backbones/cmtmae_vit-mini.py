@@ -1,3 +1,3 @@
-_base_ = ["cmtmae_vit-b.py", "../_base_/mini.py"]
+_base_ = "cmtmae_vit-b.py"
 
-model = dict(backbone=dict(_delete_=True, type="CMTMAEViT", img_size=64, **_base_.mini_backbone))
+model = dict(backbone=dict(img_size=64, arch="mini", patch_size=8))

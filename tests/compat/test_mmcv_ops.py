@@ -1,0 +1,86 @@
+import importlib
+
+import pytest
+import torch
+import torchvision
+from torch.testing import assert_close
+
+from cmtmae_mm import UserError
+from cmtmae_mm.compat.mmcv_ops import TorchvisionOps
+from tests.support import run_python
+
+compiled = not isinstance(importlib.import_module("mmcv._ext"), TorchvisionOps)
+ops = importlib.import_module("mmcv.ops")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+needs_compiled = pytest.mark.skipif(not compiled, reason="needs mmcv's compiled operators")
+
+
+def boxes(count, device="cpu"):
+    corners = torch.rand(count, 2) * 60 - 5  # some reach outside
+    return torch.cat([corners, corners + torch.rand(count, 2) * 30], dim=1).to(device)
+
+
+def serve_from_torchvision(monkeypatch):
+    for module in ("mmcv.ops.nms", "mmcv.ops.roi_align"):
+        monkeypatch.setattr(
+            importlib.import_module(module), "ext_module", TorchvisionOps("stand_in")
+        )
+
+
+def pooled_and_gradient(align, features, *arguments):
+    pooled = align(features, *arguments)
+    return pooled, torch.autograd.grad(pooled.square().sum(), features)[0]
+
+
+def roi_inputs(device="cpu"):
+    rois = torch.cat([torch.randint(2, (30, 1), device=device), boxes(30, device)], dim=1)
+    return torch.randn(2, 3, 16, 20, device=device, requires_grad=True), rois
+
+
+@needs_compiled
+@devices
+def test_nms_agrees_with_compiled_mmcv(monkeypatch, device):
+    arguments = boxes(500, device), torch.rand(500, device=device), 0.4
+    expected = ops.nms(*arguments, score_threshold=0.1)
+    serve_from_torchvision(monkeypatch)
+    assert_close(ops.nms(*arguments, score_threshold=0.1), expected)
+
+
+@needs_compiled
+@devices
+@pytest.mark.parametrize(("ratio", "aligned"), [(0, True), (2, True), (0, False)])
+def test_roi_align_agrees_with_compiled_mmcv(monkeypatch, device, ratio, aligned):
+    arguments = *roi_inputs(device), (7, 5), 0.25, ratio, "avg", aligned
+    expected = pooled_and_gradient(ops.roi_align, *arguments)
+    serve_from_torchvision(monkeypatch)
+    assert_close(pooled_and_gradient(ops.roi_align, *arguments), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_mmcvs_wrappers_give_torchvisions_values(monkeypatch):
+    serve_from_torchvision(monkeypatch)
+    arguments = *roi_inputs(), (7, 5), 0.25, 0
+    expected = pooled_and_gradient(torchvision.ops.roi_align, *arguments, True)
+    assert_close(pooled_and_gradient(ops.roi_align, *arguments), expected)
+    overlapping = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 20, 30, 30]])
+    assert ops.nms(overlapping, torch.tensor([0.5, 0.9, 0.7]), 0.5)[1].tolist() == [1, 2]
+
+
+def test_everything_else_asks_for_full_mmcv(monkeypatch):
+    serve_from_torchvision(monkeypatch)
+    for call in (
+        lambda: ops.soft_nms(boxes(3), torch.rand(3)),
+        lambda: ops.nms(boxes(3), torch.rand(3), 0.5, offset=1),
+        lambda: ops.roi_align(*roi_inputs(), 7, 1.0, 0, "max"),
+    ):
+        with pytest.raises(UserError, match="needs full mmcv"):
+            call()
+
+
+def test_importing_the_plugin_touches_neither_mmcv_nor_the_downstream_packages():
+    code = """
+import importlib.util, sys
+import cmtmae_mm
+print({"mmdet", "mmseg", "transformers", "cmtmae_mm.compat.mmcv_ops"} & sys.modules.keys())
+print(importlib.util.find_spec("mmcv._ext") is not None)
+"""
+    assert run_python(code).split() == ["set()", str(compiled)]

@@ -1,0 +1,102 @@
+import pytest
+import torch
+from hypothesis import settings
+from mmengine.registry import DefaultScope
+
+from cmtmae_mm.cli import main
+from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.data.samples import sample_photos
+from tests.support import make_clip, run_config, train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    with DefaultScope.overwrite_default_scope("mmpretrain"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return make_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Two class folders of eight crops each."""
+    root = tmp_path_factory.mktemp("photos")
+    for name, index in (("astronaut", 0), ("cat", 1)):
+        (root / name).mkdir()
+        photo = read_image(sample_photos().path(index)).resize((96, 96))
+        for shift in range(8):
+            photo.crop((4 * shift, 0, 4 * shift + 64, 80)).save(root / name / f"{shift}.jpg")
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(clip, photos, tmp_path_factory):
+    """A folder with both stages of a tiny unbroken run."""
+    folder = tmp_path_factory.mktemp("trained")
+    for stage in (1, 2):
+        train(run_config(clip, photos, folder, stage))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mini_run(clip, photos, tmp_path_factory):
+    """The work folder of `cmtmae pretrain` with the mini model."""
+    folder = tmp_path_factory.mktemp("mini")
+    options = [
+        "--teacher",
+        clip,
+        "--epochs",
+        2,
+        "--batch-size",
+        8,
+        "--val",
+        photos,
+        "--model",
+        "mini",
+    ]
+    assert main(list(map(str, ["pretrain", photos, "--work-dir", folder, *options]))) == 0
+    return folder
+
+
+@pytest.fixture
+def cmtmae(capsys):
+    """Runs a command that must succeed, and returns its standard output."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert code == 0, err
+        return out
+
+    return call
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must end as a user's mistake, and returns the message."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+        message = capsys.readouterr().err.partition("Error: ")[2]
+        assert code == 2
+        assert 1 <= len(message.splitlines()) <= 2
+        return message
+
+    return call

@@ -1,0 +1,63 @@
+from dataclasses import replace
+from itertools import chain
+from random import Random
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import ks_2samp
+from torchvision.transforms import RandomResizedCrop
+
+from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.boxes import random_box
+from cmtmae_mm.data.sampler import Draw, StepSampler
+
+small = st.integers(1, 4)
+
+
+@given(st.integers(1, 60), small, small, small, st.integers(0, 3))
+def test_any_split_and_any_start_sees_the_same_draws(images, batch, accumulation, ranks, start):
+    whole = StepSampler(images, batch * accumulation * ranks, epochs=3, seed=1)
+    parts = [
+        list(StepSampler(images, batch, 3, 1, accumulation, rank, ranks, start))
+        for rank in range(ranks)
+    ]
+    merged = [draw for turn in zip(*parts, strict=True) for part in turn for draw in part]
+    assert merged == list(chain(*list(whole)[start:]))
+    assert len(set(merged)) == len(merged)
+
+
+def test_an_epoch_shows_each_image_once_in_a_new_order():
+    sampler = StepSampler(12, 4, epochs=2, seed=0)
+    shown = [draw.image for draw in chain(*sampler)]
+    assert sorted(shown[:12]) == sorted(shown[12:]) == list(range(12))
+    assert shown[:12] != shown[12:]
+    assert list(replace(sampler, seed=1)) != list(sampler)
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000), st.floats(0.25, 4), st.integers())
+def test_boxes_lie_inside_the_picture(width, height, aspect, seed):
+    left, top, right, bottom = random_box(width, height, aspect, (0.2, 1), Random(seed))
+    assert 0 <= left < right <= 1 + 1e-9
+    assert 0 <= top < bottom <= 1 + 1e-9
+
+
+def test_boxes_are_distributed_as_torchvisions():
+    random, image = Random(0), torch.empty(3, 375, 500)
+    ours = np.array([random_box(500, 375, 1, (0.2, 1), random) for _ in range(2000)])
+    params = [RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
+    theirs = np.array([(x / 500, y / 375, (x + w) / 500, (y + h) / 375) for y, x, h, w in params])
+    assert ks_2samp(ours, theirs).pvalue.min() > 0.001
+
+
+def test_crops_vary_by_visit_and_seed_unless_views_are_fixed(photos):
+    def crop(visit, **options):
+        return ImageCrops(photos, (16, 24), **options)[[Draw(3, visit)]]["inputs"]
+
+    assert (crop(0).shape, crop(0).dtype) == ((1, 3, 16, 24), torch.uint8)
+    assert torch.equal(crop(0), crop(0))
+    assert not torch.equal(crop(0), crop(2))
+    assert not torch.equal(crop(0), crop(0, seed=1))
+    assert torch.equal(crop(0, views=2), crop(2, views=2, seed=1))
+    assert not torch.equal(crop(0, views=2), crop(1, views=2))

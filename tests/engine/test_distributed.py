@@ -1,0 +1,69 @@
+import shutil
+import subprocess
+
+import torch
+from torch.testing import assert_close
+
+from tests.support import ROOT, assert_same_bits, launcher_env, run, run_config
+
+RECORDED = {
+    "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],
+    "custom_hooks": [dict(type="RecordingHook")],
+    "train_dataloader.batch_size": 2,
+    "optim_wrapper.accumulative_counts": 2,
+}
+# Starts the tasks on this machine, with the variables that Slurm would set.
+FAKE_SRUN = """#!/usr/bin/env bash
+while [[ $1 == --* ]]; do [[ $1 == --ntasks=* ]] && tasks=${1#*=}; shift; done
+export SLURM_NTASKS=$tasks SLURM_NODELIST=localhost
+for ((i = 0; i < tasks; i++)); do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & pids+=($!); done
+for pid in "${pids[@]}"; do wait "$pid" || exit 1; done
+"""
+
+
+def check_ranks(folder, steps=4):
+    (states, reductions), (others, _) = (torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
+    assert len(states) == 1 + steps
+    assert reductions == steps  # none while accumulating
+    for state, other in zip(states, others, strict=True):
+        assert_same_bits(state, other)
+    unmoved = [name for name, value in states[0].items() if torch.equal(value, states[-1][name])]
+    assert all("pos_embed" in name for name in unmoved)
+    return states
+
+
+def test_both_stages_in_two_processes_with_accumulation(clip, photos, tmp_path):
+    """Stage 1 runs as two nodes. One image is damaged, which only one rank meets at a time."""
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "cat" / "0.jpg").write_bytes(b"")
+    for stage in (1, 2):
+        options = RECORDED | ({"model.momentum_encoder.momentum": 0.75} if stage == 2 else {})
+        run_config(clip, folder, tmp_path, stage, options).dump(tmp_path / f"stage{stage}.py")
+    env = launcher_env() | {"NNODES": "2"}
+    command = [ROOT / "tools/dist_train.sh", tmp_path / "stage1.py", "1"]
+    nodes = [subprocess.Popen(command, env=env | {"NODE_RANK": rank}) for rank in "01"]
+    assert [node.wait(300) for node in nodes] == [0, 0]
+    check_ranks(tmp_path / "stage1")
+
+    out = run(ROOT / "tools/dist_train.sh", tmp_path / "stage2.py", 2)
+    assert "Batch 2 x 2 processes x 2 accumulated = 8" in out
+    assert out.count("0.jpg is empty") == 1
+    states = check_ranks(tmp_path / "stage2")
+    for before, after in zip(states, states[1:], strict=False):
+        for name in (name for name in after if name.startswith("backbone.")):
+            average = name.replace("backbone", "momentum_encoder.encoder")
+            assert_close(
+                after[average], 0.75 * before[average] + 0.25 * after[name], rtol=1e-6, atol=1e-8
+            )
+
+
+def test_the_slurm_launcher(clip, photos, tmp_path):
+    for name, script in {"srun": FAKE_SRUN, "scontrol": "#!/bin/sh\necho 127.0.0.1"}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    run_config(clip, photos, tmp_path, 1, RECORDED).dump(tmp_path / "stage1.py")
+    env = launcher_env()
+    env |= {"PATH": f"{tmp_path}:{env['PATH']}", "GPUS": "2"}
+    command = [ROOT / "tools/slurm_train.sh", "partition", "job", tmp_path / "stage1.py"]
+    subprocess.run(command, env=env, check=True, timeout=300)
+    check_ranks(tmp_path / "stage1")

@@ -1,0 +1,195 @@
+import math
+import shutil
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+
+from cmtmae_mm import UserError
+from cmtmae_mm.engine.launch import build_runner
+from tests.support import assert_same_bits, final_state, run_config, train
+
+
+class Watch(Hook):
+    """Calls `look(runner)` before the first step and after each one, and keeps the answers."""
+
+    def __init__(self, look):
+        self.look, self.seen = look, []
+
+    def before_train_iter(self, runner, **kwargs):
+        self.seen.append(self.look(runner))
+
+    def after_train(self, runner):
+        self.seen.append(self.look(runner))
+
+
+def copy_state(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+@pytest.mark.parametrize("epochs", [2, 5])
+def test_the_rate_counts_accumulation_and_follows_the_epoch_count(
+    clip, photos, tmp_path, epochs, capsys
+):
+    options = {
+        "train_cfg.max_epochs": epochs,
+        "optim_wrapper.accumulative_counts": 2,
+        "auto_scale_lr.enable": True,
+        "param_scheduler.warmup": 0.5,
+    }
+    watch = Watch(lambda runner: runner.optim_wrapper.optimizer.param_groups[0]["lr"])
+    runner = train(run_config(clip, photos, tmp_path, options=options), watch)
+    peak = 1e-3 * 4 * 2 / 64
+    rise = [peak * (step + 1) / epochs for step in range(epochs)]
+    fall = [peak * (1 + math.cos(math.pi * step / epochs)) / 2 for step in range(epochs)]
+    assert watch.seen[:-1] == pytest.approx(rise + fall)
+    assert (
+        "Batch 4 x 1 processes x 2 accumulated = 8; peak learning rate 0.000125"
+        in capsys.readouterr().out
+    )
+    optimizer = runner.optim_wrapper.optimizer
+    assert optimizer.defaults["fused"]
+    assert sorted(group["weight_decay"] for group in optimizer.param_groups) == [0, 0.05]
+
+
+def test_stage_2_starts_from_stage_1_at_step_0_with_a_fresh_copy(clip, photos, trained, tmp_path):
+    options = {"stage1_from": str(trained / "stage1" / "step_8.pth"), "resume": True}
+    watch = Watch(lambda runner: (runner.iter, copy_state(runner.model)))
+    train(run_config(clip, photos, tmp_path, 2, options), watch)
+    (step, first), stage1 = watch.seen[0], final_state(trained / "stage1")
+    assert step == 0
+    assert_same_bits({name: first[name] for name in stage1}, stage1)
+    for name in (name for name in stage1 if name.startswith("backbone.")):
+        assert torch.equal(
+            first[name.replace("backbone", "momentum_encoder.encoder")], stage1[name]
+        )
+
+
+def test_stage_2_refuses_to_start_without_stage_1(clip, photos, trained, tmp_path):
+    with pytest.raises(UserError, match="Run stage 1 first"):
+        train(run_config(clip, photos, tmp_path, 2))
+    (tmp_path / "stage1").mkdir()
+    with pytest.raises(UserError, match="no whole checkpoint"):
+        train(run_config(clip, photos, tmp_path, 2))
+    with pytest.raises(UserError, match="checkpoint of stage 2"):
+        train(run_config(clip, photos, tmp_path, 2, {"stage1_from": str(trained / "stage2")}))
+    with pytest.raises(UserError, match=r"model\.stage was 1"):
+        train(run_config(clip, photos, tmp_path, 2, {"load_from": str(trained / "stage1")}))
+
+
+def test_whole_step_compilation_is_refused(clip, photos, tmp_path):
+    with pytest.raises(UserError, match="compile_blocks"):
+        build_runner(run_config(clip, photos, tmp_path, options={"compile": True}))
+
+
+def test_bf16_trains_without_cuda_and_stays_near_fp32(clip, photos, trained, tmp_path):
+    runner = train(run_config(clip, photos, tmp_path, options={"optim_wrapper.precision": "bf16"}))
+    exact = torch.load(trained / "stage1" / "step_8.pth")["meta"]["cmtmae"]["history"]
+    assert runner.model.target_generator.tower.pos_embed.dtype == torch.bfloat16
+    assert runner.train_loop.history[-1]["loss"] == pytest.approx(exact[-1]["loss"], rel=0.03)
+
+
+def test_loader_workers_change_nothing(clip, photos, trained, tmp_path):
+    train(run_config(clip, photos, tmp_path, options={"train_dataloader.num_workers": 2}))
+    assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
+
+
+def test_monitoring_changes_nothing_and_reaches_tensorboard(clip, photos, trained, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = {
+        "default_hooks.monitor": dict(type="MonitorHook", val_root=str(photos), times=2),
+        "visualizer.vis_backends": [dict(type="TensorboardVisBackend")],
+    }
+    history = train(run_config(clip, photos, tmp_path, options=options)).train_loop.history
+    assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
+    held_out = {row["step"]: row["val_loss"] for row in history if "val_loss" in row}
+    assert list(held_out) == [0, 4, 8]
+    assert held_out[8] < held_out[4] < held_out[0]
+    board = events.EventAccumulator(str(next(tmp_path.rglob("events.*")))).Reload()
+    assert {e.step: e.value for e in board.Scalars("val_loss")} == pytest.approx(held_out)
+    assert {"loss_teacher", "val_knn", "effective_rank", "attention_agreement"} <= {
+        *board.Tags()["scalars"]
+    }
+    assert board.Tags()["images"] == ["panels"]
+
+
+def test_collapse_is_warned_of(clip, photos, tmp_path, capsys):
+    options = {
+        "default_hooks.monitor": dict(type="MonitorHook", times=1),
+        "optim_wrapper.optimizer.lr": 0,
+    }
+    train(
+        run_config(clip, photos, tmp_path, options=options),
+        Watch(lambda r: r.model.backbone.ln1.weight.data.zero_()),
+    )
+    assert "features have collapsed" in capsys.readouterr().out
+    assert "features have collapsed" in (tmp_path / "stage1" / "report.html").read_text()
+
+
+def test_stored_teacher_outputs_train_like_live_ones(clip, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.data.teacher_store.CHUNK", 5)
+    options = {
+        "train_dataloader.dataset.views": 2,
+        "train_cfg.max_epochs": 3,
+        "model.head.visible_weight": 1,
+    }
+    live = run_config(clip, photos, tmp_path / "live", options=options)
+    live.default_hooks.pop("teacher_store")
+    expected = [row["loss"] for row in train(live).train_loop.history]
+    forget = Watch(lambda runner: runner.model.target_generator.tower.pos_embed.fill_(torch.nan))
+    stored = train(run_config(clip, photos, tmp_path / "stored", options=options), forget)
+    assert [row["loss"] for row in stored.train_loop.history] == pytest.approx(expected, rel=1e-4)
+
+
+def test_fewer_images_than_a_batch_still_train(clip, photos, tmp_path):
+    (tmp_path / "one").mkdir()
+    shutil.copy(photos / "cat" / "0.jpg", tmp_path / "one")
+    runner = train(
+        run_config(clip, tmp_path / "one", tmp_path, options={"train_cfg.max_epochs": 9})
+    )
+    assert runner.iter == 9
+    assert runner.train_loop.history[-1]["loss"] < runner.train_loop.history[0]["loss"]
+
+
+def test_damaged_images_are_named_once_and_skipped_in_mid_run_too(clip, photos, tmp_path, capsys):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "empty.jpg").touch()
+    vanish = Watch(lambda runner: runner.iter == 4 and (folder / "cat" / "3.jpg").unlink())
+    runner = train(run_config(clip, folder, tmp_path, options={"train_cfg.max_epochs": 4}), vanish)
+    out = capsys.readouterr().out
+    assert runner.iter == 16
+    assert (out.count("empty.jpg is empty"), out.count("3.jpg cannot be read")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "workers", "cause"),
+    [("cat/*", 0, "more than 10%"), ("*/*", 1, "^No readable image")],
+)
+def test_too_many_damaged_images_stop_the_run(clip, photos, tmp_path, spoiled, workers, cause):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    for path in folder.glob(spoiled):
+        path.write_text("not a picture")
+    with pytest.raises(UserError, match=cause):
+        train(run_config(clip, folder, tmp_path, options={"train_dataloader.num_workers": workers}))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_non_finite_loss_reaches_neither_weights_nor_average_nor_checkpoint(
+    clip, photos, trained, tmp_path, fused
+):
+    def poison(runner):
+        runner.model.target_generator.normalise.std.fill_(0 if runner.iter == 3 else 0.3)
+        return copy_state(runner.model.backbone)
+
+    options = {
+        "stage1_from": str(trained / "stage1"),
+        "default_hooks.checkpoint.steps": 3,
+        "optim_wrapper.optimizer.fused": fused,
+    }
+    runner, watch = build_runner(run_config(clip, photos, tmp_path, 2, options)), Watch(poison)
+    runner.register_hook(watch)
+    with pytest.raises(UserError, match="not finite"):
+        runner.train()
+    assert_same_bits(runner.model.backbone.state_dict(), watch.seen[3])
+    assert all(value.isfinite().all() for value in runner.model.state_dict().values())
+    assert [path.name for path in tmp_path.rglob("*.pth")] == ["step_3.pth"]

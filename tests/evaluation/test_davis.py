@@ -1,0 +1,114 @@
+import json
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.nn.functional import normalize
+
+from cmtmae_mm.evaluation.davis import run
+from cmtmae_mm.evaluation.davis.propagation import propagate
+from cmtmae_mm.evaluation.davis.scores import score_results
+from cmtmae_mm.viz.masks import PALETTE, palette_image
+from tests.evaluation.dense import propagate_densely
+from tests.support import shared
+
+
+@pytest.fixture
+def davis(tmp_path):
+    """A red and a blue square that move over grey."""
+    root = tmp_path / "DAVIS"
+    for folder in ("ImageSets/2017", "JPEGImages/480p/squares", "Annotations/480p/squares"):
+        (root / folder).mkdir(parents=True)
+    (root / "ImageSets/2017/val.txt").write_bytes(b"\xef\xbb\xbfsquares \r\n\r\n")
+    for frame in range(5):
+        mask = np.zeros((96, 128), np.uint8)
+        mask[8:40, 8 + 16 * frame : 40 + 16 * frame] = 1
+        mask[56:88, 88 - 16 * frame : 120 - 16 * frame] = 2
+        colours = np.uint8([[128] * 3, [255, 0, 0], [0, 0, 255]])[mask]
+        Image.fromarray(colours).save(root / f"JPEGImages/480p/squares/{frame:05}.jpg")
+        palette_image(mask).save(root / f"Annotations/480p/squares/{frame:05}.png")
+    return root
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(2, 11))
+def test_propagation_equals_the_dense_one(rows, columns, frames):
+    features = normalize(torch.randn(frames, rows, columns, 8, dtype=torch.float64), dim=-1)
+    labels = torch.rand(rows, columns, 3, dtype=torch.float64)
+    torch.testing.assert_close(
+        list(propagate(features, labels)), list(propagate_densely(features, labels))
+    )
+
+
+def test_propagation_holds_no_old_frames():
+    alive = weakref.WeakSet()
+
+    def frames():
+        for _ in range(40):
+            alive.add(frame := torch.rand(3, 3, 4))
+            yield frame
+
+    assert max(len(alive) for _ in propagate(frames(), torch.rand(3, 3, 2))) <= 2
+
+
+def test_working_sizes():
+    assert run.working_size((480, 854), 16) == (480, 832)
+    assert run.working_size((432, 240), 16) == (832, 480)
+
+
+def test_scores_equal_the_official_evaluators(cmtmae):
+    found = json.loads(cmtmae("davis-score", shared("davis-results"), shared("DAVIS"), "--json"))
+    expected = json.loads((shared("davis-results") / "expected.json").read_text())
+    objects = expected.pop("objects")
+    assert found.pop("objects") == {
+        name: pytest.approx(pair, abs=1e-5) for name, pair in objects.items()
+    }
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_void_label_is_background(davis, tmp_path):
+    source = sorted((shared("DAVIS") / "Annotations/480p/tennis").iterdir())
+    truth = next(mask for mask in (np.array(Image.open(path)) for path in source) if 255 in mask)
+    (tmp_path / "squares").mkdir()
+    for path in (davis / "Annotations/480p/squares").iterdir():
+        palette_image(truth).save(path)
+        palette_image(np.where(truth == 255, 0, truth)).save(tmp_path / "squares" / path.name)
+    scores = score_results(tmp_path, davis)
+    assert (scores["J&F"], len(scores["objects"])) == (1, truth[truth < 255].max())
+    assert PALETTE[:30] == Image.open(source[0]).getpalette()[:30]
+
+
+def test_the_command_follows_moving_objects(davis, mini_run, tmp_path, cmtmae, monkeypatch):
+    monkeypatch.setattr(run, "SHORT_SIDE", 96)
+    scores = json.loads(cmtmae("davis", mini_run, davis, "-o", tmp_path / "out", "--json"))
+    assert scores["J"] > 0.7  # copying the first mask gives 0.11
+    mask = Image.open(tmp_path / "out/squares/00004.png")
+    assert (mask.mode, mask.size) == ("P", (128, 96))
+    assert Image.open(tmp_path / "out/squares.gif").n_frames == 5
+    assert f"{scores['J&F']:.3f}" in cmtmae("davis-score", tmp_path / "out", davis)
+
+
+def test_bad_input_is_named(davis, mini_run, tmp_path, refused):
+    results = shutil.copytree(davis / "Annotations/480p", tmp_path / "results")
+    frame = results / "squares" / "00002.png"
+    assert "ImageSets/2017/val.txt" in refused("davis-score", results, tmp_path)
+    assert "train.txt" in refused("davis-score", results, davis, "--split", "train")
+    assert "holds the annotations" in refused(
+        "davis", mini_run, davis, "-o", davis / "Annotations/480p"
+    )
+    for spoil, cause in (
+        (lambda: palette_image(np.full((96, 128), 3)).save(frame), "has object 3"),
+        (lambda: palette_image(np.ones((48, 64))).save(frame), "is 64x48"),
+        (lambda: Image.new("RGB", (128, 96)).save(frame), "is a colour image"),
+        (lambda: frame.write_bytes(b"junk"), "cannot be read"),
+        (frame.unlink, "cannot be read"),
+    ):
+        spoil()
+        assert f"00002.png {cause}" in refused("davis-score", results, davis)
+    (davis / "JPEGImages/480p/squares/00003.jpg").unlink()
+    assert "00003.jpg is missing" in refused("davis", mini_run, davis, "-o", tmp_path / "out")

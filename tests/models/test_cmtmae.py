@@ -1,0 +1,190 @@
+import open_clip
+import pytest
+import torch
+from mmpretrain.registry import MODELS
+from torch.testing import assert_close
+
+from cmtmae_mm import UserError
+from tests.models import reference
+from tests.support import ARCH, DECODER, assert_same_bits, make_model, model_config
+
+FAST = dict(head=dict(visible_weight=0.7), masker=dict(masks_per_image=2, predicted=0.5))
+RECOMPUTED = dict(
+    backbone=dict(arch=ARCH, img_size=32, patch_size=8, with_cp=True),
+    neck=DECODER | dict(with_cp=True),
+)
+
+
+def batch(model, count=3):
+    pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
+    return pixels / 255, model.data_preprocessor({"inputs": pixels})["inputs"]
+
+
+def teacher_outputs(clip, pixels):
+    return reference.open_clip_outputs(open_clip.create_model(f"local-dir:{clip}").visual, pixels)
+
+
+@pytest.mark.parametrize(
+    ("changes", "alpha"),
+    [
+        (dict(stage=1), 0),
+        (dict(stage=2), 0.3),
+        (dict(stage=2, alpha=0), 0),
+        (dict(stage=2, alpha=1), 1),
+        (dict(stage=2, mask_alpha=0.9, target_alpha=0.6), 0.6),
+        (dict(stage=2, **FAST), 0.3),
+        (dict(stage=2, **RECOMPUTED), 0.3),
+        (dict(stage=2, compile_blocks=True), 0.3),
+    ],
+    ids=["stage1", "stage2", "alpha0", "alpha1", "two-alphas", "fast", "recomputed", "compiled"],
+)
+def test_loss_and_gradients_equal_the_equations(clip, changes, alpha):
+    model = make_model(clip, **changes)
+    pixels, inputs = batch(model)
+    with model.fixed_masks():
+        mask = model.attempt(inputs).mask
+    with model.fixed_masks():
+        total, _ = model.parse_losses(model(inputs, mode="loss"))
+    total.backward()
+
+    weights = {name: value.double().requires_grad_() for name, value in model.state_dict().items()}
+    f_t, per_image = teacher_outputs(clip, pixels)[0].double(), model.masker.masks_per_image
+    losses = [
+        reference.loss(
+            weights,
+            inputs[row // per_image].double(),
+            f_t[row // per_image],
+            *rows,
+            alpha,
+            model.head.visible_weight,
+        )
+        for row, rows in enumerate(zip(*mask, strict=True))
+    ]
+    expected = torch.stack(losses).mean()
+    expected.backward()
+    assert_close(total.double(), expected, rtol=1e-5, atol=0)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:  # an idle one would have no gradient, and break DDP
+            assert_close(parameter.grad.double(), weights[name].grad, rtol=1e-3, atol=2e-6)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.3, 1])
+def test_the_mask_follows_the_mixed_map(clip, alpha):
+    model = make_model(clip, stage=2, mask_alpha=alpha, masker=dict(strategy="keep_top"))
+    pixels, inputs = batch(model)
+    weights = {name: value.double() for name, value in model.state_dict().items()}
+    attempt = model.attempt(inputs)
+    for index, teacher in enumerate(teacher_outputs(clip, pixels)[1]):
+        student = reference.vit(weights, "momentum_encoder.encoder", inputs[index].double())[1]
+        mixed = alpha * reference.patch_map(student) + (1 - alpha) * reference.patch_map(teacher)
+        assert_close(attempt.attention_map[index], mixed.float())
+        assert attempt.mask.visible[index].tolist() == mixed.topk(4).indices.tolist()
+
+
+@pytest.mark.parametrize("norm_pix", [True, False])
+def test_pixel_targets_give_stock_mae_loss(clip, norm_pix, monkeypatch):
+    head = dict(target="pixels", norm_pix=norm_pix)
+    ours = make_model(clip, head=head, masker=dict(strategy="random"))
+    loss = dict(type="PixelReconstructionLoss", criterion="L2")
+    stock = MODELS.build(
+        dict(
+            type="MAE",
+            backbone=dict(type="MAEViT", arch=ARCH, img_size=32, patch_size=8),
+            neck=dict(
+                type="MAEPretrainDecoder", num_patches=16, patch_size=8, embed_dim=32, **DECODER
+            ),
+            head=dict(type="MAEPretrainHead", norm_pix=norm_pix, patch_size=8, loss=loss),
+        )
+    )
+    stock.load_state_dict(ours.state_dict())
+    _, inputs = batch(ours)
+    noise = torch.rand(3, 16)
+    monkeypatch.setattr(torch, "rand", lambda *args, **kwargs: noise)
+    expected = stock.loss(inputs, None)["loss"]
+    noise = -noise  # stock keeps the lowest scores, and we keep the highest
+    assert_close(ours.loss(inputs)["loss_pixel"], expected)
+    assert ours.target_generator is None
+
+
+def test_feature_options_give_their_equations(clip):
+    options = dict(head=dict(distance="mse"), momentum_encoder=dict(norm="none"))
+    model = make_model(clip, stage=2, alpha=1, **options)
+    _, inputs = batch(model, 1)
+    with model.fixed_masks():
+        attempt = model.attempt(inputs)
+    raw = reference.vit(model.state_dict(), "momentum_encoder.encoder", inputs[0])[0]
+    expected = (attempt.predictions["student"][0] - raw[attempt.mask.hidden[0] + 1]).square().mean()
+    with model.fixed_masks():
+        assert_close(model.loss(inputs)["loss_student"], expected)
+
+
+def test_model_level_init_cfg_leaves_the_teacher_alone(clip):
+    init_cfg = [
+        dict(type="Xavier", layer="Linear"),
+        dict(type="Constant", layer="LayerNorm", val=1),
+    ]
+    model = MODELS.build(model_config(clip, stage=2, init_cfg=init_cfg))
+    before = {
+        name: value.clone() for name, value in model.target_generator.tower.state_dict().items()
+    }
+    model.init_weights()
+    assert_same_bits(model.target_generator.tower.state_dict(), before)
+    assert_same_bits(model.momentum_encoder.encoder.state_dict(), model.backbone.state_dict())
+
+
+def test_init_weights_keeps_loaded_weights(clip):
+    state = {name: torch.randn_like(value) for name, value in make_model(clip).state_dict().items()}
+    model = MODELS.build(model_config(clip))
+    model.load_state_dict(state)
+    model.init_weights()
+    assert_same_bits(model.state_dict(), state)
+
+
+def test_frozen_parts_stay_in_eval_mode_and_the_teacher_is_not_saved(clip):
+    model = make_model(clip, stage=2).train()
+    assert not model.target_generator.tower.training
+    assert not model.momentum_encoder.encoder.training
+    assert {name.split(".")[0] for name in model.state_dict()} == {
+        "backbone",
+        "neck",
+        "momentum_encoder",
+    }
+
+
+def test_the_logged_terms_add_up_to_the_loss_once(clip):
+    model = make_model(clip, stage=2)
+    total, logged = model.parse_losses(model.loss(batch(model)[1]))
+    assert list(logged) == ["loss", "loss_teacher", "loss_student"]
+    assert_close(total, logged["loss_teacher"] + logged["loss_student"])
+
+
+def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
+    model = make_model(clip, stage=2, masker=dict(strategy="random"))
+    _, inputs = batch(model, 8)
+    with model.fixed_masks():
+        exact = model.loss(inputs)
+    model.target_generator.tower.bfloat16()
+    with torch.autocast("cpu", torch.bfloat16), model.fixed_masks():
+        rough = model.loss(inputs)
+        attempt = model.attempt(inputs)
+    assert (
+        attempt.predictions["teacher"].dtype == attempt.targets["teacher"].dtype == torch.bfloat16
+    )
+    assert attempt.attention_map.dtype == torch.float32
+    assert_close(rough, exact, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (dict(stage=3), "model.stage"),
+        (dict(stage=2, alpha=1.5), "alpha"),
+        (dict(target_generator=None), "need a teacher"),
+        (dict(masker=dict(ratio=0.99)), "0 of 16"),
+        (dict(masker=dict(strategy="best")), "keep_sampled"),
+        (dict(backbone=dict(arch=ARCH, img_size=30, patch_size=8)), "30x30"),
+    ],
+)
+def test_bad_settings_are_named(clip, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        make_model(clip, **changes)

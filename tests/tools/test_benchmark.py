@@ -1,0 +1,39 @@
+import json
+import sys
+
+import torch
+from bench.plain import PlainStage2
+from torch.testing import assert_close
+
+from tests.support import ARCH, DECODER, ROOT, make_model, run
+
+
+def test_the_plain_implementation_gives_our_loss_and_gradients(clip, monkeypatch):
+    ours = make_model(clip, stage=2, masker=dict(strategy="keep_top"))
+    plain = PlainStage2(f"local-dir:{clip}", dict(arch=ARCH, img_size=32, patch_size=8), DECODER)
+    plain.student.load_state_dict(ours.backbone.state_dict())
+    plain.average.load_state_dict(ours.momentum_encoder.encoder.state_dict())
+    decoder = ours.neck.state_dict()
+    for kind in ("weight", "bias"):
+        heads = [decoder.pop(f"{head}_pred.{kind}") for head in ("teacher", "student")]
+        decoder[f"decoder_pred.{kind}"] = torch.cat(heads)
+    plain.decoder.load_state_dict(decoder)
+    monkeypatch.setattr(
+        torch, "multinomial", lambda scores, *_, **__: scores.argsort(descending=True)
+    )
+
+    pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+    losses = sum(ours.loss(**ours.data_preprocessor({"inputs": pixels})).values()), plain(pixels)
+    assert_close(*losses)
+    sum(losses).backward()
+    assert_close(*([p.grad for p in vit.parameters()] for vit in (ours.backbone, plain.student)))
+
+
+def test_the_command_prints_json_and_writes_traces(tmp_path):
+    options = ["--only", "stock_loader", "loader", "--rounds", 1, "--json", "--profile", tmp_path]
+    report = json.loads(run(sys.executable, ROOT / "tools/benchmark.py", *options))
+    rows = report["contenders"]
+    assert report["speedup"] == {
+        "loader": rows["stock_loader"]["seconds"] / rows["loader"]["seconds"]
+    }
+    assert json.loads((tmp_path / "loader.json").read_text())["traceEvents"]

@@ -1,0 +1,148 @@
+#!/usr/bin/env python
+"""Times this package against plain and stock implementations. See docs/performance.md."""
+
+import argparse
+import json
+import platform
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
+
+# isort: split
+import torch
+from bench import loaders, race, steps
+from bench.setting import Setting, prepare
+
+from cmtmae_mm.hardware import cores
+
+# Each heat's contenders are alive together and take turns.
+HEATS: dict[str, dict[str, Any]] = {
+    "stage2": {
+        "plain": steps.plain,
+        "paper": partial(steps.ours, "cmtmae_vit-b_stage2.py"),
+        "fast": partial(steps.ours, "cmtmae_vit-b_fast_stage2.py"),
+        "runner": steps.runner,
+    },
+    "mae": {"stock_mae": steps.stock_mae, "mae": partial(steps.ours, "mae_vit-b.py")},
+    "stage1": {
+        "stock_milan": steps.stock_milan,
+        "stage1": partial(steps.ours, "cmtmae_vit-b_stage1.py"),
+    },
+    "loader": {"stock_loader": loaders.stock, "loader": loaders.ours},
+}
+YARDSTICKS = {
+    "paper": "plain",
+    "fast": "plain",
+    "runner": "paper",
+    "mae": "stock_mae",
+    "stage1": "stock_milan",
+    "loader": "stock_loader",
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, names = parser.add_argument, [name for heat in HEATS.values() for name in heat]
+    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--images", type=Path, help="a folder for the loaders (default: made from sample photos)")
+    add("--batch-size", type=int, help="masked views a step (default: 8, or 128 on a GPU)")
+    add("--rounds", type=int, default=5)
+    add("--compile", action=argparse.BooleanOptionalAction, help="our blocks (default: on a GPU)")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--profile", type=Path, nargs="?", const=Path("work_dirs/traces"), metavar="DIR")
+    arguments = parser.parse_args()
+    if arguments.images and not arguments.images.is_dir():
+        parser.error(f"there is no folder {arguments.images}")
+    if arguments.rounds < 1 or (arguments.batch_size or 4) % 4:
+        parser.error("--rounds must be 1 or more, and --batch-size a multiple of 4")
+    return arguments
+
+
+def gpu_name() -> str | None:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    gpu = race.in_child(gpu_name)
+    setting = Setting(
+        scratch,
+        arguments.images or scratch / "photos",
+        arguments.batch_size or (128 if gpu else 8),
+        bool(gpu) if arguments.compile is None else arguments.compile,
+    )
+    race.in_child(prepare, setting)
+    if arguments.profile:
+        arguments.profile.mkdir(parents=True, exist_ok=True)
+    rows, results, rates = {}, {}, []
+    for heat, contenders in HEATS.items():
+        chosen: Any = {k: partial(v, setting) for k, v in contenders.items() if k in arguments.only}
+        if not chosen:
+            continue
+        # On a GPU a round must outlast the loader's prefetched batches.
+        count = 100 if gpu and heat != "loader" else 1
+        results |= race.race(
+            {**chosen, "matrix": race.matrix_product}, arguments.rounds, count, arguments.profile
+        )
+        rates.append(results["matrix"].flops / results["matrix"].median)
+        views = loaders.BATCH_SIZE if heat == "loader" else setting.batch_size
+        rows |= {name: describe(results[name], views, rates[-1]) for name in chosen}
+    return {
+        "device": gpu or f"{platform.machine()} CPU, {cores()} cores",
+        "torch": torch.__version__,
+        "batch_size": setting.batch_size,
+        "compiled": setting.compile_blocks,
+        "matrix_gflops": max(rates) / 1e9,
+        "contenders": rows,
+        "speedup": {
+            name: results[yardstick].median / results[name].median
+            for name, yardstick in YARDSTICKS.items()
+            if name in rows and yardstick in rows
+        },
+    }
+
+
+def describe(result: race.Result, views: int, matrix_rate: float) -> dict[str, Any]:
+    return {
+        "seconds": result.median,
+        "fastest": min(result.seconds),
+        "slowest": max(result.seconds),
+        "images_per_second": views / result.median,
+        "gflop_per_image": result.flops / views / 1e9,
+        "matrix_share": result.flops / result.median / matrix_rate,
+        "peak_gib": (result.peak_bytes or 0) / 2**30,
+    }
+
+
+def print_table(report: dict[str, Any]) -> None:
+    print(
+        "{device}, torch {torch}, {batch_size} masked views a step, compiled: {compiled}, "
+        "matrix products at {matrix_gflops:,.0f} GFLOP/s\n".format(**report)
+    )
+    print(
+        f"{'':13}{'s/step (range)':>24}{'img/s':>9}{'GFLOP':>7}{'of rate':>9}{'GiB':>6}  speed-up"
+    )
+    for name, row in report["contenders"].items():
+        seconds = "{seconds:.3f} ({fastest:.3f}-{slowest:.3f})".format(**row)
+        figures = (
+            "{images_per_second:>9.2f}{gflop_per_image:>7.1f}{matrix_share:>9.0%}{peak_gib:>6.1f}"
+        )
+        gain = report["speedup"].get(name)
+        against = f"  {gain:.2f}x {YARDSTICKS[name]}" if gain else ""
+        print(f"{name:<13}{seconds:>24}{figures.format(**row)}{against}")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        report = measure(arguments, Path(scratch))
+    if arguments.json:
+        print(json.dumps(report))
+    else:
+        print_table(report)
+
+
+if __name__ == "__main__":
+    main()
