@@ -76,7 +76,9 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     race.in_child(prepare, setting)
     if arguments.profile:
         arguments.profile.mkdir(parents=True, exist_ok=True)
-    rows, results, rates = {}, {}, []
+    rows: dict[str, Any] = {}
+    results: dict[str, race.Result] = {}
+    rates = []
     for heat, contenders in HEATS.items():
         chosen: Any = {k: partial(v, setting) for k, v in contenders.items() if k in arguments.only}
         if not chosen:

@@ -1,6 +1,7 @@
 """Optimiser groups for pre-training and every downstream task."""
 
 from collections import defaultdict
+from typing import Any
 
 from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
@@ -30,7 +31,7 @@ class LayerDecayConstructor:
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
         groups = defaultdict(list)
-        inner = model.module if is_model_wrapper(model) else model
+        inner: Any = model.module if is_model_wrapper(model) else model
         for name, parameter in inner.named_parameters():
             if parameter.requires_grad:
                 depth, depths = inner.backbone.get_layer_depth(name, "backbone.")

@@ -32,12 +32,10 @@ class GuardedOptimWrapper(OptimWrapper):
         self.tripped = torch.zeros((), device=self._parameters[0].device)
         self.grad_norm = torch.zeros_like(self.tripped)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.tripped.device.type, torch.bfloat16, enabled=self.bf16)
-
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        with super().optim_context(model), self.autocast():
+        autocast = torch.autocast(self.tripped.device.type, torch.bfloat16, enabled=self.bf16)
+        with super().optim_context(model), autocast:
             yield
 
     def step(self, **options: Any) -> None:

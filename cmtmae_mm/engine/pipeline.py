@@ -71,9 +71,9 @@ def pretrain(
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
         for stage, config in enumerate(stages, 1):
             _save_in(folder, config, stage)
-        for stage in (1, 2):
-            if not (folder / f"stage{stage}" / ENCODER_FILE).exists():
-                train(folder / f"stage{stage}.py", devices)
+        if not checkpoints_in(folder / "stage2"):
+            train(folder / "stage1.py", devices)
+        train(folder / "stage2.py", devices)
         shutil.rmtree(folder / "teacher_store", ignore_errors=True)
         with atomic_write(encoder) as partial:
             shutil.copyfile(folder / "stage2" / ENCODER_FILE, partial)

@@ -58,7 +58,10 @@ class PretrainRunner(StrictRunner):
     def train(self) -> nn.Module:
         self._console.started()
         with locked(Path(self.work_dir)) if self.rank == 0 else nullcontext():
-            return super().train()
+            try:
+                return super().train()
+            finally:
+                self.call_hook("after_stop")  # unlike `after_run`, however the run ends
 
     @property
     def _continues(self) -> bool:
@@ -68,17 +71,13 @@ class PretrainRunner(StrictRunner):
         if self._continues:
             return
         model = self.bare_model
-        backbone = model.backbone
-        backbone.init_weights()
-        if (spec := backbone.loaded_spec) and (
-            spec.mean,
-            spec.std,
-        ) != model.data_preprocessor.statistics:
+        model.init_weights()
+        spec = model.backbone.loaded_spec
+        if spec and (spec.mean, spec.std) != model.data_preprocessor.statistics:
             raise UserError(
                 "The initial encoder was trained with another input normalisation. Set "
                 f"model.data_preprocessor to dict(mean={spec.mean}, std={spec.std})."
             )
-        model.init_weights()
         if model.stage == 2:
             self._start_from_stage1(read_checkpoint(self._stage1_source()))
         for tensor in model.state_dict().values():

@@ -16,6 +16,9 @@ class ProgressHook(Hook):
 
     priority = "BELOW_NORMAL"
 
+    def __init__(self) -> None:
+        self._bar = tqdm(disable=True)
+
     def before_train(self, runner: Any) -> None:
         loop, model = runner.train_loop, runner.bare_model
         teacher = model.target_generator
@@ -56,6 +59,6 @@ class ProgressHook(Hook):
         if step == loop.max_iters:
             self._bar.close()
 
-    def after_run(self, runner: Any) -> None:
+    def after_stop(self, runner: Any) -> None:
         self._bar.close()
         runner.visualizer.close()

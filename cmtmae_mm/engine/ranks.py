@@ -1,7 +1,7 @@
 """Decisions that all ranks take together, on the CPU so that no GPU is waited for."""
 
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ class Ranks:
 
     def __init__(self) -> None:
         several = dist.is_initialized() and dist.get_world_size() > 1
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if several else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if several else None
 
     def largest(self, value: int) -> int:
         if self._group is None:

@@ -46,6 +46,7 @@ class CMTMAEViT(MAEViT):
         with_cp: Recompute activations in the backward pass to save memory.
     """
 
+    is_init: bool
     arch_zoo: ClassVar[dict] = {**MAEViT.arch_zoo, "mini": MINI}
 
     def __init__(
@@ -76,6 +77,9 @@ class CMTMAEViT(MAEViT):
         )
         self.grid, self.patch_size, self.with_cp = grid, patch_size, with_cp
         self.loaded_spec: EncoderSpec | None = None
+        for module in self.modules():  # the parent's NumPy rates would break compiled graphs
+            if hasattr(module, "drop_prob"):
+                module.drop_prob = float(module.drop_prob)
         init_like_mae(self)
         nn.init.normal_(self.cls_token, std=0.02)
         self.pos_embed.data.copy_(sincos_positions(grid, self.embed_dims))

@@ -1,4 +1,4 @@
-# Class folders: data_root/{train,val}/CLASS/. `--cfg-options data_root=...` also counts the classes.
+# Class folders: data_root/{train,val}/CLASS/. `--cfg-options data_root=...` counts the classes.
 _base_ = "downstream.py"
 
 default_scope = "mmpretrain"

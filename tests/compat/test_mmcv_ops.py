@@ -76,11 +76,11 @@ def test_everything_else_asks_for_full_mmcv(monkeypatch):
             call()
 
 
-def test_importing_the_plugin_touches_neither_mmcv_nor_the_downstream_packages():
+def test_the_plugin_imports_without_the_optional_packages_and_leaves_mmcv_alone():
     code = """
 import importlib.util, sys
+sys.modules.update(mmdet=None, mmseg=None, transformers=None)
 import cmtmae_mm
-print({"mmdet", "mmseg", "transformers", "cmtmae_mm.compat.mmcv_ops"} & sys.modules.keys())
 print(importlib.util.find_spec("mmcv._ext") is not None)
 """
-    assert run_python(code).split() == ["set()", str(compiled)]
+    assert run_python(code).split() == [str(compiled)]

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from itertools import pairwise
 
 import torch
 from torch.testing import assert_close
@@ -49,7 +50,7 @@ def test_both_stages_in_two_processes_with_accumulation(clip, photos, tmp_path):
     assert "Batch 2 x 2 processes x 2 accumulated = 8" in out
     assert out.count("0.jpg is empty") == 1
     states = check_ranks(tmp_path / "stage2")
-    for before, after in zip(states, states[1:], strict=False):
+    for before, after in pairwise(states):
         for name in (name for name in after if name.startswith("backbone.")):
             average = name.replace("backbone", "momentum_encoder.encoder")
             assert_close(

@@ -60,7 +60,11 @@ def kill_when(arguments, moment, delay, number=signal.SIGKILL):
             assert time.monotonic() < deadline
             time.sleep(0.001)
         time.sleep(delay)
-        for pid in family(process.pid) if "2" in arguments[-3:] else [process.pid]:
+        for pid in (
+            family(process.pid)
+            if arguments[arguments.index("--devices") + 1] != "1"
+            else [process.pid]
+        ):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
     return process.returncode
@@ -68,20 +72,21 @@ def kill_when(arguments, moment, delay, number=signal.SIGKILL):
 
 @pytest.mark.parametrize(("devices", "kills"), [(1, KILLS), (2, 1)])
 def test_killed_runs_end_bit_equal(clip, photos, tmp_path, devices, kills):
-    per_stage, chance = 4 * (kills + 2), random.Random(0)
+    per_stage, chance = 8 * (kills + 2), random.Random(0)
     broken, whole = (
         command(clip, photos, tmp_path / name, 2 * per_stage, devices) for name in "ab"
     )
     folder = tmp_path / "a"
     for kill in range(kills):
-        target = round(2 * per_stage * (kill + 1) / (kills + 1))
+        target = max(
+            round(2 * per_stage * (kill + 1) / (kills + 1)), steps_saved(folder, per_stage) + 1
+        )
 
         def reached(target=target):
             return steps_saved(folder, per_stage) >= target
 
-        def saving(reached=reached, before=steps_saved(folder, per_stage)):
-            fresh = steps_saved(folder, per_stage) > before
-            return fresh and reached() and any(folder.glob("stage?/.step_*.partial"))
+        def saving(reached=reached):
+            return reached() and any(folder.glob("stage?/.step_*.partial"))
 
         if kills > 1 and kill == kills // 2:  # the stage switch
             code = kill_when(broken, (folder / "stage1" / "encoder.safetensors").exists, 0)

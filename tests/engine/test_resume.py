@@ -108,7 +108,12 @@ def test_moved_data_and_teacher_and_speed_settings_still_resume(clip, photos, tr
 
 
 def test_a_live_work_folder_is_refused(clip, photos, half_run):
-    hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    hold = """
+import fcntl, sys
+fcntl.lockf(file := open(sys.argv[1], "w"), fcntl.LOCK_EX)
+print(flush=True)
+input()
+"""
     command = [sys.executable, "-c", hold, half_run / "stage1" / WORK_FOLDER_MARK]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()

@@ -188,3 +188,14 @@ def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
 def test_bad_settings_are_named(clip, changes, cause):
     with pytest.raises(UserError, match=cause):
         make_model(clip, **changes)
+
+
+def test_each_block_compiles_to_one_graph_and_keeps_its_names(clip):
+    model = make_model(clip, stage=2)
+    for block, width in (
+        (model.backbone.layers[0], 32),
+        (model.neck.decoder_blocks[0], 16),
+        (model.target_generator.tower.blocks[0], 32),
+    ):
+        assert torch._dynamo.explain(block)(torch.randn(2, 5, width)).graph_count == 1
+    assert make_model(clip, stage=2, compile_blocks=True).state_dict().keys() == model.state_dict().keys()

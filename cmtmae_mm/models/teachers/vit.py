@@ -98,7 +98,7 @@ def _from_transformers(name: str, config: dict) -> Source:
         table = state["pos_embed"]
         zeros = table.new_zeros(1, registers, width)
         state["pos_embed"] = torch.cat([table[:, :1], zeros, table[:, 1:]], dim=1)
-    mlp_width = config.get("intermediate_size") if kind == "vit" else width * config["mlp_ratio"]
+    mlp_width = config["intermediate_size"] if kind == "vit" else width * config["mlp_ratio"]
     tower = VisionTransformer(
         img_size=config["image_size"],
         patch_size=config["patch_size"],
