@@ -9,6 +9,7 @@ with explain_import_failure():
     from mmpretrain.apis import ModelHub
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
+    from cmtmae_mm.compat import iter_loop  # noqa: F401
     from cmtmae_mm.engine.config import CONFIGS
     from cmtmae_mm.engine.pipeline import pretrain
     from cmtmae_mm.errors import UserError

@@ -20,6 +20,11 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise UserError(f"{name} is {value!r}; choose one of {', '.join(map(str, choices))}.")
 
 
+def check_keys(name: str, config: Collection[str], known: Collection[str]) -> None:
+    if unknown := set(config) - set(known):
+        raise UserError(f"{name} has no setting {some(unknown)}; it takes {', '.join(known)}.")
+
+
 def check_share(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise UserError(f"{name} is {value}; it must lie between 0 and 1.")

@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--images", type=Path, help="a folder for the loaders (default: made from sample photos)")
     add("--batch-size", type=int, help="masked views a step (default: 8, or 128 on a GPU)")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=9)
     add("--compile", action=argparse.BooleanOptionalAction, help="our blocks (default: on a GPU)")
     add("--json", action="store_true", help="print one JSON object")
     add("--profile", type=Path, nargs="?", const=Path("work_dirs/traces"), metavar="DIR")
@@ -99,7 +99,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "matrix_gflops": max(rates) / 1e9,
         "contenders": rows,
         "speedup": {
-            name: results[yardstick].median / results[name].median
+            name: results[name].speedup_over(results[yardstick])
             for name, yardstick in YARDSTICKS.items()
             if name in rows and yardstick in rows
         },

@@ -1,6 +1,7 @@
 """The `cmtmae` command: argument parsing and printing."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,6 +10,7 @@ import torch
 
 from cmtmae_mm.cli import configs, davis, encoder, start
 from cmtmae_mm.errors import Interrupted, UserError, first_line
+from cmtmae_mm.hardware import keep_freed_memory
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(arguments))
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
+    keep_freed_memory()
     try:
         return options.pop("run")(**options) or 0
     except Interrupted as stop:
@@ -31,12 +34,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return stop.exit_code
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `cmtmae ... | head`
+        return 141
     except torch.OutOfMemoryError as error:
-        message = f"{first_line(error)}.\nLower the batch size, or the image size."
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error):
+        message = (
+            f"{first_line(error)}.\nHalve train_dataloader.batch_size and double "
+            "optim_wrapper.accumulative_counts in the config, or in a work folder's two."
+        )
+    except (TypeError, KeyError) as error:  # how mmengine passes on a misspelt config
+        if not re.search("unexpected keyword argument|is not in the .* registry", str(error)):
             raise
-        message = f"{error}. Check the spelling of that config key."
+        message = f"{error.args[0].partition('. Please')[0]}. Check its spelling in the config."
     except (UserError, OSError) as error:
         message = str(error)
     print(f"Error: {message}", file=sys.stderr)

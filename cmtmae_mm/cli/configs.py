@@ -58,7 +58,7 @@ def train(
 def test(checkpoint: str, out: Path | None, **common: Any) -> None:
     """Evaluate a downstream checkpoint."""
     config = _configure(**common)
-    if not config.get("test_cfg"):
+    if config.get("test_cfg") is None:
         raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
     config.load_from, config.resume = checkpoint, False
     metrics = build_runner(config).test()

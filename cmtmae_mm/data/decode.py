@@ -40,7 +40,8 @@ class DamagedImage(UserError):
 
 def read_image(path: Path) -> Image.Image:
     with _opened(path) as image:
-        return _as_displayed(image)
+        picture, to_srgb = _upright_rgb(image)
+        return to_srgb.apply(picture) if to_srgb else picture
 
 
 def read_crop(path: Path, size: tuple[int, int], choose_box: Callable[[int, int], Box]) -> Tensor:
@@ -52,13 +53,16 @@ def read_crop(path: Path, size: tuple[int, int], choose_box: Callable[[int, int]
         left, top, right, bottom = choose_box(width, height)
         needed = math.ceil(size[1] / (right - left)), math.ceil(size[0] / (bottom - top))
         image.draft(None, needed[::-1] if sideways else needed)  # JPEG decodes at 1/2, 1/4 or 1/8
-        picture = _as_displayed(image)
+        picture, to_srgb = _upright_rgb(image)
         x, y = int(left * picture.width), int(top * picture.height)
         far = max(x + 1, round(right * picture.width)), max(y + 1, round(bottom * picture.height))
         pixels = torch.from_numpy(np.array(picture.crop((x, y, *far))))
     # torch's uint8 kernel is Pillow's filter, vectorised.
-    resized = F.interpolate(pixels.permute(2, 0, 1)[None], size, mode="bicubic", antialias=True)
-    return resized[0].permute(1, 2, 0)
+    pixels = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
+    pixels = pixels[0].permute(1, 2, 0)
+    if to_srgb:  # last, since it costs more for each pixel than decoding does
+        return torch.from_numpy(np.array(to_srgb.apply(Image.fromarray(pixels.numpy()))))
+    return pixels
 
 
 @contextmanager
@@ -88,7 +92,8 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _as_displayed(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
+    """The picture, and the colour conversion that it still needs."""
     image.load()  # this turns a TIFF upright, and clears its orientation
     profile = image.info.get("icc_profile")
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
@@ -96,23 +101,19 @@ def _as_displayed(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":
         peak = 1 if image.mode == "F" else 65535
         levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / peak)
-        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).convert("RGB")
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    if image.mode not in ("RGB", "CMYK"):
-        image = image.convert("RGB")
-    if profile and (transform := _to_srgb(profile, image.mode)):
-        image = transform.apply(image)
-    if image.mode == "CMYK":
-        image = image.convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif image.mode == "CMYK" and (inks_to_srgb := _to_srgb(profile, "CMYK")):
+        return inks_to_srgb.apply(image), None
+    return image if image.mode == "RGB" else image.convert("RGB"), _to_srgb(profile, "RGB")
 
 
 @lru_cache(maxsize=32)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where the profile is sRGB already, or is one that a viewer would ignore."""
+def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where the profile is absent, sRGB already, or one that a viewer would ignore."""
+    if not isinstance(profile, bytes):
+        return None
     try:
         source = ImageCms.getOpenProfile(io.BytesIO(profile))
         if "sRGB" in ImageCms.getProfileDescription(source):

@@ -30,5 +30,6 @@ class DamagedImagesHook(Hook):
         if len(loop.damaged) > max(ALWAYS_TOLERATED, self.max_share * len(files)):
             raise UserError(
                 f"{len(loop.damaged):,} of the {len(files):,} images in {files.root} cannot be "
-                f"read, more than {self.max_share:.0%}. Mend or remove the files named above."
+                f"read, more than {self.max_share:.0%}. They are named above.\n"
+                "Replace them and run again, or remove them and start in a new --work-dir."
             )

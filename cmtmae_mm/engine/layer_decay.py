@@ -9,7 +9,7 @@ from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from mmpretrain.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
-from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.errors import check_keys
 
 NO_WEIGHT_DECAY = ("cls_token", "mask_token", "pos_embed", "rel_pos")
 
@@ -24,10 +24,9 @@ class LayerDecayConstructor:
     """
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
-        options = dict(paramwise_cfg or {})
-        self.config, self.layer_decay = optim_wrapper_cfg, options.pop("layer_decay", 1.0)
-        if options:
-            raise UserError(f"paramwise_cfg takes only layer_decay, not {some(options)}.")
+        options = paramwise_cfg or {}
+        check_keys("paramwise_cfg", options, ["layer_decay"])
+        self.config, self.layer_decay = optim_wrapper_cfg, options.get("layer_decay", 1.0)
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
         groups = defaultdict(list)

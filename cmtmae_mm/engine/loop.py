@@ -56,7 +56,7 @@ class PretrainLoop(BaseLoop):
             runner.world_size,
         )
         if options.get("num_workers") is None:
-            options["num_workers"] = loader_workers(max(1, torch.cuda.device_count()))
+            options["num_workers"] = loader_workers()
         options.setdefault("pin_memory", torch.cuda.is_available())
         loader = DataLoader(
             self.dataset, None, sampler=self.sampler, worker_init_fn=ignore_in_worker, **options

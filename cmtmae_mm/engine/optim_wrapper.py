@@ -52,5 +52,6 @@ class GuardedOptimWrapper(OptimWrapper):
         if self.tripped or not math.isfinite(loss):
             raise UserError(
                 "The loss or its gradient is not finite; that step was neither applied nor saved.\n"
-                "Lower optim_wrapper.optimizer.lr, or lengthen the warm-up."
+                "Train in a new --work-dir with --cfg-options optim_wrapper.optimizer.lr=LOWER; "
+                "add resume=False load_from=CHECKPOINT to keep the weights."
             )

@@ -1,8 +1,9 @@
 """Chooses the settings of both stages for the hardware and the amount of data."""
 
 import math
+import shutil
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.config import Config
@@ -16,28 +17,30 @@ from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.hardware import has_bf16, loader_workers
 from cmtmae_mm.models.backbone import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.encoder_file import EncoderSpec, read_encoder
 
 
 class Size(NamedTuple):
     config: str
     width: int
     megabytes: int  # of bf16 activations per masked view at the default size; a generous estimate
+    state_gib: int  # weights, gradients, optimiser, momentum encoder and teacher
     largest_batch: int
-    images_shown: int  # the default length of a run
+    views_shown: int  # the default length of a run, in masked views
 
 
 SIZES = {
-    "mini": Size("mini", 192, 4, 64, 96_000),
-    "small": Size("s", 384, 40, 1024, 20_000_000),
-    "base": Size("b", 768, 70, 4096, 100_000_000),
-    "large": Size("l", 1024, 110, 4096, 100_000_000),
+    "mini": Size("mini", 192, 4, 0, 64, 96_000),
+    "small": Size("s", 384, 40, 1, 1024, 20_000_000),
+    "base": Size("b", 768, 70, 3, 4096, 100_000_000),
+    "large": Size("l", 1024, 110, 9, 4096, 100_000_000),
 }
 RECIPES = ("paper", "fast")
 GIB = 2**30
 CPU_MEMORY = 4 * GIB
 STORE_BYTES = 20 * GIB
 SHOWINGS_PER_VIEW = 8
+STEPS_WORTH_COMPILING = 2000
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,17 @@ class Request:
     seed: int
 
 
+class Choices(NamedTuple):
+    images: int
+    model: str
+    backbone: dict[str, Any]
+    batch: int  # images in a step, over all devices
+    accumulation: int
+    epochs: float  # of both stages
+    steps: int  # of one stage
+    views: int | None
+
+
 class Plan(NamedTuple):
     stages: list[Config]
     summary: str
@@ -64,79 +78,103 @@ class Plan(NamedTuple):
 
 def plan(request: Request) -> Plan:
     _check(request)
-    images = len(find_images(request.images) if request.images else sample_photos())
     start = read_encoder(request.init).spec if request.init else None
+    choices = _choose(request, start)
+    stages = [_configure(stage, request, choices, start) for stage in (1, 2)]
+    return Plan(stages, _summarise(request, choices, stages))
+
+
+def _shipped(size: Size, stage: int, recipe: str) -> Config:
+    config = load_config(CONFIGS / f"cmtmae_vit-{size.config}_stage{stage}.py")
+    if recipe == "fast":
+        config.merge_from_dict(
+            {"model": Config.fromfile(CONFIGS / "_base_/fast.py").fast[size.config]}
+        )
+    return config
+
+
+def _choose(request: Request, start: EncoderSpec | None) -> Choices:
+    images = len(find_images(request.images) if request.images else sample_photos())
     name = request.model or _choose_model(images, start.width if start else None)
     size = SIZES[name]
-    stages = [load_config(CONFIGS / f"cmtmae_vit-{size.config}_stage{n}.py") for n in (1, 2)]
-    default = stages[0].model.backbone
-    default_patches = (default.img_size // default.patch_size) ** 2
+    if start and request.model and start.width != size.width:
+        raise UserError(f"{request.init} is not a {name} model. Leave out --model.")
+    model = _shipped(size, 1, request.recipe).model
+    usual = {"img_size": model.backbone.img_size, "patch_size": model.backbone.patch_size}
+    backbone = start.backbone_options() if start else dict(usual)
+    backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
+    patches = math.prod(grid_of(backbone["img_size"], backbone["patch_size"]))
 
-    options: dict = {"randomness.seed": request.seed, "data_root": request.images}
-    backbone = {"img_size": default.img_size, "patch_size": default.patch_size}
-    if start:
-        if request.model and start.width != size.width:
-            raise UserError(f"{request.init} is not a {name} model. Leave out --model.")
-        backbone = start.backbone_options()
-        options["model.data_preprocessor"] = {"mean": start.mean, "std": start.std}
-    image_size = backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
-    patches = math.prod(grid_of(image_size, backbone["patch_size"]))
-    if request.recipe == "fast":
-        options["model"] = Config.fromfile(CONFIGS / "_base_/fast.py").fast[size.config]
-    masks = options.get("model", {}).get("masker", {}).get("masks_per_image", 1)
-
+    masks = model.masker.get("masks_per_image", 1)
     batch = request.batch_size or _choose_batch(
         images, size.largest_batch // masks, request.devices
     )
-    view_bytes = size.megabytes * 2**20 * patches / default_patches * (1 if has_bf16() else 2)
-    accumulation = _choose_accumulation(batch // request.devices, masks * view_bytes)
-    steps_per_epoch = StepSampler(images, batch, 1, 0).steps_per_epoch
-    epochs = request.epochs or max(
-        1, min(800, round(size.images_shown / (steps_per_epoch * batch)))
-    )
+    scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2 * (1 if has_bf16() else 2)
+    fitting = 0.7 * (_memory() - size.state_gib * GIB) / (masks * size.megabytes * 2**20 * scale)
+    accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))
+    epoch_images = batch * StepSampler(images, batch, 1, 0).steps_per_epoch
+    epochs = request.epochs or max(1, min(800, round(size.views_shown / masks / epoch_images)))
     steps = StepSampler(images, batch, epochs / 2, 0).steps
     views = _choose_views(images, 2 * steps * batch, patches) if request.recipe == "fast" else None
-    momentum = round(min(0.999, max(0.9, 1 - 8 / steps)), 4)  # an eighth of the stage's length
-    workers = loader_workers(request.devices)
-    options |= {
-        "train_dataloader.batch_size": batch // request.devices // accumulation,
-        "train_dataloader.num_workers": workers,
-        "train_dataloader.dataset.data_root": request.images,
-        "train_dataloader.dataset.views": views,
-        "optim_wrapper.accumulative_counts": accumulation,
-        "train_cfg.max_epochs": epochs / 2,
-        "train_cfg.log_interval": max(1, min(20, steps // 20)),
-        "default_hooks.monitor.val_root": request.val,
-        "default_hooks.monitor.times": max(1, min(10, steps // 100)),
-        "model.compile_blocks": has_bf16() and steps >= 2000,
-    }
-    for stage, config in enumerate(stages, 1):
-        config.merge_from_dict({key: value for key, value in options.items() if key == "model"})
-        config.merge_from_dict({key: value for key, value in options.items() if key != "model"})
-        config.model.backbone.update(backbone)
-        if request.teacher:
-            config.model.target_generator = teacher_config(request.teacher)
-        # Short runs need a larger share to get past AdamW's first noisy steps.
-        config.param_scheduler.warmup = round(
-            max(config.param_scheduler.warmup, min(0.2, 50 / steps)), 4
-        )
-        if stage == 1 and request.init:
-            config.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": request.init}
-    stages[1].model.momentum_encoder.momentum = momentum
+    return Choices(images, name, backbone, batch, accumulation, epochs, steps, views)
 
+
+def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpec | None) -> Config:
+    config, steps = _shipped(SIZES[choices.model], stage, request.recipe), choices.steps
+    # Short runs need a larger share to get past AdamW's first noisy steps.
+    warmup = max(config.param_scheduler.warmup, min(0.2, 50 / steps))
+    config.merge_from_dict(
+        {
+            "randomness.seed": request.seed,
+            "data_root": request.images,
+            "train_dataloader.batch_size": choices.batch // request.devices // choices.accumulation,
+            "train_dataloader.num_workers": loader_workers(request.devices),
+            "train_dataloader.dataset.data_root": request.images,
+            "train_dataloader.dataset.views": choices.views,
+            "optim_wrapper.accumulative_counts": choices.accumulation,
+            "param_scheduler.warmup": round(warmup, 4),
+            "train_cfg.max_epochs": choices.epochs / 2,
+            "train_cfg.log_interval": max(1, min(20, steps // 20)),
+            "default_hooks.monitor.val_root": request.val,
+            "default_hooks.monitor.times": max(1, min(10, steps // 100)),
+            "model.compile_blocks": has_bf16()
+            and steps >= STEPS_WORTH_COMPILING
+            and bool(shutil.which("cc")),
+        }
+    )
+    model = config.model
+    model.backbone.update(choices.backbone)
+    # The rate goes with the masked views in a step.
+    config.auto_scale_lr.base_batch_size //= model.masker.get("masks_per_image", 1)
+    if request.teacher:
+        model.target_generator = teacher_config(request.teacher)
+    if start:
+        model.data_preprocessor.update(mean=start.mean, std=start.std)
+    if start and stage == 1:
+        model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": request.init}
+    if stage == 2:  # it remembers an eighth of the stage
+        model.momentum_encoder.momentum = round(min(0.999, max(0.9, 1 - 8 / steps)), 4)
+    return config
+
+
+def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    height, width = choices.backbone["img_size"]
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
     lines = {
-        "Model": f"{name} at {image_size[0]}x{image_size[1]} px, {request.recipe} recipe",
+        "Model": f"{choices.model} at {height}x{width} px, {request.recipe} recipe",
         "Device": f"{request.devices} x {device}, {'bf16' if has_bf16() else 'fp32'}, "
-        f"{workers} loader workers each",
-        "Batch": f"{batch} images a step, accumulation {accumulation}",
-        "Length": f"{epochs:g} epochs of {images:,} images, {steps:,} steps in each stage",
-        "Schedule": f"warm-up {warmups}, momentum {momentum}",
+        f"{stages[0].train_dataloader.num_workers} loader workers each",
+        "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
+        "Length": f"{choices.epochs:g} epochs of {choices.images:,} images, "
+        f"{choices.steps:,} steps in each stage",
+        "Schedule": f"warm-up {warmups}, momentum {stages[1].model.momentum_encoder.momentum}",
     }
-    if views:
-        lines["Crops"] = f"{views} fixed for each image, so the teacher's outputs are reused"
-    return Plan(stages, "\n".join(f"{label:<9} {line}" for label, line in lines.items()))
+    if choices.views:
+        lines["Crops"] = (
+            f"{choices.views} fixed for each image, so the teacher's outputs are reused"
+        )
+    return "\n".join(f"{label:<9} {line}" for label, line in lines.items())
 
 
 def _check(request: Request) -> None:
@@ -177,8 +215,7 @@ def _choose_batch(images: int, largest: int, devices: int) -> int:
     return devices * 2 ** int(math.log2(max(1, total // devices)))
 
 
-def _choose_accumulation(per_device: int, image_bytes: float) -> int:
-    fitting = max(1, 0.6 * _memory() / image_bytes)
+def _choose_accumulation(per_device: int, fitting: float) -> int:
     return next(
         n for n in range(1, per_device + 1) if per_device % n == 0 and per_device / n <= fitting
     )

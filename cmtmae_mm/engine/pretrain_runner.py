@@ -110,14 +110,16 @@ class PretrainRunner(StrictRunner):
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
-        if not self._resume and checkpoints_in(Path(self.work_dir)):
-            raise UserError(
-                f"{self.work_dir} holds an earlier run. Add --resume, or choose another --work-dir."
-            )
-        if self._resume and self._continues:
-            self.resume(self._load_from or self.work_dir)
-        elif self._load_from:
-            self.load_checkpoint(self._load_from)
+        folder, given = Path(self.work_dir).resolve(), self._load_from
+        if checkpoints_in(folder):
+            if not self._resume:
+                raise UserError(
+                    f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
+                )
+            # A file from elsewhere only starts a folder; its own progress comes first.
+            self.resume(given if given and Path(given).resolve().parent == folder else str(folder))
+        elif given:
+            (self.resume if self._resume else self.load_checkpoint)(given)
         super().dump_config()
 
     def _read_checkpoint(self, path: Path) -> dict:

@@ -13,7 +13,8 @@ from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.checkpoints import read_weights_file
@@ -54,7 +55,13 @@ class StrictRunner(Runner):
             ):
                 if not (path := Path(dataset["data_root"], part)).exists():
                     raise UserError(f"There is no {path}. Set --cfg-options data_root=FOLDER.")
-        return Runner.build_dataloader(dataloader, *args, **kwargs)
+        loader = Runner.build_dataloader(dataloader, *args, **kwargs)
+        if loader.drop_last and not len(loader):
+            raise UserError(
+                f"The {len(loader.dataset)} training images do not fill one batch of "
+                f"{loader.batch_size} in each process. Lower train_dataloader.batch_size."
+            )
+        return loader
 
     def register_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().register_hooks(*args, **kwargs)
@@ -65,6 +72,7 @@ class StrictRunner(Runner):
         batch = self.cfg.train_dataloader.batch_size
         total = batch * self.world_size * self.accumulation
         scaling = auto_scale_lr or {}
+        check_keys("auto_scale_lr", scaling, ("enable", "base_batch_size"))
         ratio = total / scaling["base_batch_size"] if scaling.get("enable") else 1
         for group in optim_wrapper.param_groups:
             group["lr"] *= ratio
@@ -104,9 +112,18 @@ class StrictRunner(Runner):
         return checkpoint
 
     def _read_checkpoint(self, path: Path) -> dict:
-        return read_weights_file(path)
+        checkpoint = read_weights_file(path)
+        if self._resume and (before := checkpoint.get("meta", {}).get("batch")):
+            check_unchanged(before, self._batch(), path)
+        return checkpoint
+
+    def _batch(self) -> dict[str, int]:
+        """A saved schedule counts iterations, so it holds only for the same batch."""
+        images = self.cfg.train_dataloader.batch_size * self.world_size
+        return {"the images per iteration": images, "the accumulation": self.accumulation}
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        kwargs["meta"] = {**(kwargs.get("meta") or {}), "batch": self._batch()}
         with atomic_write(Path(out_dir, filename)) as partial:
             super().save_checkpoint(out_dir, partial.name, *args, **kwargs)

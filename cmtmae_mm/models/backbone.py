@@ -12,7 +12,7 @@ from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, check_choice, check_keys
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
 from cmtmae_mm.models.guidance import Guidance, last_block_guidance
 from cmtmae_mm.models.tokens import patchify, take
@@ -63,6 +63,8 @@ class CMTMAEViT(MAEViT):
         with_cp: bool = False,
         init_cfg: dict | None = None,
     ) -> None:
+        if isinstance(arch, str):
+            check_choice("backbone.arch", arch, self.arch_zoo)
         img_size = tuple(to_2tuple(img_size))
         grid = grid_of(img_size, patch_size)
         super().__init__(
@@ -140,6 +142,7 @@ class CMTMAEViT(MAEViT):
                     "The backbone's init_cfg must be dict(type='Pretrained', checkpoint=FILE), "
                     "or None to start from random weights."
                 )
+            check_keys("init_cfg", self.init_cfg, ("type", "checkpoint", "prefix"))
             source = self.init_cfg["checkpoint"]
             print_log(self.load_pretrained(read_encoder(source), source), "current")
         self.is_init = True

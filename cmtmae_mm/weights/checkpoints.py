@@ -87,4 +87,6 @@ def _newest_whole(folder: Path) -> Checkpoint:
             return _read(path)
         except UserError as error:
             warn(f"{error} Trying the checkpoint before it.")
-    raise UserError(f"{folder} holds no whole checkpoint. Restore a step_N.pth, or train it afresh.")
+    raise UserError(
+        f"{folder} holds no whole checkpoint. Restore a step_N.pth, or train it afresh."
+    )

@@ -147,7 +147,9 @@ optim_wrapper = dict(
     paramwise_cfg=dict(layer_decay=0.7),
 )
 auto_scale_lr = dict(enable=True, base_batch_size=64)
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=184_375 * _accumulation, val_interval=20_000)
+train_cfg = dict(
+    type="mmpretrain.QuickResumeLoop", max_iters=184_375 * _accumulation, val_interval=20_000
+)
 param_scheduler = dict(
     type="mmpretrain.WarmupStepLR",
     warmup=250 / 184_375,

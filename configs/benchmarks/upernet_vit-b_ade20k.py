@@ -93,7 +93,7 @@ optim_wrapper = dict(
     paramwise_cfg=dict(layer_decay=0.75),
 )
 auto_scale_lr = dict(enable=True, base_batch_size=16)
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=160_000, val_interval=16_000)
+train_cfg = dict(type="mmpretrain.QuickResumeLoop", max_iters=160_000, val_interval=16_000)
 param_scheduler = dict(type="mmpretrain.WarmupLinearLR", warmup=1500 / 160_000, by_epoch=False)
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")

@@ -106,6 +106,14 @@ def test_mistakes_end_with_code_2_and_their_cause(mini_run, photos, clip, tmp_pa
             "--cfg-options",
             "model.masker.ratoi=1",
         ],
+        "Maskr is not in": [
+            "train",
+            mini_run / "stage1.py",
+            "--work-dir",
+            tmp_path,
+            "--cfg-options",
+            "model.masker.type=Maskr",
+        ],
         "no test set": ["test", mini_run / "stage1.py", photo],
     }
     for cause, arguments in mistakes.items():

@@ -112,6 +112,7 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored(tmp_path):
     for profile, shown in ((swapped, (0, 0, 255)), (b"junk", (255, 0, 0))):
         Image.new("RGB", (1, 1), "red").save(tmp_path / "a.png", icc_profile=profile)
         assert difference(read_image(tmp_path / "a.png").getpixel((0, 0)), shown) < 2
+        assert difference(read_crop(tmp_path / "a.png", (1, 1), whole)[0, 0], shown) < 2
 
 
 def test_a_broken_exif_block_is_ignored(photo, tmp_path):

@@ -142,7 +142,9 @@ def test_schedules_hit_the_recipes_steps(name, rates):
 
 
 @pytest.mark.parametrize("task", DATA)
-def test_each_task_trains_resumes_and_evaluates(configure, mini_run, task, tmp_path, cmtmae):
+def test_each_task_trains_resumes_and_evaluates(
+    configure, mini_run, task, tmp_path, cmtmae, refused
+):
     config = configure(task, {"model.test_cfg.rcnn.score_thr": 0} if task == "mask-rcnn" else {})
     config.dump(tmp_path / "task.py")
     cmtmae("train", tmp_path / "task.py")
@@ -158,6 +160,8 @@ def test_each_task_trains_resumes_and_evaluates(configure, mini_run, task, tmp_p
     assert "resumed epoch" in cmtmae(
         "train", tmp_path / "task.py", "--resume", "--no-validate", *options
     )
+    smaller = [*options, "train_dataloader.batch_size=1"]
+    assert "images per iteration" in refused("train", tmp_path / "task.py", "--resume", *smaller)
     cmtmae("test", tmp_path / "task.py", last, "--out", tmp_path / "metrics.json")
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     if task == "mask-rcnn":
@@ -184,6 +188,9 @@ def test_mistakes_are_named(configure, classes, trained, tmp_path):
     mistakes = {
         "model.backbone.init_cfg.checkpoint": ("absent.pth", r"no file absent\.pth"),
         "model.data_preprocessor.mean": ([0, 0, 0], r"mean=123\.675,116\.28,103\.53"),
+        "model.backbone.init_cfg.chekpoint": ("mine.pth", "no setting chekpoint"),
+        "auto_scale_lr.enabled": (False, "no setting enabled"),
+        "train_dataloader.batch_size": (64, "16 training images do not fill"),
         "data_root": (str(other), "has the class dog"),
         "val_dataloader.dataset.split": ("test", "no folder .*test"),
         "load_from": (str(trained / "stage1" / "step_8.pth"), "does not fit ImageClassifier"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm import UserError, load_encoder
+from cmtmae_mm import UserError, hardware, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
 from cmtmae_mm.engine.plan import GIB, Request, plan
 from tests.support import model_config
@@ -95,3 +95,19 @@ def test_plans_for_gpus(monkeypatch, images, memory, devices, arch, batch, accum
         assert config.model.backbone.arch == arch
         assert config.train_dataloader.batch_size == batch
         assert config.optim_wrapper.accumulative_counts == accumulation
+
+
+@pytest.mark.parametrize(
+    ("cores", "variables", "workers"),
+    [
+        (64, {}, 12),
+        (64, {"LOCAL_WORLD_SIZE": "8"}, 7),
+        (10, {"SLURM_CPUS_PER_TASK": "10"}, 9),
+        (96, {"SLURM_CPUS_PER_TASK": "6"}, 5),
+    ],
+)
+def test_loader_workers_share_the_cores_of_a_gpu_node(monkeypatch, cores, variables, workers):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(hardware, "cores", lambda: cores)
+    monkeypatch.setattr("os.environ", variables)
+    assert hardware.loader_workers() == workers

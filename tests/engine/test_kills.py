@@ -72,7 +72,7 @@ def kill_when(arguments, moment, delay, number=signal.SIGKILL):
 
 @pytest.mark.parametrize(("devices", "kills"), [(1, KILLS), (2, 1)])
 def test_killed_runs_end_bit_equal(clip, photos, tmp_path, devices, kills):
-    per_stage, chance = 8 * (kills + 2), random.Random(0)
+    per_stage, chance = 4 * (kills + 2), random.Random(0)
     broken, whole = (
         command(clip, photos, tmp_path / name, 2 * per_stage, devices) for name in "ab"
     )

@@ -128,3 +128,22 @@ def test_a_checkpoint_is_plain_data_with_a_version_and_no_teacher(clip, trained)
     assert (run["format_version"], run["teacher"]["name"]) == (1, f"local-dir:{clip}")
     assert len(run["teacher"]["fingerprint"]) == 16
     assert not [name for name in checkpoint["state_dict"] if "target_generator" in name]
+
+
+def test_a_file_from_elsewhere_starts_a_folder_but_never_overrides_it(clip, photos, half_run):
+    options = {"load_from": str(half_run / "stage1" / "step_4.pth")}
+    config, starts = (
+        run_config(clip, photos, half_run / "other", options=options),
+        Watch(lambda r: r.iter),
+    )
+    with pytest.raises(Interrupted):
+        train(config, stop_at(6))
+    train(config, starts)
+    assert starts.seen[0] == 6
+
+
+def test_weights_carry_over_to_a_run_with_another_rate(clip, photos, half_run):
+    last = half_run / "stage1" / "step_5.pth"
+    options = {"load_from": str(last), "resume": False, "optim_wrapper.optimizer.lr": 0}
+    train(run_config(clip, photos, half_run / "other", options=options))
+    assert_same_bits(final_state(half_run / "other"), final_state(last))

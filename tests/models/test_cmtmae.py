@@ -198,4 +198,7 @@ def test_each_block_compiles_to_one_graph_and_keeps_its_names(clip):
         (model.target_generator.tower.blocks[0], 32),
     ):
         assert torch._dynamo.explain(block)(torch.randn(2, 5, width)).graph_count == 1
-    assert make_model(clip, stage=2, compile_blocks=True).state_dict().keys() == model.state_dict().keys()
+    assert (
+        make_model(clip, stage=2, compile_blocks=True).state_dict().keys()
+        == model.state_dict().keys()
+    )

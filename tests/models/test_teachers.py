@@ -168,3 +168,16 @@ def test_teacher_names(clip):
     }
     assert teacher_config("facebook/dinov2-small")["type"] == "ViTTeacher"
     assert teacher_config("vit_small_patch16_224.dino")["type"] == "ViTTeacher"
+
+
+def test_openai_weights_get_quick_gelu_through_timm_too(monkeypatch):
+    sizes = dict(img_size=32, embed_dim=32, depth=2, num_heads=2, num_classes=0)
+    right = perturb(timm.create_model("vit_base_patch16_clip_quickgelu_224.openai", **sizes), 0.3)
+    wrong = timm.create_model("vit_base_patch16_clip_224.openai", **sizes)
+    wrong.load_state_dict(right.state_dict())
+    monkeypatch.setattr(timm, "create_model", lambda *args, **kwargs: wrong)
+    pixels, inputs = torch.rand(1, 3, 32, 32), right.pretrained_cfg
+    expected = right.forward_features(normalise(pixels, inputs["mean"], inputs["std"]))
+    assert_close(
+        ViTTeacher((2, 2), "vit_base_patch16_clip_224.openai")(pixels).all_features(), expected
+    )

@@ -17,8 +17,8 @@ from torch.utils import flop_counter
 from bench.setting import Work
 from cmtmae_mm.hardware import best_device, has_bf16
 
-# Forking saves the imports. It is safe because the parent runs no torch operation.
-PROCESSES = multiprocessing.get_context("fork")
+# Forking saves the imports, and is safe as the parent runs no torch operation. CUDA forbids it.
+PROCESSES: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
 
 
 class Result(NamedTuple):
@@ -29,6 +29,10 @@ class Result(NamedTuple):
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+    def speedup_over(self, other: "Result") -> float:
+        """The median of the rounds' ratios, which drift in the machine's speed leaves alone."""
+        return statistics.median(a / b for a, b in zip(other.seconds, self.seconds, strict=True))
 
 
 class _Finished(BaseException):

@@ -15,7 +15,7 @@ from bench.plain import PlainStage2, normalise
 from bench.setting import Setting, Work
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
-from cmtmae_mm.hardware import best_device, has_bf16
+from cmtmae_mm.hardware import best_device, has_bf16, keep_freed_memory
 from cmtmae_mm.weights.encoder_file import IMAGENET_MEAN, IMAGENET_STD
 
 
@@ -93,6 +93,7 @@ def stock_milan(setting: Setting) -> Work:
 
 
 def _config(name: str, setting: Setting) -> Config:
+    keep_freed_memory()  # as `cmtmae` and tools/train.py do
     config = load_config(name, {"model.compile_blocks": setting.compile_blocks})
     if config.model.target_generator:
         config.model.target_generator.pretrained = setting.teacher

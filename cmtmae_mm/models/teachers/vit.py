@@ -73,6 +73,12 @@ def _from_timm(name: str) -> Source:
     ):
         raise UserError(f"{name} is not a plain ViT with a class token, which a teacher must be.")
     inputs = tower.pretrained_cfg
+    # timm builds OpenAI's CLIP with plain GELU, and only notes that it should not.
+    release = f"{inputs.get('architecture')}.{inputs.get('tag')}"
+    known = release in timm.list_pretrained() and timm.get_pretrained_cfg(release).notes
+    if "quickgelu" in str(known).lower():
+        for block in tower.blocks:
+            block.mlp.act = timm.layers.get_act_layer("quick_gelu")()
     return Source(tower, inputs["mean"], inputs["std"], antialias=True)
 
 
