@@ -24,7 +24,7 @@ setup(
         "mmengine==0.10.7",
         "mmcv-lite==2.1.0",  # mmdet and mmseg refuse 2.2
         "mmpretrain==1.2.0",
-        "timm>=1.0.15",
+        "timm>=1.0.20",
         "open_clip_torch>=3.0",
         "huggingface_hub",
         "safetensors",

@@ -9,7 +9,7 @@ from cmtmae_mm.evaluation.davis.propagation import propagate
 from tests.evaluation.dense import propagate_densely
 
 if __name__ == "__main__":
-    features = torch.nn.functional.normalize(torch.randn(16, 30, 52, 768), dim=-1)  # ViT-B, 480p
+    features = torch.nn.functional.normalize(torch.randn(30, 30, 52, 768), dim=-1)  # ViT-B, 480p
     labels = torch.rand(30, 52, 4)
 
     def seconds(method):

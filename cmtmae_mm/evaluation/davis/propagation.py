@@ -21,7 +21,7 @@ def propagate(features: Iterable[Tensor], first_labels: Tensor) -> Iterator[Tens
     """
     frames = iter(features)
     first = next(frames)
-    # With the frame axis inside the grid's, a window is a few long runs of memory.
+    # With the frame axis inside the grid's, each row of a window is one run of memory.
     keys = first[:, :, None].repeat(1, 1, 1 + RECENT_FRAMES, 1)
     labels = first_labels[:, :, None].repeat(1, 1, 1 + RECENT_FRAMES, 1)
     for index, frame in enumerate(frames):
@@ -40,11 +40,24 @@ def _predict(frame: Tensor, keys: Tensor, labels: Tensor) -> Tensor:
     for top, left in product(range(0, rows, TILE), range(0, columns, TILE)):
         tile = slice(top, top + TILE), slice(left, left + TILE)
         window = tuple(slice(max(0, at - RADIUS), at + TILE + RADIUS) for at in (top, left))
-        far = far_y[tile[0], None, window[0], None] | far_x[None, tile[1], None, window[1]]
-        cosine = frame[tile].flatten(0, 1) @ keys[window].flatten(0, 2).T
-        cosine.view(*far.shape, context).masked_fill_(far[..., None], -torch.inf)
-        best, which = cosine.topk(min(TOP_K, cosine.shape[1]))
-        weights = (best / TEMPERATURE).softmax(1)
-        mixed = (weights[..., None] * labels[window].flatten(0, 2)[which]).sum(1)
-        predicted[tile] = mixed.view(*far.shape[:2], classes)
+        far = far_y[window[0], None, tile[0], None] | far_x[None, window[1], None, tile[1]]
+        queries, runs = frame[tile].flatten(0, 1).T.contiguous(), keys[window].flatten(1, 2)
+        cosine = torch.bmm(runs, queries.expand(len(runs), -1, -1))
+        best, which = _top(cosine.view(-1, context, queries.shape[1]), far.flatten(2).flatten(0, 1))
+        weights = (best / TEMPERATURE).softmax(0)
+        mixed = (weights[..., None] * labels[window].flatten(0, 2)[which]).sum(0)
+        predicted[tile] = mixed.view(*far.shape[2:], classes)
     return predicted
+
+
+def _top(cosine: Tensor, far: Tensor) -> tuple[Tensor, Tensor]:
+    """Each query's best near keys in (places, frames, queries), indexed over places and frames.
+
+    They lie at the places with the best maxima, so only those places' frames are sorted.
+    """
+    places, frames, _ = cosine.shape
+    near = cosine.amax(1).masked_fill_(far, -torch.inf).topk(min(TOP_K, places), dim=0).indices
+    steps = torch.arange(frames, device=cosine.device)
+    candidates = (near[:, None] * frames + steps[:, None]).flatten(0, 1)
+    best, rank = cosine.flatten(0, 1).gather(0, candidates).topk(min(TOP_K, len(candidates)), dim=0)
+    return best, candidates.gather(0, rank)
