@@ -1,8 +1,12 @@
 """CMT-MAE for OpenMMLab. Importing the package registers its components with mmpretrain."""
 
+import sys
+from contextlib import redirect_stdout
+
 from cmtmae_mm.compat.installs import explain_import_failure
 
-with explain_import_failure():
+# The OneDL forks print as they are imported, which would spoil `--json`.
+with explain_import_failure(), redirect_stdout(sys.stderr):
     from cmtmae_mm.compat import multimodal, noise  # noqa: F401  (before mmpretrain.models)
 
     # isort: split

@@ -32,6 +32,8 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
         config = Config.fromfile(path)
     except Exception as error:  # a config is a program, and can raise anything
         raise UserError(f"Could not read {path}: {first_line(error)}.") from error
+    if "model" not in config:
+        raise UserError(f"{path} defines no model. Inherit a shipped config through `_base_`.")
     if unknown := {key.split(".")[0] for key in options} - {*config.keys(), *_RUNNER_KEYS}:
         raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
     if "data_root" in options:

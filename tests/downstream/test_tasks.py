@@ -204,3 +204,28 @@ def test_a_wrong_root_is_named(configure, tmp_path):
     for task in ("mask-rcnn", "upernet"):
         with pytest.raises(UserError, match="nowhere"):
             build_runner(configure(task, {"data_root": str(tmp_path / "nowhere")})).train()
+
+
+@pytest.mark.parametrize("size", ["b", "l"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linear_vit-{}_in1k",
+        "finetune_vit-{}_in1k",
+        "mask-rcnn_vit-{}_coco",
+        "upernet_vit-{}_ade20k",
+    ],
+)
+def test_the_full_size_heads_fit_their_backbones(name, size):
+    config = load_config(f"benchmarks/{name.format(size)}.py")
+    pytest.importorskip(config.default_scope)
+    with DefaultScope.overwrite_default_scope(config.default_scope), torch.device("meta"):
+        model = MODELS.build(config.model).eval()
+        images = torch.empty(2, 3, *model.backbone.img_size)
+        output = model.extract_feat(images) if "coco" in name else model(images, mode="tensor")
+    if "coco" in name:
+        assert [1024 // level.shape[-1] for level in output] == [4, 8, 16, 32, 64]
+    else:
+        assert output.shape[:2] == (2, 150 if "ade20k" in name else 1000)
+    assert model.backbone.out_indices[-1] == {"b": 11, "l": 23}[size]
+    assert f"vit-{size}_stage2" in config.model.backbone.init_cfg.checkpoint

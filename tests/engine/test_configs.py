@@ -71,7 +71,10 @@ def test_get_model_by_name(mini_run, clip):
     torch.testing.assert_close(whole.extract_feat(images)[0], expected)
 
 
-def test_a_misspelt_option_is_refused():
+def test_an_empty_config_and_a_misspelt_option_are_refused(tmp_path):
+    (tmp_path / "empty.py").touch()
+    with pytest.raises(UserError, match="defines no model"):
+        load_config(tmp_path / "empty.py")
     with pytest.raises(UserError, match="no setting max_epochs"):
         load_config("cmtmae_vit-b_stage1.py", {"max_epochs": 3})
 
