@@ -1,5 +1,6 @@
 """The exceptions that the command line reports without a traceback."""
 
+import textwrap
 from collections.abc import Collection
 
 
@@ -32,7 +33,8 @@ def check_share(name: str, value: float) -> None:
 
 def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote in a message."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return textwrap.shorten(line, 240, placeholder=" [...]").rstrip(".")
 
 
 def some(names: Collection[str], limit: int = 3) -> str:

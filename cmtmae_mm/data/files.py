@@ -52,7 +52,7 @@ class ImageFiles(Sequence[str]):
     def summary(self) -> str:
         others = ", ".join(f"{count:,} {kind}" for kind, count in self.passed_over.most_common(6))
         line = f"{len(self):,} images in {self.root}"
-        return f"{line}; passed over {self.passed_over.total():,}: {others}" if others else line
+        return f"{line}; passed over {self.passed_over.total():,} ({others})" if others else line
 
 
 def find_images(folder: str | Path) -> ImageFiles:

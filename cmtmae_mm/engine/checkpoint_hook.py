@@ -56,4 +56,4 @@ class StepCheckpointHook(Hook):
         path = Path(runner.work_dir, ENCODER_FILE)
         if runner.rank == 0:
             write_encoder(path, runner.bare_model.encoder_weights())
-            runner.logger.info(f"Finished all {runner.max_iters} steps. The encoder is {path}")
+            runner.logger.info(f"Finished at step {runner.max_iters}. The encoder is {path}")

@@ -32,7 +32,7 @@ def examine(teacher: str | None = None) -> Iterator[Finding]:
         if versions := _versions(*providers):
             yield Finding("ok", versions)
         elif module in EXTRAS:
-            yield Finding("note", f"No {module}. To add it: pip install '.[{EXTRAS[module]}]'")
+            yield Finding("note", f"No {module}. To add it: pip install -e '.[{EXTRAS[module]}]'")
     yield from (Finding("problem", clash) for clash in clashes())
     if importlib.util.find_spec("mmcv._ext") is None:
         yield Finding(

@@ -23,7 +23,7 @@ def build_runner(config: Config) -> Runner:
     scope = config.get("default_scope")
     if scope in EXTRAS and not importlib.util.find_spec(scope):
         raise UserError(
-            f"This config needs {scope}. In the checkout: pip install '.[{EXTRAS[scope]}]'"
+            f"This config needs {scope}. In the checkout: pip install -e '.[{EXTRAS[scope]}]'"
         )
     return RUNNERS.build(config)
 

@@ -20,6 +20,7 @@ from cmtmae_mm.weights.checkpoints import checkpoints_in
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 
 REQUEST_FILE = "request.json"
+CARRY_OVER = " With --init, it can start from this one's weights."
 
 
 def pretrain(
@@ -56,12 +57,13 @@ def pretrain(
     )
     folder = Path(work_dir).expanduser().resolve()
     encoder = folder / ENCODER_FILE
+    results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
     with locked(folder):
         if _holds_a_run(folder):
             saved = json.loads((folder / REQUEST_FILE).read_bytes())
-            check_unchanged(_as_flags(saved), _as_flags(asdict(request)), folder)
+            check_unchanged(_as_flags(saved), _as_flags(asdict(request)), folder, CARRY_OVER)
             if encoder.exists():
-                print(f"This run is already finished. The encoder is {encoder}")
+                print(f"This run is already finished.\n{results}")
                 return encoder
             print(f"Resuming the run in {folder}")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
@@ -77,7 +79,7 @@ def pretrain(
         shutil.rmtree(folder / "teacher_store", ignore_errors=True)
         with atomic_write(encoder) as partial:
             shutil.copyfile(folder / "stage2" / ENCODER_FILE, partial)
-    print(f"Encoder: {encoder}\nReport:  {folder / 'report.html'}")
+    print(results)
     return encoder
 
 

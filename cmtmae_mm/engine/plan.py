@@ -160,6 +160,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
 def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     height, width = choices.backbone["img_size"]
+    momentum = stages[1].model.momentum_encoder.momentum
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
     lines = {
         "Model": f"{choices.model} at {height}x{width} px, {request.recipe} recipe",
@@ -167,8 +168,8 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         f"{stages[0].train_dataloader.num_workers} loader workers each",
         "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
         "Length": f"{choices.epochs:g} epochs of {choices.images:,} images, "
-        f"{choices.steps:,} steps in each stage",
-        "Schedule": f"warm-up {warmups}, momentum {stages[1].model.momentum_encoder.momentum}",
+        f"as two stages of {choices.steps:,} steps",
+        "Schedule": f"warm-up {warmups} of the stages, momentum {momentum}",
     }
     if choices.views:
         lines["Crops"] = (

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from mmengine.dist import broadcast
 from mmengine.logging import MMLogger
@@ -27,11 +26,6 @@ from cmtmae_mm.weights.checkpoints import (
 @RUNNERS.register_module()
 class PretrainRunner(StrictRunner):
     """Reads one config key of its own: `stage1_from`, stage 1's checkpoint or work folder."""
-
-    def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
-        # mmengine shares loggers and visualisers between runs of one name and second.
-        name = experiment_name or f"cmtmae_{uuid4().hex[:6]}"
-        super().__init__(*args, experiment_name=name, **kwargs)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)

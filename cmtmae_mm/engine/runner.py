@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from mmengine.dist import master_only
@@ -24,6 +25,11 @@ from cmtmae_mm.weights.strict import load_strictly
 @RUNNERS.register_module()
 class StrictRunner(Runner):
     """Runs every downstream config, and is the base of the pre-training runner."""
+
+    def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
+        # mmengine shares loggers and visualisers between runs of one name and second.
+        name = experiment_name or f"cmtmae_{uuid4().hex[:6]}"
+        super().__init__(*args, experiment_name=name, **kwargs)
 
     @property
     def bare_model(self) -> Any:

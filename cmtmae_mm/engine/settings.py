@@ -28,7 +28,9 @@ def run_settings(runner: Any) -> dict[str, Any]:
     }
 
 
-def check_unchanged(before: dict[str, Any], now: dict[str, Any], run: object) -> None:
+def check_unchanged(
+    before: dict[str, Any], now: dict[str, Any], run: object, hint: str = ""
+) -> None:
     changes = [
         f"{key} was {before.get(key)} and is now {now.get(key)}"
         for key in {**before, **now}
@@ -37,7 +39,7 @@ def check_unchanged(before: dict[str, Any], now: dict[str, Any], run: object) ->
     if changes:
         raise UserError(
             f"Cannot resume {run}: {'; '.join(changes[:4])}.\n"
-            "Restore that, or start a new run in another --work-dir."
+            f"Restore that, or start a new run in another --work-dir.{hint}"
         )
 
 

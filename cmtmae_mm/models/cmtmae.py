@@ -168,7 +168,7 @@ class CMTMAE(BaseSelfSupervisor):
         line = load_strictly(self, state, source, optional=("momentum_encoder.", *heads))
         if self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
-        return f"{line}; the momentum copy and any new head are made now"
+        return line
 
     def init_weights(self) -> None:
         if self.is_init:

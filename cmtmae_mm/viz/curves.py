@@ -32,7 +32,8 @@ CHARTS = (
     ),
     Chart(
         "k-NN top-1, %",
-        "Each held-out image is classified by the others. The best sign of useful features.",
+        "Each held-out image is classified by the others; chance is 100 over the number of "
+        "classes. The best sign of useful features, given some hundreds of images and steps.",
         {"val_knn": "k-NN"},
     ),
     Chart(
@@ -54,7 +55,7 @@ CHARTS = (
     Chart("Images per second", "Over all processes.", {"images_per_second": "speed"}),
     Chart(
         "Share of time waiting for data",
-        "If it is high on a GPU, add loader workers or shrink the files.",
+        "If it is high on a GPU, shrink the files or give the run more CPU cores.",
         {"data_wait": "waiting"},
     ),
 )
@@ -76,12 +77,14 @@ def draw_charts(history: History) -> Iterator[tuple[Chart, bytes]]:
                 if rows:
                     steps = [row["step"] + switch * (stage - 1) for row in rows]
                     style = ".-" if len(rows) < 30 else "-"
-                    axes.plot(steps, [row[key] for row in rows], style, c=f"C{colour}", label=label)
+                    look = {"c": f"C{colour}", "lw": 3 if key == "loss" else 1.3, "label": label}
+                    axes.plot(steps, [row[key] for row in rows], style, **look)
                     label = "_"  # matplotlib leaves it out of the legend
         if history[-1]["stage"] == 2:
             axes.axvspan(switch, switch + max(1, history[-1]["step"]), color="0.94", zorder=0)
         if len(present) > 1:
-            axes.legend(frameon=False, fontsize=8, ncols=2)
+            axes.set_position((0.16, 0.18, 0.81, 0.66))
+            figure.legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)

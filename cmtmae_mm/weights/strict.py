@@ -34,4 +34,6 @@ def load_strictly(
                 f"{some(names)}. Use the config of the same architecture."
             )
     module.load_state_dict({name: state[name] for name in shared}, strict=False)
-    return f"Loaded {len(shared)} of {len(own)} tensors of {type(module).__name__} from {source}"
+    line = f"Loaded {len(shared)} of {len(own)} tensors of {type(module).__name__} from {source}"
+    fresh = own.keys() - shared
+    return f"{line}; new to this model: {some(fresh, 2)}" if fresh else line

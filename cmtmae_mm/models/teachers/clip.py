@@ -1,5 +1,6 @@
 """CLIP's vision tower, loaded by open_clip."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ def _load_visual(name: str, model_name: str, pretrained: str, quick_gelu: bool |
         )
     if quick_gelu is not None:
         options["quick_gelu"] = quick_gelu
+    logging.getLogger("open_clip.factory").setLevel(logging.CRITICAL)  # it logs what it raises
     try:
         return open_clip.create_model(**options, require_pretrained=True).visual
     except Exception as error:  # open_clip passes on whatever the hub or torch raised

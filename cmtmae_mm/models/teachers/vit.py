@@ -40,7 +40,7 @@ class ViTTeacher(Teacher):
         except Exception as error:  # the hub's, timm's and the parsers' errors share no base
             raise UserError(
                 f"Could not load the teacher {name}: {first_line(error)}.\n"
-                "Check the name and the network, or give the folder of a downloaded copy."
+                "Check the network and the name (like facebook/dinov2-small), or give a folder."
             ) from error
         super().__init__(name, source, grid, features)
 
