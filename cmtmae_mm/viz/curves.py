@@ -77,8 +77,8 @@ def draw_charts(history: History) -> Iterator[tuple[Chart, bytes]]:
                 if rows:
                     steps = [row["step"] + switch * (stage - 1) for row in rows]
                     style = ".-" if len(rows) < 30 else "-"
-                    look = {"c": f"C{colour}", "lw": 3 if key == "loss" else 1.3, "label": label}
-                    axes.plot(steps, [row[key] for row in rows], style, **look)
+                    values, width = [row[key] for row in rows], 3 if key == "loss" else 1.3
+                    axes.plot(steps, values, style, c=f"C{colour}", lw=width, label=label)
                     label = "_"  # matplotlib leaves it out of the legend
         if history[-1]["stage"] == 2:
             axes.axvspan(switch, switch + max(1, history[-1]["step"]), color="0.94", zorder=0)
