@@ -20,7 +20,8 @@ class QuickResumeLoop(IterBasedTrainLoop):
         runner.call_hook("before_train")
         runner.call_hook("before_train_epoch")
         if self._iter:
-            deque(islice(loader.sampler.indices, self._iter * loader.batch_size), maxlen=0)
+            batches = loader.batch_sampler
+            deque(islice(batches.sampler.indices, self._iter * batches.batch_size), maxlen=0)
             self.dataloader_iterator = iter(loader)
         while self._iter < self._max_iters and not self.stop_training:
             runner.model.train()

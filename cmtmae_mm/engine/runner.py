@@ -14,6 +14,7 @@ from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
+from cmtmae_mm.engine.buffers_hook import ShareBuffersHook
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.weights import keys
@@ -71,6 +72,7 @@ class StrictRunner(Runner):
 
     def register_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().register_hooks(*args, **kwargs)
+        self.register_hook(ShareBuffersHook())
         self.register_hook(PlainCheckpointHook(), "LOWEST")
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict | None = None) -> None:

@@ -48,7 +48,7 @@ def test_packed_names_come_back_unchanged(names):
 def test_no_folder_and_no_images_are_named(tmp_path):
     with pytest.raises(UserError, match=r"no folder .*absent"):
         find_images(tmp_path / "absent")
-    with pytest.raises(UserError, match=r"0 images .* 1 \.heic"):
+    with pytest.raises(UserError, match=r"0 images .*\(1 \.heic\)"):
         find_images(touch(tmp_path, "a.heic"))
 
 
