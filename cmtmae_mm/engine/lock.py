@@ -10,16 +10,20 @@ from cmtmae_mm.data.files import WORK_FOLDER_MARK
 from cmtmae_mm.errors import UserError
 
 
+class FolderInUse(UserError):
+    """Another process holds the lock."""
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """The lock ends with the process, however it dies, and forked workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder / WORK_FOLDER_MARK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except (BlockingIOError, PermissionError):
-            raise UserError(
+            raise FolderInUse(
                 f"Another run is using {folder}. Wait for it, or choose another --work-dir."
             ) from None
         yield

@@ -1,6 +1,7 @@
 """Runs the teacher once over a data set's fixed crops, before training."""
 
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.teacher_store import TeacherStore
+from cmtmae_mm.engine.lock import locked
 
 IMAGES_AT_ONCE = 32
 
@@ -36,13 +38,14 @@ class TeacherStoreHook(Hook):
             return
         parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
         store = TeacherStore(parent / _identity(runner), len(dataset) * dataset.views)
-        missing = loop.ranks.gather(store.missing())[0]
-        if missing:
-            crops = sum(map(len, missing))
-            runner.logger.info(f"Storing the teacher's outputs for {crops:,} crops in {parent}")
-            _fill(store, missing[runner.rank :: runner.world_size], runner)
-        loop.ranks.wait()
+        with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
+            if missing := loop.ranks.gather(store.missing())[0]:
+                crops = sum(map(len, missing))
+                runner.logger.info(f"Storing the teacher's outputs for {crops:,} crops in {parent}")
+                _fill(store, missing[runner.rank :: runner.world_size], runner)
+            loop.ranks.wait()
         dataset.store = store
+        dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
 
 
 def _identity(runner: Any) -> str:
