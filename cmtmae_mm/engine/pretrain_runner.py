@@ -42,8 +42,7 @@ class PretrainRunner(StrictRunner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         built = super().build_optim_wrapper(optim_wrapper)
-        if built.bf16 and (teacher := self.bare_model.target_generator):
-            teacher.tower.bfloat16()
+        self.bare_model.set_teacher_precision(built.bf16)
         return built
 
     def dump_config(self) -> None:
@@ -66,12 +65,7 @@ class PretrainRunner(StrictRunner):
             return
         model = self.bare_model
         model.init_weights()
-        spec = model.backbone.loaded_spec
-        if spec and (spec.mean, spec.std) != model.data_preprocessor.statistics:
-            raise UserError(
-                "The initial encoder was trained with another input normalisation. Set "
-                f"model.data_preprocessor to dict(mean={spec.mean}, std={spec.std})."
-            )
+        self._check_normalisation(model.data_preprocessor.normalise, peak=1)
         if model.stage == 2:
             self._start_from_stage1(read_checkpoint(self._stage1_source()))
         for tensor in model.state_dict().values():

@@ -93,16 +93,16 @@ class StrictRunner(Runner):
         if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
             return  # every tensor is about to be loaded, so the encoder file is not needed
         super()._init_model_weights()
-        self._check_normalisation()
+        self._check_normalisation(self.bare_model.data_preprocessor, peak=255)
 
-    def _check_normalisation(self) -> None:
+    def _check_normalisation(self, normaliser: Any, peak: int) -> None:
+        """`normaliser` has the `mean` and `std` of RGB in [0, `peak`]."""
         spec = getattr(self.bare_model.backbone, "loaded_spec", None)
         if spec is None:
             return
-        wanted = 255 * torch.tensor([spec.mean, spec.std])
-        preprocessor = self.bare_model.data_preprocessor
-        given = torch.stack([preprocessor.mean.flatten(), preprocessor.std.flatten()]).cpu()
-        if not torch.allclose(given, wanted, atol=0.01):
+        wanted = peak * torch.tensor([spec.mean, spec.std])
+        given = torch.stack([normaliser.mean.flatten(), normaliser.std.flatten()]).cpu()
+        if not torch.allclose(given, wanted, atol=4e-5 * peak):
             mean, std = (",".join(f"{value:g}" for value in row) for row in wanted.tolist())
             raise UserError(
                 "The encoder was trained with another input normalisation. Add --cfg-options "

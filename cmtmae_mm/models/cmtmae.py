@@ -158,6 +158,11 @@ class CMTMAE(BaseSelfSupervisor):
         teacher = self.target_generator
         return max(self.backbone.img_size, teacher.img_size if teacher else (0, 0))
 
+    def set_teacher_precision(self, bf16: bool) -> None:
+        """A frozen teacher needs no fp32 copy for autocast to convert at every step."""
+        if bf16 and self.target_generator:
+            self.target_generator.tower.bfloat16()
+
     def encoder_weights(self) -> EncoderWeights:
         spec = self.backbone.spec(*self.data_preprocessor.statistics)
         return EncoderWeights(spec, self.backbone.state_dict())

@@ -1,13 +1,18 @@
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from mmengine.hooks import Hook
 
 from cmtmae_mm import UserError
+from cmtmae_mm.data.crops import ImageCrops
+from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.engine.launch import build_runner
-from tests.support import assert_same_bits, final_state, run_config, train
+from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.weights.encoder_file import EncoderWeights, read_encoder, write_encoder
+from tests.support import assert_same_bits, final_state, make_clip, run_config, train
 
 
 class Watch(Hook):
@@ -193,3 +198,27 @@ def test_a_non_finite_loss_reaches_neither_weights_nor_average_nor_checkpoint(
     assert_same_bits(runner.model.backbone.state_dict(), watch.seen[3])
     assert all(value.isfinite().all() for value in runner.model.state_dict().values())
     assert [path.name for path in tmp_path.rglob("*.pth")] == ["step_3.pth"]
+
+
+def test_with_the_teacher_stored_crops_come_at_the_students_size(photos, tmp_path):
+    larger = make_clip(tmp_path / "clip", image_size=64, patch_size=16)
+    options = {"train_dataloader.dataset.views": 2, "train_cfg.max_epochs": 0.25}
+    dataset = train(run_config(larger, photos, tmp_path, options=options)).train_loop.dataset
+    draws = [Draw(image, 1) for image in range(16)]
+    teachers = ImageCrops(photos, (64, 64), views=2)[draws]["inputs"].float()
+    error = dataset[draws]["inputs"] - resize(teachers, (32, 32))
+    assert error.abs().mean() < 1.5  # of 255: the same boxes and flips
+
+
+def test_another_normalisation_is_refused_with_the_options_that_mend_it(
+    trained, clip, photos, tmp_path, refused, cmtmae
+):
+    spec, state = read_encoder(trained / "stage2")
+    start = tmp_path / "start.safetensors"
+    write_encoder(start, EncoderWeights(replace(spec, mean=(0.5,) * 3, std=(0.25,) * 3), state))
+    config = run_config(clip, photos, tmp_path, options={"train_cfg.max_epochs": 0.25})
+    config.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=str(start))
+    config.dump(tmp_path / "config.py")
+    advice = refused("train", tmp_path / "config.py").partition("Add ")[2].split()
+    cmtmae("train", tmp_path / "config.py", *advice)
+    assert read_encoder(tmp_path / "stage1").spec.std == (0.25,) * 3

@@ -106,8 +106,7 @@ def ours(name: str, setting: Setting) -> Work:
     init_default_scope("mmpretrain")
     model = MODELS.build(config.model).to(best_device())
     optimizer = build_optim_wrapper(model, config.optim_wrapper)
-    if optimizer.bf16 and model.target_generator:
-        model.target_generator.tower.bfloat16()
+    model.set_teacher_precision(optimizer.bf16)
     pixels = _pixels(setting.batch_size // model.masker.masks_per_image)
     batch = {"inputs": pixels.contiguous(memory_format=torch.channels_last)}  # as the loader's
 
