@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
+from mmengine.logging import MMLogger
 
 from cmtmae_mm.cli import configs, davis, encoder, start
+from cmtmae_mm.engine.console import Console
 from cmtmae_mm.errors import Interrupted, UserError, first_line
 from cmtmae_mm.hardware import keep_freed_memory
 
@@ -27,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
     keep_freed_memory()
+    Console(is_main=True).replace_stream_of(MMLogger.get_instance("mmengine"))
     try:
         return options.pop("run")(**options) or 0
     except Interrupted as stop:

@@ -1,4 +1,4 @@
-"""What a pre-training run shows in the terminal. The log file gets everything."""
+"""What commands and pre-training runs show in the terminal. A log file gets everything."""
 
 import logging
 import sys

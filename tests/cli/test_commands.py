@@ -60,7 +60,8 @@ def test_probe_prints_only_json(mini_run, photos, tmp_path, cmtmae):
 def test_embed(mini_run, photos, tmp_path, cmtmae, pool):
     folder = shutil.copytree(photos, tmp_path / "été [1]")
     (folder / "astronaut" / "0.jpg").write_bytes(b"junk")
-    cmtmae("embed", mini_run, folder, "-o", tmp_path / "out.npz", "--pool", pool)
+    out = cmtmae("embed", mini_run, folder, "-o", tmp_path / "out.npz", "--pool", pool)
+    assert f"\nWarning: Skipped: {folder / 'astronaut' / '0.jpg'} is not a picture" in out
     saved, encoder = np.load(tmp_path / "out.npz"), cmtmae_mm.load_encoder(mini_run)
     paths = sorted(folder.glob("*/*.jpg"))[1:]
     assert saved["paths"].tolist() == list(map(str, paths))
