@@ -31,6 +31,7 @@ setup(
         "pillow>=11.3",  # the first with AVIF
         "matplotlib",
         "scikit-image",  # ships the demo's photos
+        "scipy",
         "tqdm",
     ],
     extras_require={

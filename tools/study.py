@@ -1,25 +1,30 @@
 #!/usr/bin/env python
-"""Runs the paper's ablations on a labelled folder. Run it again to resume."""
+"""Runs the paper's ablations on a labelled folder. Run it again to resume.
+
+Copies of the command, one for each core or GPU, share the work.
+"""
 
 import argparse
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ablation import summary
-from ablation.arms import ARMS
-from ablation.runs import run_arm
+from ablation.arms import ABLATIONS, ARMS, TUNING, stage1_owner
+from ablation.runs import run_arm, saved_scores
+from ablation.split import Folders, hold_out
 
 from cmtmae_mm.data.files import find_images
 from cmtmae_mm.data.labels import shared_classes
-from cmtmae_mm.engine.lock import locked
-from cmtmae_mm.engine.plan import SIZES
+from cmtmae_mm.engine.lock import FolderInUse, locked
 from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.engine.sizes import SIZES
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.hardware import keep_freed_memory
 from cmtmae_mm.weights.atomic import write_text
 
-FIXED = ("model", "teacher", "epochs", "batch_size", "views")
+FIXED = ("tune", "model", "teacher", "epochs", "batch_size", "views")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,12 +32,18 @@ def parse_arguments() -> argparse.Namespace:
         return Path(text).resolve()
 
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
+    add, add_scoring = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
     add("--train", type=folder, required=True, help="class folders to pre-train and probe on")
-    add("--val", type=folder, required=True, help="class folders to score")
+    add_scoring.add_argument("--val", type=folder, help="class folders to score")
+    add_scoring.add_argument(
+        "--tune",
+        type=int,
+        metavar="N",
+        help="run the tuning arms: score half of --train, and pre-train on N images of the rest",
+    )
     add("--davis", type=folder, help="a DAVIS root, to score the main arms' first seed")
     add("--work-dir", type=folder, default="work_dirs/study")
-    add("--arms", nargs="+", choices=ARMS, default=list(ARMS), metavar="ARM", help=", ".join(ARMS))
+    add("--arms", nargs="+", choices=ARMS, metavar="ARM", help=", ".join(ARMS))
     add("--seeds", type=int, default=3)
     add("--model", choices=SIZES, default="mini")
     add("--teacher", help="as for `cmtmae pretrain`")
@@ -44,33 +55,46 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_study(study: argparse.Namespace) -> None:
-    shared_classes(find_images(study.train), find_images(study.val))
-    file = study.work_dir / "results.json"
-    settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
-    settings |= {
-        f"--{name}": find_images(getattr(study, name)).fingerprint() for name in ("train", "val")
-    }
-    saved = json.loads(file.read_bytes()) if file.exists() else {"settings": settings, "arms": {}}
-    check_unchanged(saved["settings"], settings, study.work_dir)
+    with locked(study.work_dir, wait=True):
+        settings = _fix_settings(study)
+        if study.val:
+            data = Folders(study.train, study.train, study.val)
+        else:
+            data = hold_out(study.train, study.tune, study.work_dir / "split")
+    shared_classes(find_images(data.train), find_images(data.val))
+    arms = study.arms or (ABLATIONS if study.val else TUNING)
     for seed in range(study.seeds):  # a first seed of every arm comes before any second one
-        for name in study.arms:
-            if len(saved["arms"].get(name, [])) == seed and not (seed and ARMS[name].one_seed):
-                print(f"\n{name}, seed {seed}", flush=True)
-                scores = run_arm(name, seed, study)
-                saved["arms"].setdefault(name, []).append(scores)
-                write_text(file, json.dumps(saved, indent=1))
-    results = {name: saved["arms"][name] for name in ARMS if name in saved["arms"]}
-    write_text(study.work_dir / "table.md", summary.table(results))
-    summary.plot(results, study.work_dir / "plot.png")
-    print(f"\n{summary.table(results)}")
+        wanted = [name for name in arms if not (seed and ARMS[name].one_seed)]
+        for owner in dict.fromkeys(map(stage1_owner, wanted)):
+            with suppress(FolderInUse), locked(study.work_dir / owner / f"seed{seed}"):
+                for name in (name for name in wanted if stage1_owner(name) == owner):
+                    run_arm(name, seed, study, data)
+    with locked(study.work_dir, wait=True):
+        results = saved_scores(study.work_dir)
+        raw = {"settings": settings, "arms": results}
+        write_text(study.work_dir / "results.json", json.dumps(raw, indent=1) + "\n")
+        write_text(study.work_dir / "table.md", summary.tables(results))
+        summary.plot(results, study.work_dir / "plot.png")
+    print(f"\n{summary.tables(results)}")
+
+
+def _fix_settings(study: argparse.Namespace) -> dict:
+    """Saves what all runs in the work folder share, or checks it against what is saved."""
+    settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
+    for name, folder in (("--train", study.train), ("--val", study.val)):
+        settings[name] = folder and find_images(folder).fingerprint()
+    file = study.work_dir / "settings.json"
+    if file.exists():
+        check_unchanged(json.loads(file.read_bytes()), settings, study.work_dir)
+    write_text(file, json.dumps(settings, indent=1))
+    return settings
 
 
 if __name__ == "__main__":
     arguments = parse_arguments()
     keep_freed_memory()
     try:
-        with locked(arguments.work_dir):
-            run_study(arguments)
+        run_study(arguments)
     except (UserError, Interrupted) as error:
         print(error, file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 2))

@@ -8,7 +8,7 @@ from typing import Any
 from cmtmae_mm.cli.common import ENCODER_HELP, add_command
 from cmtmae_mm.engine import pipeline
 from cmtmae_mm.engine.doctor import examine
-from cmtmae_mm.engine.plan import RECIPES, SIZES
+from cmtmae_mm.engine.sizes import RECIPES, SIZES
 
 DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
 

@@ -12,7 +12,8 @@ from mmengine.utils import to_2tuple
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.lock import locked
-from cmtmae_mm.engine.plan import Request, plan
+from cmtmae_mm.engine.plan import plan
+from cmtmae_mm.engine.request import Request
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import atomic_write, write_text
@@ -68,7 +69,7 @@ def pretrain(
             print(f"Resuming the run in {folder}")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
         else:
-            stages, summary = plan(request)
+            stages, summary = plan(request, folder)
             print(summary, flush=True)
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
         for stage, config in enumerate(stages, 1):

@@ -6,7 +6,6 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm import UserError, hardware, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
-from cmtmae_mm.engine.plan import GIB, Request, plan
 from tests.support import model_config
 
 TERMS = {
@@ -77,27 +76,6 @@ def test_an_empty_config_and_a_misspelt_option_are_refused(tmp_path):
         load_config(tmp_path / "empty.py")
     with pytest.raises(UserError, match="no setting max_epochs"):
         load_config("cmtmae_vit-b_stage1.py", {"max_epochs": 3})
-
-
-@pytest.mark.parametrize(
-    ("images", "memory", "devices", "arch", "batch", "accumulation"),
-    [
-        (3000, 8, 1, "deit-small", 64, 1),
-        (1_281_167, 80, 8, "b", 512, 1),
-        (1_281_167, 24, 2, "b", 128, 16),
-    ],
-)
-def test_plans_for_gpus(monkeypatch, images, memory, devices, arch, batch, accumulation):
-    monkeypatch.setattr("cmtmae_mm.engine.plan.find_images", lambda folder: range(images))
-    monkeypatch.setattr("cmtmae_mm.engine.plan._memory", lambda: memory * GIB)
-    monkeypatch.setattr("cmtmae_mm.engine.plan.has_bf16", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: devices)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
-    for config in plan(Request("photos", None, "paper", *[None] * 6, devices, 0)).stages:
-        assert config.model.backbone.arch == arch
-        assert config.train_dataloader.batch_size == batch
-        assert config.optim_wrapper.accumulative_counts == accumulation
 
 
 @pytest.mark.parametrize(

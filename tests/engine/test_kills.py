@@ -19,8 +19,8 @@ import sys
 from cmtmae_mm.cli import main
 from cmtmae_mm.engine import pipeline
 
-def plan(request, original=pipeline.plan):
-    chosen = original(request)
+def plan(*arguments, original=pipeline.plan):
+    chosen = original(*arguments)
     for config in chosen.stages:
         config.default_hooks.checkpoint.minutes = 0
     return chosen

@@ -1,59 +1,138 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 import study
-from ablation.summary import table
+from ablation.claims import Claim, difference
+from ablation.runs import training_minutes
+from ablation.split import hold_out
+from ablation.summary import arms_table, claims_table
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 
 from cmtmae_mm import UserError
+from cmtmae_mm.data.files import find_images
 from cmtmae_mm.weights.checkpoints import read_checkpoint
+from tests.support import ROOT, assert_same_bits, final_state
 
 
-def test_arms_take_equal_steps_share_their_work_and_resume(
-    clip, photos, tmp_path, monkeypatch, capsys
-):
-    def run(*more):
-        options = ["--train", photos, "--val", photos, "--teacher", clip, "--work-dir", tmp_path]
-        options += [
-            "--epochs",
-            2,
-            "--batch-size",
-            8,
-            "--seeds",
-            1,
-            "--arms",
-            "untrained",
-            "both",
-            *more,
-        ]
-        monkeypatch.setattr("sys.argv", ["study.py", *map(str, options)])
+@pytest.fixture
+def options(clip, photos, tmp_path):
+    places = ["--train", photos, "--teacher", clip, "--work-dir", tmp_path / "study"]
+    return [*places, "--epochs", 2, "--batch-size", 8, "--seeds", 1]
+
+
+@pytest.fixture
+def run(options, monkeypatch, capsys):
+    def call(*more):
+        monkeypatch.setattr("sys.argv", ["study.py", *map(str, [*options, *more])])
         study.run_study(study.parse_arguments())
         return capsys.readouterr().out
 
-    assert run().count("Storing the teacher") == 1
-    out = run("pixel-mae", "alpha-1")
+    return call
+
+
+def runs_in(folder):
+    found = folder.rglob("*.pth")
+    return {str(path.parent.relative_to(folder)): read_checkpoint(path).run for path in found}
+
+
+def test_arms_take_equal_steps_share_their_work_and_resume(run, photos, tmp_path):
+    assert run("--val", photos, "--arms", "untrained", "both").count("Storing the teacher") == 1
+    out = run("--val", photos, "--arms", "both", "pixel-mae", "alpha-1")
     assert "both, seed 0" not in out
     assert "Storing the teacher" not in out
-    steps = {
-        str(p.parent.relative_to(tmp_path)): read_checkpoint(p).run["steps"]
-        for p in tmp_path.rglob("*.pth")
+    runs = runs_in(tmp_path / "study")
+    assert {name: each["steps"] for name, each in runs.items()} == {
+        "both/seed0/stage1": 2,
+        "both/seed0/stage2": 2,
+        "alpha-1/seed0/stage2": 2,
+        "pixel-mae/seed0/stage1": 4,
     }
-    assert steps == {
-        "both/seed0_stage1": 2,
-        "both/seed0_stage2": 2,
-        "alpha-1/seed0_stage2": 2,
-        "pixel-mae/seed0_stage1": 4,
-    }
-    assert (
-        "loss_teacher" not in read_checkpoint(tmp_path / "alpha-1/seed0_stage2").run["history"][-1]
-    )
-    assert len(json.loads((tmp_path / "results.json").read_text())["arms"]) == 4
+    assert "loss_teacher" not in runs["alpha-1/seed0/stage2"]["history"][-1]
+    assert len(json.loads((tmp_path / "study/results.json").read_text())["arms"]) == 4
     with pytest.raises(UserError, match="--epochs was 2"):
-        run("--epochs", 4)
+        run("--val", photos, "--epochs", 4)
 
 
-def test_the_table_gives_mean_and_spread():
-    runs = [dict(knn=60, linear=70, davis=50), dict(knn=62, linear=70), dict(knn=64, linear=70)]
-    assert (
-        table({"both": runs}).splitlines()[2]
-        == "| both | 3 | 62.0 ± 2.0 | 70.0 ± 0.0 | 50.0 |  | 79.8 |"
+def test_two_copies_do_each_run_once_and_as_one_copy_would(options, run, photos, tmp_path):
+    arms = ["--val", photos, "--arms", "both", "targets-only"]
+    command = list(map(str, [sys.executable, ROOT / "tools/study.py", *options, *arms]))
+    copies = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    out = "".join(copy.communicate(timeout=300)[0] for copy in copies)
+    assert [copy.returncode for copy in copies] == [0, 0]
+    for line in ("both, seed 0", "targets-only, seed 0", "Storing the teacher"):
+        assert out.count(line) == 1
+    shared = shutil.move(tmp_path / "study", tmp_path / "shared")
+    run(*arms)
+    for name in ("both/seed0/stage2", "targets-only/seed0/stage2"):
+        assert_same_bits(final_state(shared / name), final_state(tmp_path / "study" / name))
+
+
+def test_tuning_arms_keep_the_steps_and_rate_of_the_one_they_vary(run, tmp_path):
+    run("--tune", 8, "--epochs", 4, "--arms", "fast", "fast-4-masks")
+    runs = runs_in(tmp_path / "study")
+    one, four = runs["fast/seed0/stage2"], runs["fast-4-masks/seed0/stage2"]
+    assert one["settings"]["the list of images"].startswith("8 files")
+    assert four["settings"]["the images per step"] == 2
+    assert [(row["step"], row["lr"]) for row in one["history"]] == [
+        (row["step"], row["lr"]) for row in four["history"]
+    ]
+
+
+def test_tuning_never_trains_on_what_it_scores(photos, tmp_path):
+    pretrain, train, val = (set(find_images(folder)) for folder in hold_out(photos, 3, tmp_path))
+    assert (len(pretrain), len(train), len(val)) == (3, 8, 8)
+    assert pretrain < train
+    assert train | val == set(find_images(photos))
+    with pytest.raises(UserError, match="allows 1 to 8"):
+        hold_out(photos, 9, tmp_path)
+
+
+def test_a_pause_does_not_count_as_training_time():
+    speeds = {1: [100, 2, 100], 2: [50, 50, 1]}
+    history = [
+        dict(stage=stage, step=100 * (index + 1), images_per_second=speed)
+        for stage in speeds
+        for index, speed in enumerate(speeds[stage])
+    ]
+    run = dict(history=history, settings={"the images per step": 60})
+    assert training_minutes(run) == pytest.approx(3 + 6)
+
+
+def scored(**arms):
+    return {
+        name.replace("_", "-"): [dict(knn=x, linear=x) for x in xs] for name, xs in arms.items()
+    }
+
+
+seeds = st.lists(st.integers(0, 100), min_size=2, max_size=5, unique=True)
+
+
+@given(seeds, seeds)
+def test_between_two_arms_the_interval_is_students(first, second):
+    found = difference(scored(a=first, b=second), Claim("", "a", "b"), "knn")
+    expected = stats.ttest_ind(first, second).confidence_interval()
+    ends = found.points - found.margin, found.points + found.margin
+    assert ends == pytest.approx(tuple(expected), abs=1e-9)
+
+
+def test_the_tables_give_spreads_and_verdicts():
+    results = scored(
+        untrained=[0, 90],
+        pixel_mae=[39, 40, 41],
+        both=[59, 60, 61],
+        alpha_0=[60],
+        fast=[49, 50, 51],
     )
+    assert "| both | 3 | 60.0 ± 1.0 | 60.0 ± 1.0 |  |  | 79.8 | 57.6 |" in arms_table(results)
+    # t is 2.447 at 6 degrees of freedom, and the pooled deviation is 1.
+    assert [row.split(" | ")[2] for row in claims_table(results).splitlines()[2:]] == [
+        "+20.0 ± 2.0, holds",
+        "+0.0 ± 2.8, within noise",
+        "-10.0 ± 2.0, fails",
+    ]
+    assert "+5.0, one seed" in claims_table(scored(both=[60], fast=[65]))

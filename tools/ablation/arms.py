@@ -1,4 +1,4 @@
-"""The arms of the study, as changes to the shipped configs' `model`."""
+"""The arms of the study, as changes to what `cmtmae pretrain` would run."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -8,34 +8,67 @@ NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
 PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 
 
-class Arm(NamedTuple):
-    changes: Mapping[str, Any] = NO_CHANGE  # of both stages
-    alpha: float = 0.3
-    stages: int = 2  # a single stage is as long as two; none leaves the encoder untrained
+class Training(NamedTuple):
+    """All that decides stage 1. `length`, `batch` and `rate` multiply the study's own."""
+
     recipe: str = "paper"
+    model: Mapping[str, Any] = NO_CHANGE
+    stages: int = 2  # a single stage is as long as two; none leaves the encoder untrained
+    length: float = 1
+    batch: float = 1
+    rate: float = 1
+    views: int | None = None  # in place of the study's
+
+
+class Arm(NamedTuple):
+    training: Training = Training()
+    alpha: float = 0.3
     one_seed: bool = False
     on_davis: bool = False
     paper_linear: float | None = None  # the paper's ImageNet top-1 with ViT-B
+    paper_davis: float | None = None
 
 
-ARMS = {
-    "untrained": Arm(stages=0, on_davis=True),
-    "pixel-mae": Arm(PIXELS | RANDOM, stages=1, on_davis=True, paper_linear=68.0),
-    "masking-only": Arm(PIXELS, on_davis=True, paper_linear=73.5),
-    "targets-only": Arm(RANDOM, on_davis=True, paper_linear=74.2),
-    "both": Arm(on_davis=True, paper_linear=79.8),
+def _main(training: Training, linear: float | None = None, davis: float | None = None) -> Arm:
+    return Arm(training, on_davis=True, paper_linear=linear, paper_davis=davis)
+
+
+def _fast(**changes: Any) -> Arm:
+    return Arm(Training("fast", **changes), one_seed=True)
+
+
+ABLATIONS = {
+    "untrained": _main(Training(stages=0)),
+    "pixel-mae": _main(Training(model=PIXELS | RANDOM, stages=1), 68.0, 51.0),
+    "masking-only": _main(Training(model=PIXELS), 73.5, 53.8),
+    "targets-only": _main(Training(model=RANDOM), 74.2, 54.6),
+    "both": _main(Training(), 79.8, 57.6),
     "alpha-0": Arm(alpha=0.0, paper_linear=77.1),
     "alpha-0.1": Arm(alpha=0.1, one_seed=True),
     "alpha-0.5": Arm(alpha=0.5, one_seed=True),
     "alpha-0.7": Arm(alpha=0.7, one_seed=True),
     "alpha-1": Arm(alpha=1.0, paper_linear=77.6),
-    "hide-attended": Arm({"masker.strategy": "hide_sampled"}),
-    "fast": Arm(recipe="fast", on_davis=True),
+    "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
+    "fast": _main(Training("fast")),
+    "fast-half": _fast(length=1 / 2),
+    "fast-quarter": _fast(length=1 / 4),
 }
+TUNING = {
+    **{name: ABLATIONS[name] for name in ("untrained", "both", "fast")},
+    "fast-1-view": _fast(views=1),
+    "fast-2-views": _fast(views=2),
+    "fast-12-views": _fast(views=12),
+    "fast-half-rate": _fast(rate=1 / 2),
+    "fast-double-rate": _fast(rate=2),
+    "fast-half-batch": _fast(batch=1 / 2),
+    "fast-one-stage": _fast(stages=1),
+    "fast-all-predicted": _fast(model={"masker.predicted": 1.0}),
+    # As the larger models have it: the same steps and rate, and as many masked views in each.
+    "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, rate=4),
+}
+ARMS = ABLATIONS | TUNING
 
 
 def stage1_owner(name: str) -> str:
     """Arms that differ only in alpha share one stage 1."""
-    arm = ARMS[name]
-    same = (arm.changes, arm.stages, arm.recipe)
-    return next(key for key, a in ARMS.items() if (a.changes, a.stages, a.recipe) == same)
+    return next(key for key, arm in ARMS.items() if arm.training == ARMS[name].training)

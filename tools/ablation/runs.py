@@ -1,16 +1,22 @@
 """Trains and scores one arm with one seed. All of it resumes."""
 
+import json
+import statistics
 from argparse import Namespace
-from itertools import pairwise
+from itertools import groupby
 from pathlib import Path
 
 import torch
+from mmengine.config import Config
 from mmpretrain.registry import MODELS
 
 from ablation.arms import ARMS, stage1_owner
+from ablation.claims import Results
+from ablation.split import Folders
 from cmtmae_mm.data.files import find_images
 from cmtmae_mm.engine.launch import train
-from cmtmae_mm.engine.plan import Request, plan
+from cmtmae_mm.engine.plan import plan
+from cmtmae_mm.engine.request import Request
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.probes import probe
@@ -27,61 +33,83 @@ from cmtmae_mm.weights.encoder_file import (
 )
 
 
-def run_arm(name: str, seed: int, study: Namespace) -> dict[str, float]:
-    folder = _train(name, seed, study)
+def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
+    """Adds what is missing to the run's `scores.json`."""
+    arm, file = ARMS[name], study.work_dir / name / f"seed{seed}" / "scores.json"
+    scores = json.loads(file.read_bytes()) if file.exists() else {}
+    on_davis = study.davis and arm.on_davis and seed == 0 and "davis" not in scores
+    if scores and not on_davis:
+        return
+    print(f"\n{name}, seed {seed}", flush=True)
+    folder = _train(_stages(name, seed, study, data.pretrain), arm.training.stages, study.devices)
     encoder = load_encoder(folder).to(best_device())
-    scores = probe(encoder, find_images(study.train), find_images(study.val))._asdict()
-    if ARMS[name].stages:
-        scores["minutes"] = _training_minutes(folder)
-    if study.davis and ARMS[name].on_davis and seed == 0:
-        segment_videos(encoder, study.davis, folder / "davis")
-        scores["davis"] = 100 * score_results(folder / "davis", study.davis)["J&F"]
-    return scores
+    if not scores:
+        scores = probe(encoder, find_images(data.train), find_images(data.val))._asdict()
+        if arm.training.stages:
+            scores["minutes"] = training_minutes(read_checkpoint(folder).run)
+        write_text(file, json.dumps(scores))
+    if on_davis:
+        segment_videos(encoder, study.davis, file.with_name("davis"))
+        scores["davis"] = 100 * score_results(file.with_name("davis"), study.davis)["J&F"]
+        write_text(file, json.dumps(scores))
 
 
-def _train(name: str, seed: int, study: Namespace) -> Path:
-    """Returns the folder that holds the encoder."""
-    arm = ARMS[name]
+def saved_scores(work_dir: Path) -> Results:
+    files = {name: sorted(work_dir.glob(f"{name}/seed*/scores.json")) for name in ARMS}
+    return {name: [json.loads(f.read_bytes()) for f in files[name]] for name in ARMS if files[name]}
+
+
+def training_minutes(run: dict) -> float:
+    """At each stage's median logged speed, so that pauses and the teacher's store do not count."""
+    seconds = 0.0
+    for _, stage in groupby(run["history"], lambda row: row["stage"]):
+        rows = list(stage)
+        speed = statistics.median(row["images_per_second"] for row in rows)
+        seconds += rows[-1]["step"] * run["settings"]["the images per step"] / speed
+    return seconds / 60
+
+
+def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config]:
+    training = ARMS[name].training
+    epochs = study.epochs * training.length
     request = Request(
-        images=str(study.train),
+        images=str(images),
         model=study.model,
-        recipe=arm.recipe,
+        recipe=training.recipe,
         teacher=study.teacher,
-        epochs=study.epochs,
-        batch_size=study.batch_size,
+        epochs=epochs,
+        batch_size=round(study.batch_size * training.batch),
         image_size=None,
         val=None,
         init=None,
         devices=study.devices,
         seed=seed,
     )
-    configs = plan(request).stages
-    owners = stage1_owner(name), name
-    folders = [study.work_dir / owner / f"seed{seed}_stage{n}" for n, owner in enumerate(owners, 1)]
-    if arm.stages == 0:
-        torch.manual_seed(seed)
-        backbone = MODELS.build(configs[0].model.backbone)
-        spec = backbone.spec(IMAGENET_MEAN, IMAGENET_STD)
-        write_encoder(folders[0] / ENCODER_FILE, EncoderWeights(spec, backbone.state_dict()))
-        return folders[0]
-    configs[1].model.alpha, configs[1].stage1_from = arm.alpha, str(folders[0])
-    for config, folder in zip(configs[: arm.stages], folders, strict=False):
-        config.merge_from_dict({f"model.{key}": value for key, value in arm.changes.items()})
-        config.work_dir, config.train_cfg.max_epochs = str(folder), study.epochs / arm.stages
-        config.train_dataloader.dataset.views = study.views or None
+    first, second = plan(request, study.work_dir).stages
+    first.work_dir = str(study.work_dir / stage1_owner(name) / f"seed{seed}/stage1")
+    second.work_dir = str(study.work_dir / name / f"seed{seed}/stage2")
+    second.model.alpha, second.stage1_from = ARMS[name].alpha, first.work_dir
+    for config in (first, second):
+        config.merge_from_dict({f"model.{key}": value for key, value in training.model.items()})
+        config.train_cfg.max_epochs = epochs / max(1, training.stages)
+        config.optim_wrapper.optimizer.lr *= training.rate
+        config.train_dataloader.dataset.views = training.views or study.views or None
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")
+    return [first, second]
+
+
+def _train(configs: list[Config], stages: int, devices: int) -> Path:
+    """Returns the folder that holds the encoder."""
+    folder = Path(configs[0].work_dir)
+    if stages == 0:
+        torch.manual_seed(configs[0].randomness.seed)
+        backbone = MODELS.build(configs[0].model.backbone)
+        spec = backbone.spec(IMAGENET_MEAN, IMAGENET_STD)
+        write_encoder(folder / ENCODER_FILE, EncoderWeights(spec, backbone.state_dict()))
+    for config in configs[:stages]:
+        folder = Path(config.work_dir)
         if not (folder / ENCODER_FILE).exists():
             write_text(folder.with_suffix(".py"), config.pretty_text)
-            train(folder.with_suffix(".py"), study.devices)
+            train(folder.with_suffix(".py"), devices)
     return folder
-
-
-def _training_minutes(folder: Path) -> float:
-    """From the logged speeds of both stages, so that interruptions and the store do not count."""
-    run = read_checkpoint(folder).run
-    seconds = 0.0
-    for before, row in pairwise([{"stage": 0}, *run["history"]]):
-        steps = row["step"] - (before["step"] if before["stage"] == row["stage"] else 0)
-        seconds += steps * run["settings"]["the images per step"] / row["images_per_second"]
-    return seconds / 60

@@ -1,0 +1,53 @@
+"""The claims, each as one arm that should beat another, and whether the seeds bear them out."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+from scipy import stats
+
+Results = dict[str, list[dict[str, float]]]  # each arm's scores, by seed
+CONFIDENCE = 0.95
+
+
+class Claim(NamedTuple):
+    text: str
+    better: str
+    worse: str
+
+
+CLAIMS = (
+    Claim("CMT-MAE beats MAE", "both", "pixel-mae"),
+    Claim("Collaborative targets help alone", "targets-only", "pixel-mae"),
+    Claim("Collaborative masking helps alone", "masking-only", "pixel-mae"),
+    Claim("The targets add to the masking", "both", "masking-only"),
+    Claim("The masking adds to the targets", "both", "targets-only"),
+    Claim("The momentum encoder adds to the teacher", "both", "alpha-0"),
+    Claim("The teacher adds to the momentum encoder", "both", "alpha-1"),
+    Claim("Ours: keep the attended patches visible", "both", "hide-attended"),
+    Claim("Ours: the fast recipe is better", "fast", "both"),
+)
+
+
+class Difference(NamedTuple):
+    points: float
+    margin: float  # half the confidence interval; infinite until an arm has two seeds
+
+    @property
+    def verdict(self) -> str:
+        if abs(self.points) <= self.margin:
+            return "within noise"
+        return "holds" if self.points > 0 else "fails"
+
+
+def difference(results: Results, claim: Claim, score: str) -> Difference:
+    """A t interval, from the variance between seeds pooled over all trained arms."""
+    arms = {name: [run[score] for run in runs] for name, runs in results.items()}
+    better, worse = arms[claim.better], arms[claim.worse]
+    points = statistics.mean(better) - statistics.mean(worse)
+    repeated = [values for name, values in arms.items() if name != "untrained" and len(values) > 1]
+    if not (freedom := sum(len(values) - 1 for values in repeated)):
+        return Difference(points, math.inf)
+    variance = sum((len(values) - 1) * statistics.variance(values) for values in repeated) / freedom
+    error = math.sqrt(variance * (1 / len(better) + 1 / len(worse)))
+    return Difference(points, error * float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)))
