@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
@@ -61,3 +62,17 @@ def test_crops_vary_by_visit_and_seed_unless_views_are_fixed(photos):
     assert not torch.equal(crop(0), crop(0, seed=1))
     assert torch.equal(crop(0, views=2), crop(2, views=2, seed=1))
     assert not torch.equal(crop(0, views=2), crop(1, views=2))
+
+
+def test_the_whole_area_without_flips_is_the_picture(tmp_path):
+    pixels = torch.randint(256, (16, 16, 3), dtype=torch.uint8)
+    Image.fromarray(pixels.numpy()).save(tmp_path / "noise.png")
+    draws = [Draw(0, visit) for visit in range(40)]
+
+    def share_unchanged(**options):
+        crops = ImageCrops(tmp_path, (16, 16), **options)[draws]["inputs"]
+        return (crops == pixels.permute(2, 0, 1)).flatten(1).all(1).float().mean()
+
+    assert share_unchanged(area=(1, 1), flip=False) == 1
+    assert 0.25 < share_unchanged(area=(1, 1)) < 0.75
+    assert share_unchanged(area=(0.2, 0.5), flip=False) == 0
