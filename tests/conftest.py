@@ -65,6 +65,8 @@ def mini_run(clip, photos, tmp_path_factory):
         photos,
         "--model",
         "mini",
+        "--recipe",
+        "paper",
     ]
     assert main(list(map(str, ["pretrain", photos, "--work-dir", folder, *options]))) == 0
     return folder

@@ -8,7 +8,7 @@ from typing import Any
 from cmtmae_mm.cli.common import ENCODER_HELP, add_command
 from cmtmae_mm.engine import pipeline
 from cmtmae_mm.engine.doctor import examine
-from cmtmae_mm.engine.sizes import RECIPES, SIZES
+from cmtmae_mm.engine.sizes import DEFAULT_RECIPE, RECIPES, SIZES
 
 DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
 
@@ -21,7 +21,12 @@ def add_commands(commands: Any) -> None:
     add("images", metavar="IMAGES", help="any folder of images")
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
     add("--model", choices=SIZES, help="default: by the hardware and the number of images")
-    add("--recipe", choices=RECIPES, default="paper", help="fast goes beyond the paper")
+    add(
+        "--recipe",
+        choices=RECIPES,
+        default=DEFAULT_RECIPE,
+        help="fast, the default, goes beyond the paper",
+    )
     add(
         "--teacher", metavar="NAME", help="ARCH:TAG for CLIP, a timm name, a repository or a folder"
     )
@@ -44,8 +49,10 @@ def _image_size(text: str) -> tuple[int, int]:
 
 
 def demo(work_dir: Path) -> None:
-    """Run both stages on a few sample photos."""
-    pipeline.pretrain(None, work_dir, model="mini", epochs=DEMO_STEPS, batch_size=DEMO_BATCH)
+    """Run both stages of the paper's method on a few sample photos."""
+    pipeline.pretrain(
+        None, work_dir, model="mini", recipe="paper", epochs=DEMO_STEPS, batch_size=DEMO_BATCH
+    )
 
 
 def pretrain(**options: Any) -> None:

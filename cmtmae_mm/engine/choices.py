@@ -21,7 +21,7 @@ from cmtmae_mm.weights.encoder_file import EncoderSpec
 GIB = 2**30
 CPU_MEMORY = 4 * GIB
 STORE_BYTES = 20 * GIB
-SHOWINGS_PER_VIEW = 8
+SHOWINGS_PER_VIEW = 16  # more crops gained nothing in docs/study.md
 
 
 class Choices(NamedTuple):

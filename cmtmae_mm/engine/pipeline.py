@@ -15,6 +15,7 @@ from cmtmae_mm.engine.lock import locked
 from cmtmae_mm.engine.plan import plan
 from cmtmae_mm.engine.request import Request
 from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.engine.sizes import DEFAULT_RECIPE
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import checkpoints_in
@@ -29,7 +30,7 @@ def pretrain(
     work_dir: str | Path,
     *,
     model: str | None = None,
-    recipe: str = "paper",
+    recipe: str = DEFAULT_RECIPE,
     teacher: str | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,

@@ -23,6 +23,7 @@ SIZES = {
     "large": Size("l", 1024, 110, 9, 4096, 100_000_000),
 }
 RECIPES = ("paper", "fast")
+DEFAULT_RECIPE = "fast"  # see docs/study.md
 
 
 def shipped_config(size: Size, stage: int, recipe: str) -> Config:

@@ -20,6 +20,7 @@ def snapshot(folder):
 def test_a_finished_run_says_so_and_changes_nothing(mini_run, photos, clip, capsys):
     before = snapshot(mini_run)
     options = dict(teacher=str(clip), epochs=2, batch_size=8, val=photos, model="mini")
+    options["recipe"] = "paper"
     assert cmtmae_mm.pretrain(photos, mini_run, **options) == mini_run / "encoder.safetensors"
     assert "already finished" in capsys.readouterr().out
     with pytest.raises(cmtmae_mm.UserError, match=r"--epochs was 2\.0 and is now 4"):
@@ -33,11 +34,11 @@ def test_the_saved_configs_repeat_the_run(mini_run, tmp_path, cmtmae):
     assert_same_bits(read_encoder(tmp_path).state, read_encoder(mini_run).state)
 
 
-def test_init_fast_recipe_and_a_non_square_size(trained, photos, clip, tmp_path, cmtmae):
+def test_the_default_recipe_with_init_and_a_non_square_size(
+    trained, photos, clip, tmp_path, cmtmae
+):
     options = ["--teacher", clip, "--epochs", 2, "--batch-size", 16, "--image-size", "32x48"]
-    out = cmtmae(
-        "pretrain", photos, "--work-dir", tmp_path, "--init", trained, "--recipe", "fast", *options
-    )
+    out = cmtmae("pretrain", photos, "--work-dir", tmp_path, "--init", trained, *options)
     assert "Loaded 30 of 30 tensors" in out
     assert "Stage 2 step 1/1" in out
     assert out.count("Storing the teacher's outputs") == 1

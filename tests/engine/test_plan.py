@@ -30,7 +30,7 @@ def planned(monkeypatch, tmp_path):
     ("images", "recipe", "memory", "devices", "arch", "batch", "accumulation"),
     [
         (3000, "paper", 8, 1, "deit-small", 64, 1),
-        (3000, "fast", 8, 1, "deit-small", 16, 4),
+        (3000, "fast", 8, 1, "deit-small", 64, 1),
         (1_281_167, "paper", 80, 8, "b", 512, 1),
         (1_281_167, "fast", 80, 8, "b", 128, 1),
         (1_281_167, "paper", 24, 2, "b", 128, 16),
@@ -59,8 +59,8 @@ def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
 @pytest.mark.parametrize(
     ("images", "recipe", "free_disk", "views"),
     [
-        (1000, "fast", 100, 12),
-        (1000, "fast", 2, None),
+        (1000, "fast", 100, 6),
+        (1000, "fast", 1, None),
         (1000, "paper", 100, None),
         (10_000, "fast", 100, 1),
         (90_000, "fast", 100, None),

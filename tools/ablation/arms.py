@@ -63,7 +63,7 @@ TUNING = {
     "fast-half-batch": _fast(batch=1 / 2),
     "fast-one-stage": _fast(stages=1),
     "fast-all-predicted": _fast(model={"masker.predicted": 1.0}),
-    # As the larger models have it: the same steps and rate, and as many masked views in each.
+    # As ViT-B and L have it: the same steps and rate, and as many masked views in each.
     "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, rate=4),
 }
 ARMS = ABLATIONS | TUNING
