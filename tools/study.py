@@ -6,8 +6,8 @@ Copies of the command, one for each core or GPU, share the work.
 
 import argparse
 import json
+import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from ablation import summary
@@ -66,9 +66,12 @@ def run_study(study: argparse.Namespace) -> None:
     for seed in range(study.seeds):  # a first seed of every arm comes before any second one
         wanted = [name for name in arms if not (seed and ARMS[name].one_seed)]
         for owner in dict.fromkeys(map(stage1_owner, wanted)):
-            with suppress(FolderInUse), locked(study.work_dir / owner / f"seed{seed}"):
-                for name in (name for name in wanted if stage1_owner(name) == owner):
-                    run_arm(name, seed, study, data)
+            try:
+                with locked(study.work_dir / owner / f"seed{seed}"):
+                    for name in (name for name in wanted if stage1_owner(name) == owner):
+                        run_arm(name, seed, study, data)
+            except FolderInUse:
+                print(f"Another copy has seed {seed} of {owner}; the table may lack it.")
     with locked(study.work_dir, wait=True):
         results = saved_scores(study.work_dir)
         raw = {"settings": settings, "arms": results}
@@ -79,13 +82,16 @@ def run_study(study: argparse.Namespace) -> None:
 
 
 def _fix_settings(study: argparse.Namespace) -> dict:
-    """Saves what all runs in the work folder share, or checks it against what is saved."""
+    """What all runs in the work folder share. It may change until one has saved something."""
     settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
     for name, folder in (("--train", study.train), ("--val", study.val)):
         settings[name] = folder and find_images(folder).fingerprint()
     file = study.work_dir / "settings.json"
-    if file.exists():
-        check_unchanged(json.loads(file.read_bytes()), settings, study.work_dir)
+    before = json.loads(file.read_bytes()) if file.exists() else settings
+    if saved_scores(study.work_dir) or any(study.work_dir.glob("*/seed*/stage*/*.pth")):
+        check_unchanged(before, settings, study.work_dir)
+    elif before != settings:
+        shutil.rmtree(study.work_dir / "split", ignore_errors=True)
     write_text(file, json.dumps(settings, indent=1))
     return settings
 

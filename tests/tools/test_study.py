@@ -2,11 +2,12 @@ import json
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 import study
 from ablation.claims import Claim, difference
-from ablation.runs import training_minutes
+from ablation.runs import _stages, training_minutes
 from ablation.split import hold_out
 from ablation.summary import arms_table, claims_table
 from hypothesis import given
@@ -73,6 +74,8 @@ def test_two_copies_do_each_run_once_and_as_one_copy_would(options, run, photos,
 
 
 def test_tuning_arms_keep_the_steps_and_rate_of_the_one_they_vary(run, tmp_path):
+    with pytest.raises(UserError, match="no_such_model"):  # a slip leaves nothing to resume
+        run("--tune", 3, "--arms", "fast", "--teacher", "no_such_model")
     run("--tune", 8, "--epochs", 4, "--arms", "fast", "fast-4-masks")
     runs = runs_in(tmp_path / "study")
     one, four = runs["fast/seed0/stage2"], runs["fast-4-masks/seed0/stage2"]
@@ -114,7 +117,7 @@ seeds = st.lists(st.integers(0, 100), min_size=2, max_size=5, unique=True)
 
 @given(seeds, seeds)
 def test_between_two_arms_the_interval_is_students(first, second):
-    found = difference(scored(a=first, b=second), Claim("", "a", "b"), "knn")
+    found = difference(scored(fast=first, both=second), Claim("", "fast", "both"), "knn")
     expected = stats.ttest_ind(first, second).confidence_interval()
     ends = found.points - found.margin, found.points + found.margin
     assert ends == pytest.approx(tuple(expected), abs=1e-9)
@@ -126,6 +129,7 @@ def test_the_tables_give_spreads_and_verdicts():
         pixel_mae=[39, 40, 41],
         both=[59, 60, 61],
         alpha_0=[60],
+        alpha_1=[0, 50, 100],  # shares a stage 1, so it stays out of the pooled variance
         fast=[49, 50, 51],
     )
     assert "| both | 3 | 60.0 ± 1.0 | 60.0 ± 1.0 |  |  | 79.8 | 57.6 |" in arms_table(results)
@@ -133,6 +137,18 @@ def test_the_tables_give_spreads_and_verdicts():
     assert [row.split(" | ")[2] for row in claims_table(results).splitlines()[2:]] == [
         "+20.0 ± 2.0, holds",
         "+0.0 ± 2.8, within noise",
+        "+10.0 ± 2.0, holds",
         "-10.0 ± 2.0, fails",
     ]
     assert "+5.0, one seed" in claims_table(scored(both=[60], fast=[65]))
+
+
+def test_at_the_papers_size_fast_gets_as_many_masked_views_at_the_same_rate(photos, tmp_path):
+    size = dict(model="base", teacher=None, epochs=8, batch_size=8, views=0, devices=1)
+    for arm, masks in (("both", 1), ("fast", 4)):
+        config = _stages(arm, 0, Namespace(work_dir=tmp_path, **size), photos)[0]
+        assert config.model.masker.get("masks_per_image", 1) == masks
+        batch = config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts
+        assert masks * batch == 8
+        assert masks * config.train_cfg.max_epochs == 4
+        assert masks * config.auto_scale_lr.base_batch_size == 256

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from scipy import stats
 
+from ablation.arms import ARMS, stage1_owner
+
 Results = dict[str, list[dict[str, float]]]  # each arm's scores, by seed
 CONFIDENCE = 0.95
 
@@ -41,11 +43,12 @@ class Difference(NamedTuple):
 
 
 def difference(results: Results, claim: Claim, score: str) -> Difference:
-    """A t interval, from the variance between seeds pooled over all trained arms."""
+    """A t interval, from the variance between seeds pooled over the arms with their own stage 1."""
     arms = {name: [run[score] for run in runs] for name, runs in results.items()}
     better, worse = arms[claim.better], arms[claim.worse]
     points = statistics.mean(better) - statistics.mean(worse)
-    repeated = [values for name, values in arms.items() if name != "untrained" and len(values) > 1]
+    own = (name for name in arms if ARMS[name].training.stages and stage1_owner(name) == name)
+    repeated = [arms[name] for name in own if len(arms[name]) > 1]
     if not (freedom := sum(len(values) - 1 for values in repeated)):
         return Difference(points, math.inf)
     variance = sum((len(values) - 1) * statistics.variance(values) for values in repeated) / freedom
