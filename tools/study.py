@@ -90,7 +90,7 @@ def _fix_settings(study: argparse.Namespace) -> dict:
     before = json.loads(file.read_bytes()) if file.exists() else settings
     if saved_scores(study.work_dir) or any(study.work_dir.glob("*/seed*/stage*/*.pth")):
         check_unchanged(before, settings, study.work_dir)
-    elif before != settings:
+    elif before != settings and before["--tune"]:  # only tuning makes this folder
         shutil.rmtree(study.work_dir / "split", ignore_errors=True)
     write_text(file, json.dumps(settings, indent=1))
     return settings

@@ -102,7 +102,7 @@ class StrictRunner(Runner):
             return
         wanted = peak * torch.tensor([spec.mean, spec.std])
         given = torch.stack([normaliser.mean.flatten(), normaliser.std.flatten()]).cpu()
-        if not torch.allclose(given, wanted, atol=4e-5 * peak):
+        if not torch.allclose(given, wanted, atol=0.01 * peak / 255):
             mean, std = (",".join(f"{value:g}" for value in row) for row in wanted.tolist())
             raise UserError(
                 "The encoder was trained with another input normalisation. Add --cfg-options "
