@@ -1,11 +1,14 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from mmengine.registry import DefaultScope
+from PIL import Image
 
 from cmtmae_mm.cli import main
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.samples import sample_photos
+from cmtmae_mm.viz.masks import palette_image
 from tests.support import make_clip, run_config, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -38,6 +41,23 @@ def photos(tmp_path_factory):
         photo = read_image(sample_photos().path(index)).resize((96, 96))
         for shift in range(8):
             photo.crop((4 * shift, 0, 4 * shift + 64, 80)).save(root / name / f"{shift}.jpg")
+    return root
+
+
+@pytest.fixture
+def davis(tmp_path):
+    """A red and a blue square that move over grey."""
+    root = tmp_path / "DAVIS"
+    for folder in ("ImageSets/2017", "JPEGImages/480p/squares", "Annotations/480p/squares"):
+        (root / folder).mkdir(parents=True)
+    (root / "ImageSets/2017/val.txt").write_bytes(b"\xef\xbb\xbfsquares \r\n\r\n")
+    for frame in range(5):
+        mask = np.zeros((96, 128), np.uint8)
+        mask[8:40, 8 + 16 * frame : 40 + 16 * frame] = 1
+        mask[56:88, 88 - 16 * frame : 120 - 16 * frame] = 2
+        colours = np.uint8([[128] * 3, [255, 0, 0], [0, 0, 255]])[mask]
+        Image.fromarray(colours).save(root / f"JPEGImages/480p/squares/{frame:05}.jpg")
+        palette_image(mask).save(root / f"Annotations/480p/squares/{frame:05}.png")
     return root
 
 

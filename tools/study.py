@@ -6,25 +6,22 @@ Copies of the command, one for each core or GPU, share the work.
 
 import argparse
 import json
-import shutil
 import sys
 from pathlib import Path
 
 from ablation import summary
 from ablation.arms import ABLATIONS, ARMS, TUNING, stage1_owner
 from ablation.runs import run_arm, saved_scores
+from ablation.settings import fix_settings
 from ablation.split import Folders, hold_out
 
 from cmtmae_mm.data.files import find_images
 from cmtmae_mm.data.labels import shared_classes
 from cmtmae_mm.engine.lock import FolderInUse, locked
-from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.engine.sizes import SIZES
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.hardware import keep_freed_memory
 from cmtmae_mm.weights.atomic import write_text
-
-FIXED = ("tune", "model", "teacher", "epochs", "batch_size", "views")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_study(study: argparse.Namespace) -> None:
     with locked(study.work_dir, wait=True):
-        settings = _fix_settings(study)
+        settings = fix_settings(study)
         if study.val:
             data = Folders(study.train, study.train, study.val)
         else:
@@ -79,21 +76,6 @@ def run_study(study: argparse.Namespace) -> None:
         write_text(study.work_dir / "table.md", summary.tables(results))
         summary.plot(results, study.work_dir / "plot.png")
     print(f"\n{summary.tables(results)}")
-
-
-def _fix_settings(study: argparse.Namespace) -> dict:
-    """What all runs in the work folder share. It may change until one has saved something."""
-    settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
-    for name, folder in (("--train", study.train), ("--val", study.val)):
-        settings[name] = folder and find_images(folder).fingerprint()
-    file = study.work_dir / "settings.json"
-    before = json.loads(file.read_bytes()) if file.exists() else settings
-    if saved_scores(study.work_dir) or any(study.work_dir.glob("*/seed*/stage*/*.pth")):
-        check_unchanged(before, settings, study.work_dir)
-    elif before != settings and before["--tune"]:  # only tuning makes this folder
-        shutil.rmtree(study.work_dir / "split", ignore_errors=True)
-    write_text(file, json.dumps(settings, indent=1))
-    return settings
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from cmtmae_mm.data.files import find_images
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.samples import sample_photos
 from cmtmae_mm.engine.request import Request
-from cmtmae_mm.engine.sizes import SIZES, shipped_config
+from cmtmae_mm.engine.sizes import SIZES, masks_per_image, shipped_config
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.hardware import has_bf16
 from cmtmae_mm.models.backbone import grid_of
@@ -41,13 +41,13 @@ def choose(request: Request, start: EncoderSpec | None, work_dir: Path) -> Choic
     size = SIZES[name]
     if start and request.model and start.width != size.width:
         raise UserError(f"{request.init} is not a {name} model. Leave out --model.")
-    model = shipped_config(size, 1, request.recipe).model
-    usual = {"img_size": model.backbone.img_size, "patch_size": model.backbone.patch_size}
+    config = shipped_config(size, 1, request.recipe)
+    usual = {key: config.model.backbone[key] for key in ("img_size", "patch_size")}
     backbone = start.backbone_options() if start else dict(usual)
     backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
     patches = math.prod(grid_of(backbone["img_size"], backbone["patch_size"]))
 
-    masks = model.masker.get("masks_per_image", 1)
+    masks = masks_per_image(config)
     batch = request.batch_size or _choose_batch(
         images, size.largest_batch // masks, request.devices
     )

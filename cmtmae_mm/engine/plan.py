@@ -9,7 +9,7 @@ from mmengine.config import Config
 
 from cmtmae_mm.engine.choices import Choices, choose
 from cmtmae_mm.engine.request import Request
-from cmtmae_mm.engine.sizes import SIZES, shipped_config
+from cmtmae_mm.engine.sizes import SIZES, masks_per_image, shipped_config
 from cmtmae_mm.hardware import has_bf16, loader_workers
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.weights.encoder_file import EncoderSpec, read_encoder
@@ -56,7 +56,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
     model = config.model
     model.backbone.update(choices.backbone)
     # The rate goes with the masked views in a step.
-    config.auto_scale_lr.base_batch_size //= model.masker.get("masks_per_image", 1)
+    config.auto_scale_lr.base_batch_size //= masks_per_image(config)
     if request.teacher:
         model.target_generator = teacher_config(request.teacher)
     if start:

@@ -33,3 +33,7 @@ def shipped_config(size: Size, stage: int, recipe: str) -> Config:
             {"model": Config.fromfile(CONFIGS / "_base_/fast.py").fast[size.config]}
         )
     return config
+
+
+def masks_per_image(config: Config) -> int:
+    return config.model.masker.get("masks_per_image", 1)

@@ -18,23 +18,6 @@ from tests.evaluation.dense import propagate_densely
 from tests.support import shared
 
 
-@pytest.fixture
-def davis(tmp_path):
-    """A red and a blue square that move over grey."""
-    root = tmp_path / "DAVIS"
-    for folder in ("ImageSets/2017", "JPEGImages/480p/squares", "Annotations/480p/squares"):
-        (root / folder).mkdir(parents=True)
-    (root / "ImageSets/2017/val.txt").write_bytes(b"\xef\xbb\xbfsquares \r\n\r\n")
-    for frame in range(5):
-        mask = np.zeros((96, 128), np.uint8)
-        mask[8:40, 8 + 16 * frame : 40 + 16 * frame] = 1
-        mask[56:88, 88 - 16 * frame : 120 - 16 * frame] = 2
-        colours = np.uint8([[128] * 3, [255, 0, 0], [0, 0, 255]])[mask]
-        Image.fromarray(colours).save(root / f"JPEGImages/480p/squares/{frame:05}.jpg")
-        palette_image(mask).save(root / f"Annotations/480p/squares/{frame:05}.png")
-    return root
-
-
 @settings(max_examples=12)
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(2, 11))
 def test_propagation_equals_the_dense_one(rows, columns, frames):

@@ -59,6 +59,27 @@ def test_arms_take_equal_steps_share_their_work_and_resume(run, photos, tmp_path
         run("--val", photos, "--epochs", 4)
 
 
+def test_davis_can_come_later_but_its_scores_are_never_mixed(
+    run, davis, photos, tmp_path, cmtmae, monkeypatch
+):
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    arms = ["--val", photos, "--arms", "untrained"]
+    with pytest.raises(UserError, match="ImageSets"):
+        run(*arms, "--davis", photos)
+    assert not (tmp_path / "study/untrained").exists()
+    run(*arms)
+    run(*arms, "--davis", davis)
+    encoder = tmp_path / "study/untrained/seed0/stage1"
+    expected = json.loads(cmtmae("davis", encoder, davis, "-o", tmp_path / "out", "--json"))
+    assert f"| {100 * expected['J&F']:.1f} |" in run(*arms)
+    moved = shutil.move(davis, tmp_path / "moved")
+    assert "seed 0" not in run(*arms, "--davis", moved)
+    for path in moved.rglob("00004.*"):
+        path.unlink()
+    with pytest.raises(UserError, match=r"--davis was 5 files.* is now 4 files"):
+        run(*arms, "--davis", moved)
+
+
 def test_two_copies_do_each_run_once_and_as_one_copy_would(options, run, photos, tmp_path):
     arms = ["--val", photos, "--arms", "both", "targets-only"]
     command = list(map(str, [sys.executable, ROOT / "tools/study.py", *options, *arms]))

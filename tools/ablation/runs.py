@@ -17,7 +17,7 @@ from cmtmae_mm.data.files import find_images
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.plan import plan
 from cmtmae_mm.engine.request import Request
-from cmtmae_mm.engine.sizes import SIZES, shipped_config
+from cmtmae_mm.engine.sizes import SIZES, masks_per_image, shipped_config
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.probes import probe
@@ -72,8 +72,8 @@ def training_minutes(run: dict) -> float:
 
 def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config]:
     training = ARMS[name].training
-    masker = shipped_config(SIZES[study.model], 1, training.recipe).model.masker
-    masks = masker.get("masks_per_image", 1)  # every recipe gets as many masked views a step
+    # Every recipe gets as many masked views a step.
+    masks = masks_per_image(shipped_config(SIZES[study.model], 1, training.recipe))
     epochs = study.epochs * training.length / masks
     request = Request(
         images=str(images),

@@ -1,0 +1,37 @@
+"""What all runs in a study's work folder must share."""
+
+import json
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from ablation.runs import saved_scores
+from cmtmae_mm.data.files import ImageFiles, find_images
+from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.evaluation.davis.videos import list_videos
+from cmtmae_mm.weights.atomic import write_text
+
+FIXED = ("tune", "model", "teacher", "epochs", "batch_size", "views")
+
+
+def fix_settings(study: Namespace) -> dict:
+    """Records them. Each may change until a run has saved something that depends on it."""
+    settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
+    for name, folder in (("--train", study.train), ("--val", study.val)):
+        settings[name] = folder and find_images(folder).fingerprint()
+    file, results = study.work_dir / "settings.json", saved_scores(study.work_dir)
+    before = json.loads(file.read_bytes()) if file.exists() else settings
+    settings["--davis"] = _frames(study.davis) if study.davis else before.get("--davis")
+    if not any("davis" in run for runs in results.values() for run in runs):
+        before["--davis"] = settings["--davis"]
+    if results or any(study.work_dir.glob("*/seed*/stage*/*.pth")):
+        check_unchanged(before, settings, study.work_dir)
+    elif before != settings and before["--tune"]:  # only tuning makes this folder
+        shutil.rmtree(study.work_dir / "split", ignore_errors=True)
+    write_text(file, json.dumps(settings, indent=1))
+    return settings
+
+
+def _frames(root: Path) -> str:
+    frames = sorted(frame for video in list_videos(root, "val") for frame in video.frames)
+    return ImageFiles(root, (str(frame.relative_to(root)) for frame in frames)).fingerprint()
