@@ -190,6 +190,7 @@ def test_bad_settings_are_named(clip, changes, cause):
         make_model(clip, **changes)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 breaks the graph in mmengine")
 def test_each_block_compiles_to_one_graph_and_keeps_its_names(clip):
     model = make_model(clip, stage=2)
     for block, width in (
