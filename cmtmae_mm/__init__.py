@@ -13,12 +13,14 @@ with explain_import_failure(), redirect_stdout(sys.stderr):
     from mmpretrain.apis import ModelHub
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
+    from cmtmae_mm.auto.pipeline import pretrain
     from cmtmae_mm.compat import iter_loop  # noqa: F401
+    from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
-    from cmtmae_mm.engine.pipeline import pretrain
     from cmtmae_mm.errors import UserError
     from cmtmae_mm.models.encoder import load_encoder
 
+serve_old_paths()
 ModelHub.register_model_index(CONFIGS / "model-index.yml")
 
 __all__ = ["UserError", "load_encoder", "pretrain"]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 
 class UserError(ValueError):
-    """Bad input or settings. The message names the cause and the mend."""
+    """Bad input or settings. The message names the cause and the fix."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -13,13 +13,13 @@ import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
 
 # isort: split
 import torch
-from bench import loaders, race, steps
+from bench import loaders, steps, timing
 from bench.setting import Setting, prepare
 
-from cmtmae_mm.hardware import cores
+from cmtmae_mm.runtime.devices import cores
 
-# Each heat's contenders are alive together and take turns.
-HEATS: dict[str, dict[str, Any]] = {
+# Each group's contenders are alive together and take turns.
+GROUPS: dict[str, dict[str, Any]] = {
     "stage2": {
         "plain": steps.plain,
         "paper": partial(steps.ours, "cmtmae_vit-b_stage2.py"),
@@ -33,7 +33,7 @@ HEATS: dict[str, dict[str, Any]] = {
     },
     "loader": {"stock_loader": loaders.stock, "loader": loaders.ours},
 }
-YARDSTICKS = {
+BASELINES = {
     "paper": "plain",
     "fast": "plain",
     "runner": "paper",
@@ -45,7 +45,7 @@ YARDSTICKS = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, names = parser.add_argument, [name for heat in HEATS.values() for name in heat]
+    add, names = parser.add_argument, [name for group in GROUPS.values() for name in group]
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--images", type=Path, help="a folder for the loaders (default: made from sample photos)")
     add("--batch-size", type=int, help="masked views a step (default: 8, or 128 on a GPU)")
@@ -66,30 +66,30 @@ def gpu_name() -> str | None:
 
 
 def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    gpu = race.in_child(gpu_name)
+    gpu = timing.in_child(gpu_name)
     setting = Setting(
         scratch,
         arguments.images or scratch / "photos",
         arguments.batch_size or (128 if gpu else 8),
         bool(gpu) if arguments.compile is None else arguments.compile,
     )
-    race.in_child(prepare, setting)
+    timing.in_child(prepare, setting)
     if arguments.profile:
         arguments.profile.mkdir(parents=True, exist_ok=True)
     rows: dict[str, Any] = {}
-    results: dict[str, race.Result] = {}
+    results: dict[str, timing.Result] = {}
     rates = []
-    for heat, contenders in HEATS.items():
+    for group, contenders in GROUPS.items():
         chosen: Any = {k: partial(v, setting) for k, v in contenders.items() if k in arguments.only}
         if not chosen:
             continue
         # On a GPU a round must outlast the loader's prefetched batches.
-        count = 100 if gpu and heat != "loader" else 1
-        results |= race.race(
-            {**chosen, "matrix": race.matrix_product}, arguments.rounds, count, arguments.profile
+        count = 100 if gpu and group != "loader" else 1
+        results |= timing.time_in_turns(
+            {**chosen, "matrix": timing.matrix_product}, arguments.rounds, count, arguments.profile
         )
         rates.append(results["matrix"].flops / results["matrix"].median)
-        views = loaders.BATCH_SIZE if heat == "loader" else setting.batch_size
+        views = loaders.BATCH_SIZE if group == "loader" else setting.batch_size
         rows |= {name: describe(results[name], views, rates[-1]) for name in chosen}
     return {
         "device": gpu or f"{platform.machine()} CPU, {cores()} cores",
@@ -99,14 +99,14 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "matrix_gflops": max(rates) / 1e9,
         "contenders": rows,
         "speedup": {
-            name: results[name].speedup_over(results[yardstick])
-            for name, yardstick in YARDSTICKS.items()
-            if name in rows and yardstick in rows
+            name: results[name].speedup_over(results[baseline])
+            for name, baseline in BASELINES.items()
+            if name in rows and baseline in rows
         },
     }
 
 
-def describe(result: race.Result, views: int, matrix_rate: float) -> dict[str, Any]:
+def describe(result: timing.Result, views: int, matrix_rate: float) -> dict[str, Any]:
     return {
         "seconds": result.median,
         "fastest": min(result.seconds),
@@ -132,7 +132,7 @@ def print_table(report: dict[str, Any]) -> None:
             "{images_per_second:>9.2f}{gflop_per_image:>7.1f}{matrix_share:>9.0%}{peak_gib:>6.1f}"
         )
         gain = report["speedup"].get(name)
-        against = f"  {gain:.2f}x {YARDSTICKS[name]}" if gain else ""
+        against = f"  {gain:.2f}x {BASELINES[name]}" if gain else ""
         print(f"{name:<13}{seconds:>24}{figures.format(**row)}{against}")
 
 

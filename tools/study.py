@@ -15,12 +15,12 @@ from ablation.runs import run_arm, saved_scores
 from ablation.settings import fix_settings
 from ablation.split import Folders, hold_out
 
-from cmtmae_mm.data.files import find_images
-from cmtmae_mm.data.labels import shared_classes
-from cmtmae_mm.engine.lock import FolderInUse, locked
-from cmtmae_mm.engine.sizes import SIZES
+from cmtmae_mm.auto.sizes import SIZES
+from cmtmae_mm.data.labels.class_folders import shared_classes
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import Interrupted, UserError
-from cmtmae_mm.hardware import keep_freed_memory
+from cmtmae_mm.runtime.devices import keep_freed_memory
+from cmtmae_mm.runtime.locks import FolderInUse, locked
 from cmtmae_mm.weights.atomic import write_text
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from cmtmae_mm.hardware import best_device
 from cmtmae_mm.models.encoder import Encoder, load_encoder
+from cmtmae_mm.runtime.devices import best_device
 
 ENCODER_HELP = "an encoder file, a checkpoint or a work folder"
 

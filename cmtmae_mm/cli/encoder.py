@@ -13,13 +13,13 @@ from cmtmae_mm.cli.common import (
     print_result,
 )
 from cmtmae_mm.data.centred import centre_crop
-from cmtmae_mm.data.files import find_images
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation import embed as embedding
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.features import POOLS
-from cmtmae_mm.hardware import best_device
 from cmtmae_mm.models.encoder import load_encoder
-from cmtmae_mm.models.restore import restore_model
+from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.exports import FORMATS, export_encoder
@@ -70,7 +70,7 @@ def embed(encoder: str, images: str, output: Path, pool: str) -> None:
 
 def show(checkpoint: Path, images: list[Path], output: Path) -> None:
     """Draw attention, mask, error and features for some images."""
-    model = restore_model(checkpoint).to(best_device())
+    model = load_model(checkpoint).to(best_device())
     crops = torch.stack([centre_crop(path, model.input_size) for path in images])
     with atomic_write(output) as partial:
         draw_panels(model, crops).save(partial, "PNG")

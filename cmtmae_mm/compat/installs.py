@@ -25,7 +25,7 @@ def installed(*distributions: str) -> dict[str, str]:
 
 
 def clashes() -> list[str]:
-    """One sentence, with its mend, for each import name that has several providers."""
+    """One sentence, with its fix, for each import name that has several providers."""
     found = {module: installed(*names) for module, names in PROVIDERS.items()}
     return [
         f"{' and '.join(names)} both provide `{module}`: "
@@ -37,13 +37,13 @@ def clashes() -> list[str]:
 
 @contextmanager
 def explain_import_failure() -> Iterator[None]:
-    """A broken stack also breaks `cmtmae doctor`, so the import itself names the mend."""
+    """A broken stack also breaks `cmtmae doctor`, so the import itself names the fix."""
     try:
         yield
     except (ImportError, AssertionError, AttributeError) as error:
-        mends = clashes()
+        fixes = clashes()
         if "libGL" in str(error):
-            mends.append("OpenCV needs system libraries: `apt-get install libgl1 libglib2.0-0`.")
-        if not mends:
+            fixes.append("OpenCV needs system libraries: `apt-get install libgl1 libglib2.0-0`.")
+        if not fixes:
             raise
-        raise ImportError(" ".join(mends)) from error
+        raise ImportError(" ".join(fixes)) from error

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.data.boxes import centre_box
 from cmtmae_mm.data.decode import DamagedImage, read_crop
-from cmtmae_mm.data.files import ImageFiles
+from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.log import warn
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.encoder_file import CROP_SHARE
 
 

@@ -12,9 +12,9 @@ from torch.utils.data import Dataset
 
 from cmtmae_mm.data.boxes import random_box
 from cmtmae_mm.data.decode import DamagedImage, read_crop
-from cmtmae_mm.data.files import find_images
 from cmtmae_mm.data.sampler import Draw
-from cmtmae_mm.data.samples import sample_photos
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
 

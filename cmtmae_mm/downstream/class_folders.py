@@ -8,8 +8,8 @@ from mmpretrain.datasets import BaseDataset
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.files import find_images
-from cmtmae_mm.data.labels import labels_of, shared_classes
+from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
+from cmtmae_mm.data.sources.folders import find_images
 
 
 @DATASETS.register_module()

@@ -6,8 +6,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmtmae_mm.data.files import find_images
-from cmtmae_mm.data.labels import classes_of
+from cmtmae_mm.data.labels.class_folders import classes_of
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError, first_line, some
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -16,7 +16,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from cmtmae_mm.compat.installs import EXTRAS
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.errors import Interrupted, UserError
-from cmtmae_mm.hardware import cores
+from cmtmae_mm.runtime.devices import cores
 
 
 def build_runner(config: Config) -> Runner:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from cmtmae_mm.data.sampler import StepSampler
-from cmtmae_mm.engine.ranks import Ranks
-from cmtmae_mm.engine.signals import StopRequest, ignore_in_worker
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.hardware import loader_workers
+from cmtmae_mm.runtime.devices import loader_workers
+from cmtmae_mm.runtime.ranks import Ranks
+from cmtmae_mm.runtime.signals import StopRequest, ignore_in_worker
 
 
 def derive_seed(*parts: int) -> int:

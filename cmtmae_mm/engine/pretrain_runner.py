@@ -10,11 +10,11 @@ from mmengine.logging import MMLogger
 from mmpretrain.registry import RUNNERS
 from torch import nn
 
-from cmtmae_mm.engine.console import Console
-from cmtmae_mm.engine.lock import locked
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import check_unchanged, run_settings
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.console import Console
+from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.weights.checkpoints import (
     FORMAT_VERSION,
     Checkpoint,

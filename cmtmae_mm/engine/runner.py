@@ -14,7 +14,7 @@ from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
-from cmtmae_mm.engine.buffers_hook import ShareBuffersHook
+from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.weights import keys

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cmtmae_mm.data.files import ImageFiles
+from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.evaluation.features import stream_features
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.weights.atomic import atomic_write

@@ -8,10 +8,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cmtmae_mm.data.centred import centred_batches
-from cmtmae_mm.data.files import ImageFiles
+from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.errors import check_choice
-from cmtmae_mm.hardware import loader_workers
 from cmtmae_mm.models.encoder import Encoder
+from cmtmae_mm.runtime.devices import loader_workers
 
 POOLS = ("mean", "cls", "patches")
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cmtmae_mm.data.centred import centred_batches
-from cmtmae_mm.data.files import ImageFiles
-from cmtmae_mm.data.labels import class_of, labels_of
+from cmtmae_mm.data.labels.class_folders import class_of, labels_of
+from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.evaluation.features import Features, collect, pool_tokens
 from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
 from cmtmae_mm.models import CMTMAE
@@ -44,7 +44,7 @@ def feature_health(model: CMTMAE, files: ImageFiles) -> dict[str, float]:
     _, inputs = next(_inputs(model, files.spread(BATCH_SIZE), model.input_size))
     if teacher := model.ask_teacher(inputs):
         student = model.backbone.guide(resize(inputs, model.backbone.img_size))
-        maps = [model.masker.to_map(guidance.attention) for guidance in (teacher, student)]
+        maps = [model.masker.to_map(output.attention) for output in (teacher, student)]
         centred = [each - each.mean(1, keepdim=True) for each in maps]
         values["attention_agreement"] = float(F.cosine_similarity(*centred).mean())
     return values

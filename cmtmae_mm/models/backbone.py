@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice, check_keys
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
-from cmtmae_mm.models.guidance import Guidance, last_block_guidance
+from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import patchify, take
 from cmtmae_mm.weights.encoder_file import EncoderSpec, EncoderWeights, read_encoder
 from cmtmae_mm.weights.positions import Grid, resize_positions, sincos_positions
@@ -110,12 +110,12 @@ class CMTMAEViT(MAEViT):
         x = self._embed(patches, take(self.pos_embed[:, 1:], visible))
         return self.ln1(run_blocks(self.layers, x, self.with_cp))
 
-    def guide(self, images: Tensor) -> Guidance:
+    def guide(self, images: Tensor) -> TeacherOutput:
         """The class-token attention, and the last block's output before the final norm."""
         *blocks, last = self.layers
         x = self._embed(patchify(images, self.patch_size), self.pos_embed[:, 1:])
         x = run_blocks(blocks, x, self.with_cp)
-        return last_block_guidance(
+        return last_block_output(
             x, begin_block(last, x), lambda rows, mixed: finish_block(last, rows, mixed)
         )
 

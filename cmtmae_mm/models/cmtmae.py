@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice, check_share
 from cmtmae_mm.models.decoder import HEAD_NAMES
-from cmtmae_mm.models.guidance import Guidance, stored_guidance
 from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
 from cmtmae_mm.models.tokens import patchify, resize, take, with_class_token
 from cmtmae_mm.weights.encoder_file import EncoderWeights
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.strict import load_strictly
 
 
-class Attempt(NamedTuple):
+class MaskedPrediction(NamedTuple):
     """One pass of the student at the hidden patches. Both dicts are keyed by loss term."""
 
     attention_map: Tensor | None
@@ -101,16 +101,18 @@ class CMTMAE(BaseSelfSupervisor):
 
     def loss(self, inputs: Tensor, data_samples: Sequence[Tensor] | None = None) -> dict:
         """The weighted terms, which mmengine sums. `data_samples` holds stored teacher outputs."""
-        _, _, predictions, targets = self.attempt(inputs, data_samples)
+        _, _, predictions, targets = self.predict_masked(inputs, data_samples)
         return {
             f"loss_{name}": weight * self.head.term(name, predictions[name], targets[name])
             for name, weight in self.loss_weights.items()
         }
 
-    def attempt(self, inputs: Tensor, stored: Sequence[Tensor] | None = None) -> Attempt:
+    def predict_masked(
+        self, inputs: Tensor, stored: Sequence[Tensor] | None = None
+    ) -> MaskedPrediction:
         images = resize(inputs, self.backbone.img_size)
         with torch.no_grad():
-            teacher = stored_guidance(*stored) if stored else self.ask_teacher(inputs)
+            teacher = stored_output(*stored) if stored else self.ask_teacher(inputs)
             student = self.momentum_encoder(images) if self.momentum_encoder else None
             attention_map = self.masker.mix(
                 teacher.attention if teacher else None,
@@ -121,15 +123,21 @@ class CMTMAE(BaseSelfSupervisor):
             targets = self._targets(images, teacher, student, mask)
         del teacher, student  # frees their last blocks' activations
         predictions = self.neck(self.backbone.encode_visible(images, mask.visible), mask)
-        return Attempt(attention_map, mask, predictions, targets)
+        return MaskedPrediction(attention_map, mask, predictions, targets)
 
-    def ask_teacher(self, inputs: Tensor) -> Guidance | None:
+    attempt = predict_masked  # its name in the first release
+
+    def ask_teacher(self, inputs: Tensor) -> TeacherOutput | None:
         if self.target_generator is None:
             return None
         return self.target_generator(self.data_preprocessor.normalise.undo(inputs))
 
     def _targets(
-        self, images: Tensor, teacher: Guidance | None, student: Guidance | None, mask: Mask
+        self,
+        images: Tensor,
+        teacher: TeacherOutput | None,
+        student: TeacherOutput | None,
+        mask: Mask,
     ) -> dict[str, Tensor]:
         terms, hidden, targets = self.loss_weights, mask.hidden + 1, {}
         if "pixel" in terms:

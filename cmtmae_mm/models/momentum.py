@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import check_choice, check_share
 from cmtmae_mm.models.backbone import CMTMAEViT
-from cmtmae_mm.models.guidance import Guidance
+from cmtmae_mm.models.teacher_output import TeacherOutput
 
 
 @MODELS.register_module()
@@ -30,9 +30,9 @@ class MomentumEncoder(nn.Module):
         self.momentum, self.norm = momentum, norm
 
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Guidance:
+    def forward(self, images: Tensor) -> TeacherOutput:
         attention, features = self.encoder.guide(images)
-        return Guidance(attention, lambda rows: self._normalise(features(rows)))
+        return TeacherOutput(attention, lambda rows: self._normalise(features(rows)))
 
     def _normalise(self, features: Tensor) -> Tensor:
         if self.norm == "plain":

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.models.cmtmae import Attempt
+from cmtmae_mm.models.cmtmae import MaskedPrediction
 from cmtmae_mm.models.head import patch_statistics
 from cmtmae_mm.models.tokens import patchify, resize
 
@@ -21,7 +21,7 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     """`images` is uint8 (B, 3, height, width) at the model's input size."""
     inputs = model.data_preprocessor({"inputs": images})["inputs"]
     with model.fixed_masks():
-        attempt = model.attempt(inputs)
+        masked = model.predict_masked(inputs)
     own = resize(inputs, model.backbone.img_size)
     height, width = model.backbone.img_size
     size = round(TILE * height / max(height, width)), round(TILE * width / max(height, width))
@@ -32,47 +32,45 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
         return F.interpolate(grid, size, mode="nearest-exact")
 
     first_mask = slice(None, None, model.masker.masks_per_image)
-    blank = torch.zeros(len(attempt.mask.visible), model.masker.patches, device=inputs.device)
-    visible = blank.scatter(1, attempt.mask.visible, 1)[first_mask, :, None]
-    error = (blank + torch.nan).scatter(1, attempt.mask.hidden, _errors(model, attempt))
+    blank = torch.zeros(len(masked.mask.visible), model.masker.patches, device=inputs.device)
+    visible = blank.scatter(1, masked.mask.visible, 1)[first_mask, :, None]
+    error = (blank + torch.nan).scatter(1, masked.mask.hidden, _errors(model, masked))
     student = model.momentum_encoder(own) if model.momentum_encoder else model.backbone.guide(own)
     teacher = model.ask_teacher(inputs)
     maps = {
         "Teacher attention": teacher and model.masker.to_map(teacher.attention),
         "Student attention": model.masker.to_map(student.attention),
-        "Collaborative": attempt.attention_map,
+        "Collaborative": masked.attention_map,
     }
     columns = {"Image": photo}
     for title, values in maps.items():
         if values is not None:
             columns[title] = 0.3 * photo.mean(1, keepdim=True) + 0.7 * tiles(_heat(values))
     columns["Visible patches"] = torch.where(tiles(visible) > 0, photo, GREY)
-    if "pixel" in attempt.predictions:
-        columns["Reconstruction"] = resize(
-            _reconstruct(model, own, attempt)[first_mask], size
-        ).cpu()
+    if "pixel" in masked.predictions:
+        columns["Reconstruction"] = resize(_reconstruct(model, own, masked)[first_mask], size).cpu()
     columns["Error"] = tiles(_heat(error[first_mask]))
     columns["Feature PCA"] = tiles(_pca_colours(model.backbone(own)[-1][:, 1:]))
     return _sheet(columns)
 
 
-def _errors(model: CMTMAE, attempt: Attempt) -> Tensor:
+def _errors(model: CMTMAE, masked: MaskedPrediction) -> Tensor:
     terms = [
-        weight * model.head(name, attempt.predictions[name], attempt.targets[name])
+        weight * model.head(name, masked.predictions[name], masked.targets[name])
         for name, weight in model.loss_weights.items()
         if name != "visible"
     ]
     return torch.stack(terms).sum(0)
 
 
-def _reconstruct(model: CMTMAE, images: Tensor, attempt: Attempt) -> Tensor:
+def _reconstruct(model: CMTMAE, images: Tensor, masked: MaskedPrediction) -> Tensor:
     """As in MAE's figures, standardised patches get the true ones' mean and spread back."""
-    predicted, patch = attempt.predictions["pixel"], model.backbone.patch_size
+    predicted, patch = masked.predictions["pixel"], model.backbone.patch_size
     if model.head.norm_pix:
-        mean, spread = patch_statistics(attempt.targets["pixel"])
+        mean, spread = patch_statistics(masked.targets["pixel"])
         predicted = predicted * spread + mean
     patches = patchify(images, patch).repeat_interleave(model.masker.masks_per_image, 0)
-    patches = patches.scatter(1, attempt.mask.hidden[..., None].expand_as(predicted), predicted)
+    patches = patches.scatter(1, masked.mask.hidden[..., None].expand_as(predicted), predicted)
     tiles = patches.view(-1, *model.backbone.grid, patch, patch, 3).permute(0, 5, 1, 3, 2, 4)
     return model.data_preprocessor.normalise.undo(tiles.reshape(-1, *images.shape[1:]))
 

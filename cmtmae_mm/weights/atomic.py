@@ -24,7 +24,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise UserError(
             f"Could not write {path}: {error.strerror or error}. Earlier files are untouched; "
-            "mend that and run the command again."
+            "fix that and run the command again."
         ) from error
 
 

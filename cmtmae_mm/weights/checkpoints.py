@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from cmtmae_mm.compat.pickles import load_safely
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.log import warn
+from cmtmae_mm.runtime.log import warn
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from cmtmae_mm.data.decode import DamagedImage, read_crop, read_image
-from cmtmae_mm.data.files import find_images
-from cmtmae_mm.data.samples import sample_photos
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.samples import sample_photos
 from tests.support import shared
 
 # How a file with each EXIF orientation stores the upright picture.

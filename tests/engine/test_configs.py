@@ -4,8 +4,9 @@ import pytest
 import torch
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm import UserError, hardware, load_encoder
+from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
+from cmtmae_mm.runtime import devices
 from tests.support import model_config
 
 TERMS = {
@@ -53,9 +54,9 @@ def test_paper_configs_match_the_teachers_grid_and_the_papers_batch(
     monkeypatch.setattr("cmtmae_mm.models.backbone.init_like_mae", lambda module: None)
     config = load_config(f"cmtmae_vit-{size}_stage2.py")
     model = MODELS.build(config.model)
-    guidance = model.ask_teacher(torch.zeros(1, 3, *model.input_size))
+    output = model.ask_teacher(torch.zeros(1, 3, *model.input_size))
     assert model.target_generator.img_size == (teacher_px, teacher_px)
-    assert guidance.all_features().shape == (1, 1 + model.masker.patches, width) == (1, 197, width)
+    assert output.all_features().shape == (1, 1 + model.masker.patches, width) == (1, 197, width)
     assert 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts == 4096
 
 
@@ -89,6 +90,6 @@ def test_an_empty_config_and_a_misspelt_option_are_refused(tmp_path):
 )
 def test_loader_workers_share_the_cores_of_a_gpu_node(monkeypatch, cores, variables, workers):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(hardware, "cores", lambda: cores)
+    monkeypatch.setattr(devices, "cores", lambda: cores)
     monkeypatch.setattr("os.environ", variables)
-    assert hardware.loader_workers() == workers
+    assert devices.loader_workers() == workers

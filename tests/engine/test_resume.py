@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.files import WORK_FOLDER_MARK
 from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
 from tests.engine.test_training import Watch
 from tests.support import assert_same_bits, final_state, make_clip, run_config, train
 

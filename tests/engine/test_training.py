@@ -210,7 +210,7 @@ def test_with_the_teacher_stored_crops_come_at_the_students_size(photos, tmp_pat
     assert error.abs().mean() < 1.5  # of 255: the same boxes and flips
 
 
-def test_another_normalisation_is_refused_with_the_options_that_mend_it(
+def test_another_normalisation_is_refused_with_the_options_that_fix_it(
     trained, clip, photos, tmp_path, refused, cmtmae
 ):
     spec, state = read_encoder(trained / "stage2")

@@ -42,7 +42,7 @@ def test_loss_and_gradients_equal_the_equations(clip, changes, alpha):
     model = make_model(clip, **changes)
     pixels, inputs = batch(model)
     with model.fixed_masks():
-        mask = model.attempt(inputs).mask
+        mask = model.predict_masked(inputs).mask
     with model.fixed_masks():
         total, _ = model.parse_losses(model(inputs, mode="loss"))
     total.backward()
@@ -73,12 +73,12 @@ def test_the_mask_follows_the_mixed_map(clip, alpha):
     model = make_model(clip, stage=2, mask_alpha=alpha, masker=dict(strategy="keep_top"))
     pixels, inputs = batch(model)
     weights = {name: value.double() for name, value in model.state_dict().items()}
-    attempt = model.attempt(inputs)
+    masked = model.predict_masked(inputs)
     for index, teacher in enumerate(teacher_outputs(clip, pixels)[1]):
         student = reference.vit(weights, "momentum_encoder.encoder", inputs[index].double())[1]
         mixed = alpha * reference.patch_map(student) + (1 - alpha) * reference.patch_map(teacher)
-        assert_close(attempt.attention_map[index], mixed.float())
-        assert attempt.mask.visible[index].tolist() == mixed.topk(4).indices.tolist()
+        assert_close(masked.attention_map[index], mixed.float())
+        assert masked.mask.visible[index].tolist() == mixed.topk(4).indices.tolist()
 
 
 @pytest.mark.parametrize("norm_pix", [True, False])
@@ -111,9 +111,9 @@ def test_feature_options_give_their_equations(clip):
     model = make_model(clip, stage=2, alpha=1, **options)
     _, inputs = batch(model, 1)
     with model.fixed_masks():
-        attempt = model.attempt(inputs)
+        masked = model.predict_masked(inputs)
     raw = reference.vit(model.state_dict(), "momentum_encoder.encoder", inputs[0])[0]
-    expected = (attempt.predictions["student"][0] - raw[attempt.mask.hidden[0] + 1]).square().mean()
+    expected = (masked.predictions["student"][0] - raw[masked.mask.hidden[0] + 1]).square().mean()
     with model.fixed_masks():
         assert_close(model.loss(inputs)["loss_student"], expected)
 
@@ -166,11 +166,9 @@ def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
     model.target_generator.tower.bfloat16()
     with torch.autocast("cpu", torch.bfloat16), model.fixed_masks():
         rough = model.loss(inputs)
-        attempt = model.attempt(inputs)
-    assert (
-        attempt.predictions["teacher"].dtype == attempt.targets["teacher"].dtype == torch.bfloat16
-    )
-    assert attempt.attention_map.dtype == torch.float32
+        masked = model.predict_masked(inputs)
+    assert masked.predictions["teacher"].dtype == masked.targets["teacher"].dtype == torch.bfloat16
+    assert masked.attention_map.dtype == torch.float32
     assert_close(rough, exact, rtol=0.02, atol=0)
 
 

@@ -16,12 +16,12 @@ from tests.support import make_clip, perturb
 
 
 def assert_matches(teacher, pixels, tokens, attention, registers=0, atol=1e-5):
-    guidance = teacher(pixels)
+    output = teacher(pixels)
     tokens = torch.cat([tokens[:, :1], tokens[:, 1 + registers :]], dim=1)
-    assert_close(guidance.attention, attention[:, :, 0, 1 + registers :], rtol=1e-3, atol=1e-5)
-    assert_close(guidance.all_features(), tokens, rtol=1e-3, atol=atol)
+    assert_close(output.attention, attention[:, :, 0, 1 + registers :], rtol=1e-3, atol=1e-5)
+    assert_close(output.all_features(), tokens, rtol=1e-3, atol=atol)
     assert_close(
-        guidance.features(torch.tensor([[3, 0]] * len(pixels))),
+        output.features(torch.tensor([[3, 0]] * len(pixels))),
         tokens[:, [3, 0]],
         rtol=1e-3,
         atol=atol,

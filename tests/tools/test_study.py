@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.files import find_images
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from tests.support import ROOT, assert_same_bits, final_state
 

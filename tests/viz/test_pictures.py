@@ -20,7 +20,9 @@ def test_the_mask_panel_shows_the_mask_and_the_error_its_complement(clip):
     red = torch.tensor([255, 0, 0], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 32, 32)
     sheet = draw_panels(model, red)
     with model.fixed_masks():
-        visible = model.attempt(model.data_preprocessor({"inputs": red})["inputs"]).mask.visible
+        visible = model.predict_masked(
+            model.data_preprocessor({"inputs": red})["inputs"]
+        ).mask.visible
     shown = (tile(sheet, 4)[20::40, 20::40] == (255, 0, 0)).all(-1).flatten()
     unscored = (tile(sheet, 5)[20::40, 20::40] == round(255 * GREY)).all(-1).flatten()
     assert sheet.width == 7 * (TILE + GAP) - GAP
@@ -33,8 +35,10 @@ def test_a_perfect_pixel_prediction_reconstructs_the_image(clip, monkeypatch):
     model = make_model(
         clip, head=dict(target="pixels", norm_pix=False), masker=dict(strategy="random")
     )
-    real = model.attempt
-    monkeypatch.setattr(model, "attempt", lambda x: (a := real(x))._replace(predictions=a.targets))
+    real = model.predict_masked
+    monkeypatch.setattr(
+        model, "predict_masked", lambda x: (a := real(x))._replace(predictions=a.targets)
+    )
     sheet = draw_panels(model, torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8))
     assert np.abs(tile(sheet, 3) - tile(sheet, 0)).max() <= 1
 

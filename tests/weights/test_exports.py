@@ -4,7 +4,7 @@ import torch
 
 from cmtmae_mm import UserError
 from cmtmae_mm.data.centred import centre_crop
-from cmtmae_mm.data.samples import sample_photos
+from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.weights.encoder_file import EncoderWeights

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from cmtmae_mm import load_encoder
-from cmtmae_mm.models.restore import restore_model
+from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.weights.checkpoints import FORMAT_VERSION, read_checkpoint
 from tests.support import assert_same_bits, final_state, train
 
@@ -37,7 +37,7 @@ def test_the_encoder_gives_the_same_tokens(file):
 
 
 def test_the_whole_model_is_restored():
-    assert_same_bits(restore_model(CHECKPOINT).state_dict(), final_state(CHECKPOINT))
+    assert_same_bits(load_model(CHECKPOINT).state_dict(), final_state(CHECKPOINT))
 
 
 def test_the_run_resumes_under_its_own_config_to_the_same_end(photos, tmp_path):

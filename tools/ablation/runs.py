@@ -13,16 +13,16 @@ from mmpretrain.registry import MODELS
 from ablation.arms import ARMS, stage1_owner
 from ablation.claims import Results
 from ablation.split import Folders
-from cmtmae_mm.data.files import find_images
+from cmtmae_mm.auto.plan import plan
+from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.launch import train
-from cmtmae_mm.engine.plan import plan
-from cmtmae_mm.engine.request import Request
-from cmtmae_mm.engine.sizes import SIZES, masks_per_image, shipped_config
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.probes import probe
-from cmtmae_mm.hardware import best_device
 from cmtmae_mm.models.encoder import load_encoder
+from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import (

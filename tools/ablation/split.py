@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from cmtmae_mm.data.files import ImageFiles, find_images
+from cmtmae_mm.data.sources.folders import ImageFiles, find_images
 from cmtmae_mm.errors import UserError
 
 

@@ -10,8 +10,8 @@ from mmengine.registry import init_default_scope
 
 from bench.setting import Setting, Work
 from cmtmae_mm.data import ImageCrops
-from cmtmae_mm.data.files import find_images
 from cmtmae_mm.data.sampler import Draw
+from cmtmae_mm.data.sources.folders import find_images
 
 BATCH_SIZE = 240
 MAE_PIPELINE = [

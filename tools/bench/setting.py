@@ -9,7 +9,7 @@ import open_clip
 import torch
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.samples import sample_photos
+from cmtmae_mm.data.sources.samples import sample_photos
 
 TEACHER = "ViT-B-16-quickgelu"
 PHOTO_SIZE, PHOTO_COUNT = (500, 375), 56  # ImageNet's commonest size

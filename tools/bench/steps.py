@@ -15,7 +15,7 @@ from bench.plain import PlainStage2, normalise
 from bench.setting import Setting, Work
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
-from cmtmae_mm.hardware import best_device, has_bf16, keep_freed_memory
+from cmtmae_mm.runtime.devices import best_device, has_bf16, keep_freed_memory
 from cmtmae_mm.weights.encoder_file import IMAGENET_MEAN, IMAGENET_STD
 
 

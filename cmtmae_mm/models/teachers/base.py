@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import check_choice
 from cmtmae_mm.models.blocks import split_heads
-from cmtmae_mm.models.guidance import Guidance, last_block_guidance
 from cmtmae_mm.models.preprocessor import Normalise
+from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import resize
 from cmtmae_mm.weights.positions import Grid, resize_positions
 
@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 
 class Teacher(nn.Module):
-    """From RGB images in [0, 1] to guidance on the student's `grid`.
+    """From RGB images in [0, 1] to output on the student's `grid`.
 
     The tower is kept out of the module tree. It is therefore never initialised, trained,
     broadcast or saved with the model; checkpoints record `name` and `fingerprint`.
@@ -64,7 +64,7 @@ class Teacher(nn.Module):
         return super()._apply(fn, recurse)
 
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Guidance:
+    def forward(self, images: Tensor) -> TeacherOutput:
         tower, images = self.tower, self.normalise(resize(images, self.img_size))
         *blocks, last = tower.blocks
         # Autocast would widen every norm to fp32, even in a tower that is held in bf16.
@@ -82,7 +82,7 @@ class Teacher(nn.Module):
                 x = x + last.ls1(last.attn.proj(mixed.to(x.dtype)))
                 return tower.head(tower.norm(x + last.ls2(last.mlp(last.norm2(x)))))
 
-        return last_block_guidance(x, qkv, finish, registers=tower.num_prefix_tokens - 1)
+        return last_block_output(x, qkv, finish, registers=tower.num_prefix_tokens - 1)
 
 
 def _fingerprint(source: Source) -> str:

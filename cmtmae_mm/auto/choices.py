@@ -1,0 +1,96 @@
+"""Chooses the model, batch and length for the hardware and the amount of data."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from mmengine.utils import to_2tuple
+
+from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.data.sampler import StepSampler
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.backbone import grid_of
+from cmtmae_mm.runtime.devices import has_bf16
+from cmtmae_mm.weights.encoder_file import EncoderSpec
+
+GIB = 2**30
+CPU_MEMORY = 4 * GIB
+STORE_BYTES = 20 * GIB
+SHOWINGS_PER_VIEW = 16  # more crops gained nothing in docs/study.md
+
+
+class Choices(NamedTuple):
+    images: int
+    model: str
+    backbone: dict[str, Any]
+    batch: int  # images in a step, over all devices
+    accumulation: int
+    epochs: float  # of both stages
+    steps: int  # of one stage
+    views: int | None
+
+
+def choose(request: Request, start: EncoderSpec | None, work_dir: Path) -> Choices:
+    images = len(find_images(request.images) if request.images else sample_photos())
+    name = request.model or _choose_model(images, start.width if start else None)
+    size = SIZES[name]
+    if start and request.model and start.width != size.width:
+        raise UserError(f"{request.init} is not a {name} model. Leave out --model.")
+    config = shipped_config(size, 1, request.recipe)
+    usual = {key: config.model.backbone[key] for key in ("img_size", "patch_size")}
+    backbone = start.backbone_options() if start else dict(usual)
+    backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
+    patches = math.prod(grid_of(backbone["img_size"], backbone["patch_size"]))
+
+    masks = masks_per_image(config)
+    batch = request.batch_size or _choose_batch(
+        images, size.largest_batch // masks, request.devices
+    )
+    scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2 * (1 if has_bf16() else 2)
+    fitting = 0.7 * (_memory() - size.state_gib * GIB) / (masks * size.megabytes * 2**20 * scale)
+    accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))
+    epoch_images = batch * StepSampler(images, batch, 1, 0).steps_per_epoch
+    epochs = request.epochs or max(1, min(800, round(size.views_shown / masks / epoch_images)))
+    steps = StepSampler(images, batch, epochs / 2, 0).steps
+    room = min(STORE_BYTES, shutil.disk_usage(work_dir).free // 2)
+    stored = request.recipe == "fast"
+    views = _choose_views(images, 2 * steps * batch, patches, room) if stored else None
+    return Choices(images, name, backbone, batch, accumulation, epochs, steps, views)
+
+
+def _memory() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    return CPU_MEMORY
+
+
+def _choose_model(images: int, initial_width: int | None) -> str:
+    if initial_width:
+        return min(SIZES, key=lambda name: abs(SIZES[name].width - initial_width))
+    if not torch.cuda.is_available():
+        return "mini"
+    return "base" if images >= 100_000 and _memory() >= 20 * GIB else "small"
+
+
+def _choose_batch(images: int, largest: int, devices: int) -> int:
+    """A power of two on each device that leaves about 200 steps in an epoch, from 64 in all."""
+    total = min(largest, max(64, images // 200))
+    return devices * 2 ** int(math.log2(max(1, total // devices)))
+
+
+def _choose_accumulation(per_device: int, fitting: float) -> int:
+    return next(
+        n for n in range(1, per_device + 1) if per_device % n == 0 and per_device / n <= fitting
+    )
+
+
+def _choose_views(images: int, shown: int, patches: int, room: int) -> int | None:
+    """Fixed crops for each image, if each is shown several times and their outputs fit on disk."""
+    views = max(1, shown // images // SHOWINGS_PER_VIEW)
+    view_bytes = (1 + patches) * 768 * 2  # the widest default teacher, in fp16
+    return views if shown >= 2 * images and images * views * view_bytes <= room else None

@@ -1,0 +1,114 @@
+"""From a folder of images to an encoder: both stages, resumable."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from mmengine.config import Config
+from mmengine.utils import to_2tuple
+
+from cmtmae_mm.auto.plan import plan
+from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.sizes import DEFAULT_RECIPE
+from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.launch import train
+from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.locks import locked
+from cmtmae_mm.weights.atomic import atomic_write, write_text
+from cmtmae_mm.weights.checkpoints import checkpoints_in
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+
+REQUEST_FILE = "request.json"
+CARRY_OVER = " With --init, it can start from this one's weights."
+
+
+def pretrain(
+    images: str | Path | None,
+    work_dir: str | Path,
+    *,
+    model: str | None = None,
+    recipe: str = DEFAULT_RECIPE,
+    teacher: str | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    image_size: int | Sequence[int] | None = None,
+    val: str | Path | None = None,
+    init: str | Path | None = None,
+    devices: int = 1,
+    seed: int = 0,
+) -> Path:
+    """Does what `cmtmae pretrain` does, and returns the encoder file's path.
+
+    `images=None` takes the sample photos. Bad input raises `UserError`.
+    """
+    request = Request(
+        images=_absolute(images),
+        model=model,
+        recipe=recipe,
+        teacher=teacher,
+        epochs=epochs,
+        batch_size=batch_size,
+        image_size=None if image_size is None else list(to_2tuple(image_size)),
+        val=_absolute(val),
+        init=_absolute(init),
+        devices=devices,
+        seed=seed,
+    )
+    folder = Path(work_dir).expanduser().resolve()
+    encoder = folder / ENCODER_FILE
+    results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
+    with locked(folder):
+        if _holds_a_run(folder):
+            saved = json.loads((folder / REQUEST_FILE).read_bytes())
+            check_unchanged(_as_flags(saved), _as_flags(asdict(request)), folder, CARRY_OVER)
+            if encoder.exists():
+                print(f"This run is already finished.\n{results}")
+                return encoder
+            print(f"Resuming the run in {folder}")
+            stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
+        else:
+            stages, summary = plan(request, folder)
+            print(summary, flush=True)
+            write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
+        for stage, config in enumerate(stages, 1):
+            _save_in(folder, config, stage)
+        if not checkpoints_in(folder / "stage2"):
+            train(folder / "stage1.py", devices)
+        train(folder / "stage2.py", devices)
+        shutil.rmtree(folder / "teacher_store", ignore_errors=True)
+        with atomic_write(encoder) as partial:
+            shutil.copyfile(folder / "stage2" / ENCODER_FILE, partial)
+    print(results)
+    return encoder
+
+
+def _absolute(path: str | Path | None) -> str | None:
+    return None if path is None else str(Path(path).expanduser().resolve())
+
+
+def _as_flags(request: dict) -> dict:
+    return {
+        "IMAGES" if name == "images" else f"--{name.replace('_', '-')}": value
+        for name, value in request.items()
+    }
+
+
+def _holds_a_run(folder: Path) -> bool:
+    """Until something has been saved, nothing can be lost and the settings may change."""
+    saved = (folder / ENCODER_FILE).exists() or any(
+        checkpoints_in(folder / stage) for stage in ("stage1", "stage2")
+    )
+    if saved and not (folder / REQUEST_FILE).exists():
+        raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
+    return saved
+
+
+def _save_in(folder: Path, config: Config, stage: int) -> None:
+    config.work_dir = str(folder / f"stage{stage}")
+    config.default_hooks.monitor.report = str(folder / "report.html")
+    if stage == 2:
+        config.stage1_from = str(folder / "stage1")
+    write_text(folder / f"stage{stage}.py", config.pretty_text)

@@ -1,0 +1,1 @@
+"""Label readers, one for each format."""

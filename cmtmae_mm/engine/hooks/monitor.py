@@ -1,0 +1,98 @@
+"""Is it working? Measurements between steps, and the report."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.hooks import Hook
+from mmpretrain.registry import HOOKS
+
+from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.labels.class_folders import has_class_folders
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.evaluation import health
+from cmtmae_mm.viz.panels import draw_panels
+from cmtmae_mm.viz.report import Report, write_report
+
+PICTURES = 4
+
+
+@HOOKS.register_module()
+class MonitorHook(Hook):
+    """Measures before the first step and `times` more in the stage, on rank 0.
+
+    Args:
+        val_root: Held-out images. Class folders add k-NN.
+        images: How many images the feature statistics and the held-out loss use.
+        knn_images: How many k-NN uses.
+        report: Where to write; by default `report.html` in the work folder.
+    """
+
+    priority = "LOW"
+
+    def __init__(
+        self,
+        val_root: str | None = None,
+        times: int = 10,
+        images: int = 256,
+        knn_images: int = 5000,
+        report: str | None = None,
+    ) -> None:
+        self.val = find_images(val_root) if val_root else None
+        self.labelled = self.val is not None and has_class_folders(self.val)
+        self.times, self.images, self.knn_images, self.report = times, images, knn_images, report
+
+    def before_train(self, runner: Any) -> None:
+        if runner.iter == 0:
+            self._monitor(runner, 0)
+
+    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        step, steps = runner.iter + 1, runner.max_iters
+        if step * self.times // steps > runner.iter * self.times // steps:
+            self._monitor(runner, step)
+
+    def _monitor(self, runner: Any, step: int) -> None:
+        runner.optim_wrapper.check_finite()
+        if runner.rank == 0:
+            model = runner.bare_model.eval()
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                self._write_report(runner, step, self._measure(runner, step))
+            model.train()
+        runner.train_loop.ranks.wait()
+
+    def _measure(self, runner: Any, step: int) -> str | None:
+        """Records the measurements, and returns a warning if they call for one."""
+        model, loop = runner.bare_model, runner.train_loop
+        values = health.feature_health(model, loop.dataset.files.spread(self.images))
+        if self.val:
+            values["val_loss"] = health.held_out_loss(model, self.val.spread(self.images))
+        if self.val and self.labelled:
+            values["val_knn"] = health.held_out_knn(model, self.val.spread(self.knn_images))
+        loop.record(step, values)
+        runner.logger.info(f"Step {step}: " + ", ".join(f"{k} {v:.3g}" for k, v in values.items()))
+        if step and len(loop.dataset) >= health.FEWEST_FOR_COLLAPSE and health.collapsed(values):
+            runner.logger.warning(health.COLLAPSE_WARNING)
+            return health.COLLAPSE_WARNING
+        return None
+
+    def _write_report(self, runner: Any, step: int, warning: str | None) -> None:
+        model, loop = runner.bare_model, runner.train_loop
+        files = (self.val or loop.dataset.files).spread(4 * PICTURES)  # some may be damaged
+        names, images = next(centred_batches(files, model.input_size))
+        chosen = slice(None, None, max(1, len(names) // PICTURES))
+        names, images = names[chosen][:PICTURES], images[chosen][:PICTURES]
+        picture = draw_panels(model, images)
+        runner.visualizer.add_image("panels", np.asarray(picture), step)
+        teacher, spec = model.target_generator, model.encoder_weights().spec
+        facts = {
+            "Progress": f"stage {model.stage}, step {step:,} of {loop.max_iters:,}",
+            "Images": loop.dataset.files.summary(),
+            "Held out": self.val.summary() if self.val else "none",
+            "Encoder": f"{spec.depth} blocks of width {spec.width}, patches of {spec.patch_size} "
+            f"at {spec.image_size[0]} x {spec.image_size[1]} px",
+            "Teacher": teacher.name if teacher else "none",
+            "Images per step": f"{loop.sampler.step_size:,}",
+        }
+        report = Report(facts, loop.history, picture, names, list(loop.damaged.values()), warning)
+        write_report(Path(self.report or Path(runner.work_dir, "report.html")), report)

@@ -1,0 +1,81 @@
+"""Runs the teacher once over a data set's fixed crops, before training."""
+
+import hashlib
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+from mmpretrain.registry import HOOKS
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from cmtmae_mm.data.sampler import Draw
+from cmtmae_mm.data.teacher_store import TeacherStore
+from cmtmae_mm.runtime.locks import locked
+
+IMAGES_AT_ONCE = 32
+
+
+@HOOKS.register_module()
+class TeacherStoreHook(Hook):
+    """Acts when the data set has `views`. Runs that name the same `folder` share the work.
+
+    Args:
+        folder: By default `teacher_store` beside the work folder, where both stages find it.
+    """
+
+    priority = "ABOVE_NORMAL"
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder = folder
+
+    def before_train(self, runner: Any) -> None:
+        loop, model = runner.train_loop, runner.bare_model
+        dataset = loop.dataset
+        if not dataset.views or not model.target_generator or loop.iter == loop.max_iters:
+            return
+        parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
+        store = TeacherStore(parent / _identity(runner), len(dataset) * dataset.views)
+        with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
+            if missing := loop.ranks.gather(store.missing())[0]:
+                crops = sum(map(len, missing))
+                runner.logger.info(f"Storing the teacher's outputs for {crops:,} crops in {parent}")
+                _fill(store, missing[runner.rank :: runner.world_size], runner)
+            loop.ranks.wait()
+        dataset.store = store
+        dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
+
+
+def _identity(runner: Any) -> str:
+    """Changes with anything that changes the stored values, an edited image included."""
+    dataset, teacher = runner.train_loop.dataset, runner.bare_model.target_generator
+    facts = (
+        teacher.fingerprint,
+        teacher.img_size,
+        teacher.features,
+        runner.optim_wrapper.bf16,
+        dataset.files.fingerprint(),
+        (dataset.size, dataset.area, dataset.flip, dataset.views),
+    )
+    digest = hashlib.sha256(repr(facts).encode())
+    for index in range(len(dataset)):
+        status = dataset.files.path(index).stat()
+        digest.update(f"{status.st_size},{status.st_mtime_ns};".encode())
+    return digest.hexdigest()[:16]
+
+
+@torch.no_grad()
+def _fill(store: TeacherStore, chunks: list[range], runner: Any) -> None:
+    loop, model = runner.train_loop, runner.bare_model
+    draws = ([Draw(*divmod(row, loop.dataset.views)) for row in chunk] for chunk in chunks)
+    loader = DataLoader(loop.dataset, None, sampler=draws, num_workers=loop.dataloader.num_workers)
+    shown = tqdm(chunks, "Teacher", leave=False, disable=None if runner.rank == 0 else True)
+    for chunk, batch in zip(shown, loader, strict=True):
+        attention, features = [], []
+        for inputs in model.data_preprocessor(batch)["inputs"].split(IMAGES_AT_ONCE):
+            output = model.ask_teacher(inputs)
+            attention.append(output.attention)
+            features.append(output.all_features())
+        store.write(chunk, torch.cat(attention), torch.cat(features))

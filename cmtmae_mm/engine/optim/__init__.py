@@ -1,0 +1,1 @@
+"""Parameter groups, the optimiser wrapper and learning-rate schedulers."""

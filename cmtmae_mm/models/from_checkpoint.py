@@ -1,0 +1,33 @@
+"""The whole pre-training model of a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from mmpretrain.registry import MODELS
+
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.cmtmae import CMTMAE
+from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.weights.strict import load_strictly
+
+
+def load_model(source: Path) -> CMTMAE:
+    checkpoint = read_checkpoint(source)
+    config = {**checkpoint.run["model"], "compile_blocks": False, "init_cfg": None}
+    _check_types(config, checkpoint.path)
+    model = MODELS.build(config)
+    teacher, recorded = model.target_generator, checkpoint.run["teacher"]
+    if teacher and teacher.fingerprint != recorded["fingerprint"]:
+        raise UserError(f"The teacher {teacher.name} has changed since {checkpoint.path} was made.")
+    load_strictly(model, checkpoint.content["state_dict"], checkpoint.path)
+    return model.eval()
+
+
+def _check_types(config: dict[str, Any], path: Path) -> None:
+    """A registry calls any dotted name that it is given, and this config comes from a file."""
+    for part in (config, *config.values()):
+        if isinstance(part, dict):
+            kind = str(part.get("type", "CMTMAE")).removeprefix("mmpretrain.")
+            module = getattr(MODELS.module_dict.get(kind), "__module__", "")
+            if "_scope_" in part or not module.startswith("cmtmae_mm."):
+                raise UserError(f"{path} names {kind}, which is not part of cmtmae_mm.")

@@ -1,0 +1,1 @@
+"""The process and its machine: devices, ranks, signals, locks and the console."""

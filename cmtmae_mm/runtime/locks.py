@@ -1,0 +1,32 @@
+"""One run at a time in a work folder."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cmtmae_mm.errors import UserError
+
+WORK_FOLDER_MARK = ".cmtmae.lock"
+
+
+class FolderInUse(UserError):
+    """Another process holds the lock."""
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """The lock ends with the process, however it dies, and forked workers do not inherit it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder / WORK_FOLDER_MARK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except (BlockingIOError, PermissionError):
+            raise FolderInUse(
+                f"Another run is using {folder}. Wait for it, or choose another --work-dir."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,71 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cmtmae_mm.auto.choices import GIB
+from cmtmae_mm.auto.plan import plan
+from cmtmae_mm.auto.request import Request
+from cmtmae_mm.engine.config import load_config
+
+
+@pytest.fixture
+def planned(monkeypatch, tmp_path):
+    def call(images, recipe, devices=1, memory=None, free_disk=1000):
+        monkeypatch.setattr("cmtmae_mm.auto.choices.find_images", lambda folder: range(images))
+        monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_disk * GIB))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(memory))
+        if memory:
+            card = SimpleNamespace(total_memory=memory * GIB)
+            monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+            monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **options: True)
+            monkeypatch.setattr(torch.cuda, "device_count", lambda: devices)
+            monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
+        return plan(Request("photos", None, recipe, *[None] * 6, devices, 0), tmp_path).stages
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("images", "recipe", "memory", "devices", "arch", "batch", "accumulation"),
+    [
+        (3000, "paper", 8, 1, "deit-small", 64, 1),
+        (3000, "fast", 8, 1, "deit-small", 64, 1),
+        (1_281_167, "paper", 80, 8, "b", 512, 1),
+        (1_281_167, "fast", 80, 8, "b", 128, 1),
+        (1_281_167, "paper", 24, 2, "b", 128, 16),
+    ],
+)
+def test_plans_for_gpus(planned, images, recipe, memory, devices, arch, batch, accumulation):
+    for config in planned(images, recipe, devices, memory):
+        assert config.model.backbone.arch == arch
+        assert config.train_dataloader.batch_size == batch
+        assert config.optim_wrapper.accumulative_counts == accumulation
+
+
+@pytest.mark.parametrize("recipe", ["paper", "fast"])
+def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
+    for stage, config in enumerate(planned(1_281_167, recipe, devices=8, memory=80), 1):
+        shipped = load_config(f"cmtmae_vit-b{'_fast' * (recipe == 'fast')}_stage{stage}.py")
+        assert (config.model.head, config.model.masker) == (
+            shipped.model.head,
+            shipped.model.masker,
+        )
+        assert config.optim_wrapper == shipped.optim_wrapper
+        assert config.auto_scale_lr == shipped.auto_scale_lr
+        assert config.train_dataloader.dataset.views is None
+
+
+@pytest.mark.parametrize(
+    ("images", "recipe", "free_disk", "views"),
+    [
+        (1000, "fast", 100, 6),
+        (1000, "fast", 1, None),
+        (1000, "paper", 100, None),
+        (10_000, "fast", 100, 1),
+        (90_000, "fast", 100, None),
+    ],
+)
+def test_crops_are_stored_where_they_are_reused_and_fit(planned, images, recipe, free_disk, views):
+    for config in planned(images, recipe, free_disk=free_disk):
+        assert config.train_dataloader.dataset.views == views
