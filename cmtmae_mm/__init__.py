@@ -18,7 +18,9 @@ with explain_import_failure(), redirect_stdout(sys.stderr):
     from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
     from cmtmae_mm.errors import UserError
+    from cmtmae_mm.evaluation import knn_metric  # noqa: F401
     from cmtmae_mm.models.encoder import load_encoder
+    from cmtmae_mm.weights import mmengine_loader  # noqa: F401
 
 serve_old_paths()
 ModelHub.register_model_index(CONFIGS / "model-index.yml")

@@ -6,7 +6,7 @@ model = dict(
     stage=1,
     backbone=dict(type="CMTMAEViT", arch="b", img_size=224, patch_size=16, with_cp=False),
     target_generator=dict(  # paper: CLIP. Ours: this one.
-        type="CLIPTeacher", model_name="ViT-B-16-quickgelu", pretrained="openai"
+        type="CLIPTeacher", model_name="ViT-B-16", pretrained="openai"
     ),
     masker=dict(type="CollaborativeMasker", ratio=0.75, strategy="keep_sampled"),  # MAE; ours
     neck=dict(  # MAE

@@ -1,5 +1,4 @@
 # Stage 2 of the fast recipe, which goes beyond the paper. See docs/performance.md.
 _base_ = ["cmtmae_vit-mini_stage2.py", "_base_/fast.py"]
 
-stage1_from = "work_dirs/cmtmae_vit-mini_fast_stage1"
-model = _base_.fast["mini"]
+model = dict(stage1_from="work_dirs/cmtmae_vit-mini_fast_stage1", **_base_.fast["mini"])

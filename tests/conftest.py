@@ -1,3 +1,7 @@
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +46,27 @@ def photos(tmp_path_factory):
         for shift in range(8):
             photo.crop((4 * shift, 0, 4 * shift + 64, 80)).save(root / name / f"{shift}.jpg")
     return root
+
+
+@pytest.fixture(scope="session")
+def red(tmp_path_factory):
+    root = tmp_path_factory.mktemp("red")
+    (root / "red").mkdir()
+    for index in range(4):
+        Image.new("RGB", (48, 48), "red").save(root / "red" / f"{index}.png")
+    return root
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """Serves `tmp_path` on this machine, and gives its URL."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 @pytest.fixture

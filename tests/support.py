@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine.hooks import Hook
 from mmpretrain.registry import MODELS
 
 from cmtmae_mm.engine.config import load_config
@@ -83,7 +85,7 @@ def run_config(clip, photos, work_dir, stage=1, options=None):
     config.default_hooks.pop("monitor")
     config.work_dir = str(work_dir / f"stage{stage}")
     if stage == 2:
-        config.stage1_from = str(work_dir / "stage1")
+        config.model.stage1_from = str(work_dir / "stage1")
     small = {
         "train_dataloader.batch_size": 4,
         "train_cfg.max_epochs": 2,
@@ -134,3 +136,50 @@ def run(*command, **options):
 
 def run_python(code, *arguments):
     return run(sys.executable, "-c", code, *arguments)
+
+
+class Watch(Hook):
+    """Calls `look(runner)` before each step and after the last, and keeps the answers."""
+
+    def __init__(self, look):
+        self.look, self.seen = look, []
+
+    def before_train_iter(self, runner, **kwargs):
+        self.seen.append(self.look(runner))
+
+    def after_train(self, runner):
+        self.seen.append(self.look(runner))
+
+
+def stop_at(step, number=signal.SIGTERM):
+    return Watch(lambda runner: runner.iter == step - 1 and os.kill(os.getpid(), number))
+
+
+def copy_state(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def stock_pipeline(*more):
+    crop = dict(type="RandomResizedCrop", scale=32, crop_ratio_range=(0.2, 1.0), backend="pillow")
+    flip = dict(type="RandomFlip", prob=0.5)
+    return [dict(type="LoadImageFromFile"), crop, flip, *more, dict(type="PackInputs")]
+
+
+def watch_colours(model):
+    """Collects the colour, as RGB in [0, 1], that reaches the student and the teacher."""
+    seen, student, teacher = [], model.backbone.encode_visible, model.target_generator
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+    def encode(images, visible):
+        seen.append(images.mean((0, 2, 3)) * std + mean)
+        return student(images, visible)
+
+    model.backbone.encode_visible = encode
+    teacher.register_forward_pre_hook(lambda _, given: seen.append(given[0].mean((0, 2, 3))))
+    return seen
+
+
+def assert_red(seen):
+    assert len(seen) >= 2
+    for colour in seen:
+        torch.testing.assert_close(colour, torch.tensor([1.0, 0, 0]), atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from ablation import summary
-from ablation.arms import ABLATIONS, ARMS, TUNING, stage1_owner
+from ablation.arms import ABLATIONS, ADAPTING, ARMS, TUNING, stage1_owner
 from ablation.runs import run_arm, saved_scores
 from ablation.settings import fix_settings
 from ablation.split import Folders, hold_out
@@ -44,11 +44,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--seeds", type=int, default=3)
     add("--model", choices=SIZES, default="mini")
     add("--teacher", help="as for `cmtmae pretrain`")
-    add("--epochs", type=float, default=10, help="of both stages together")
-    add("--batch-size", type=int, default=64)
-    add("--views", type=int, default=1, help="fixed crops an image; 0 runs the teacher every step")
+    add("--init", metavar="ENCODER", help="run the adapting arms, from this encoder")
+    add("--epochs", type=float, help="of both stages (default: 10, or the adapt recipe's)")
+    add("--batch-size", type=int, help="default: 64, or the adapt recipe's")
+    add(
+        "--crops",
+        "--views",
+        type=int,
+        default=1,
+        help="fixed crops an image; 0 runs the teacher every step",
+    )
     add("--devices", type=int, default=1)
-    return parser.parse_args()
+    study = parser.parse_args()
+    if not study.init:
+        study.epochs, study.batch_size = study.epochs or 10, study.batch_size or 64
+    return study
 
 
 def run_study(study: argparse.Namespace) -> None:
@@ -59,7 +69,7 @@ def run_study(study: argparse.Namespace) -> None:
         else:
             data = hold_out(study.train, study.tune, study.work_dir / "split")
     shared_classes(find_images(data.train), find_images(data.val))
-    arms = study.arms or (ABLATIONS if study.val else TUNING)
+    arms = study.arms or (ADAPTING if study.init else ABLATIONS if study.val else TUNING)
     for seed in range(study.seeds):  # a first seed of every arm comes before any second one
         wanted = [name for name in arms if not (seed and ARMS[name].one_seed)]
         for owner in dict.fromkeys(map(stage1_owner, wanted)):

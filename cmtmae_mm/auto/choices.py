@@ -8,59 +8,67 @@ from typing import Any, NamedTuple
 import torch
 from mmengine.utils import to_2tuple
 
+from cmtmae_mm.auto import adapting
 from cmtmae_mm.auto.request import Request
-from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, masks_per_image, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.backbone import grid_of
+from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.runtime.devices import has_bf16
-from cmtmae_mm.weights.encoder_file import EncoderSpec
+from cmtmae_mm.weights.spec import EncoderSpec
 
 GIB = 2**30
 CPU_MEMORY = 4 * GIB
 STORE_BYTES = 20 * GIB
-SHOWINGS_PER_VIEW = 16  # more crops gained nothing in docs/study.md
+TIMES_SEEN_PER_CROP = 16  # more crops gained nothing in docs/study.md
 
 
 class Choices(NamedTuple):
-    images: int
+    recipe: str
+    found: int  # images in the folder
+    images: int  # those that are trained on
     model: str
     backbone: dict[str, Any]
     batch: int  # images in a step, over all devices
     accumulation: int
     epochs: float  # of both stages
     steps: int  # of one stage
-    views: int | None
+    crops_per_image: int | None
 
 
 def choose(request: Request, start: EncoderSpec | None, work_dir: Path) -> Choices:
-    images = len(find_images(request.images) if request.images else sample_photos())
+    images = found = len(find_images(request.images) if request.images else sample_photos())
+    recipe = request.recipe or ("adapt" if start and start.variant.family else DEFAULT_RECIPE)
     name = request.model or _choose_model(images, start.width if start else None)
     size = SIZES[name]
     if start and request.model and start.width != size.width:
         raise UserError(f"{request.init} is not a {name} model. Leave out --model.")
-    config = shipped_config(size, 1, request.recipe)
+    config = shipped_config(size, 1, recipe)
     usual = {key: config.model.backbone[key] for key in ("img_size", "patch_size")}
     backbone = start.backbone_options() if start else dict(usual)
     backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
-    patches = math.prod(grid_of(backbone["img_size"], backbone["patch_size"]))
+    grid = grid_of(backbone["img_size"], backbone["patch_size"])
 
     masks = masks_per_image(config)
-    batch = request.batch_size or _choose_batch(
-        images, size.largest_batch // masks, request.devices
-    )
+    batch = _choose_batch(images, size.largest_batch // masks, request.devices)
+    seen, most_epochs = size.crops_seen / masks, 800
+    if start and recipe == "adapt":
+        start = start.on_grid(grid := grid if request.image_size else adapting.default_grid(start))
+        backbone, batch = start.backbone_options(), adapting.BATCH * request.devices
+        seen, most_epochs = adapting.crops_seen(start), adapting.MOST_EPOCHS
+        images = images if request.epochs else min(images, adapting.most_images(start))
+    batch, patches = request.batch_size or batch, math.prod(grid)
     scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2 * (1 if has_bf16() else 2)
     fitting = 0.7 * (_memory() - size.state_gib * GIB) / (masks * size.megabytes * 2**20 * scale)
     accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))
     epoch_images = batch * StepSampler(images, batch, 1, 0).steps_per_epoch
-    epochs = request.epochs or max(1, min(800, round(size.views_shown / masks / epoch_images)))
+    epochs = request.epochs or max(1, min(most_epochs, round(seen / epoch_images)))
     steps = StepSampler(images, batch, epochs / 2, 0).steps
     room = min(STORE_BYTES, shutil.disk_usage(work_dir).free // 2)
-    stored = request.recipe == "fast"
-    views = _choose_views(images, 2 * steps * batch, patches, room) if stored else None
-    return Choices(images, name, backbone, batch, accumulation, epochs, steps, views)
+    crops = None if recipe == "paper" else _choose_crops(images, 2 * steps * batch, patches, room)
+    return Choices(recipe, found, images, name, backbone, batch, accumulation, epochs, steps, crops)
 
 
 def _memory() -> int:
@@ -89,8 +97,8 @@ def _choose_accumulation(per_device: int, fitting: float) -> int:
     )
 
 
-def _choose_views(images: int, shown: int, patches: int, room: int) -> int | None:
-    """Fixed crops for each image, if each is shown several times and their outputs fit on disk."""
-    views = max(1, shown // images // SHOWINGS_PER_VIEW)
-    view_bytes = (1 + patches) * 768 * 2  # the widest default teacher, in fp16
-    return views if shown >= 2 * images and images * views * view_bytes <= room else None
+def _choose_crops(images: int, seen: int, patches: int, room: int) -> int | None:
+    """Fixed crops for each image, if each is seen several times and their outputs fit on disk."""
+    crops = max(1, seen // images // TIMES_SEEN_PER_CROP)
+    crop_bytes = (1 + patches) * 768 * 2  # the widest default teacher, in fp16
+    return crops if seen >= 2 * images and images * crops * crop_bytes <= room else None

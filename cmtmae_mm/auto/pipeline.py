@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from mmengine.config import Config
@@ -11,17 +11,20 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.plan import plan
 from cmtmae_mm.auto.request import Request
-from cmtmae_mm.auto.sizes import DEFAULT_RECIPE
+from cmtmae_mm.auto.verdict import Verdict, judge
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import locked
+from cmtmae_mm.viz.report import add_verdict
 from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import checkpoints_in
+from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+from cmtmae_mm.weights.public import public_name
 
-REQUEST_FILE = "request.json"
+REQUEST_FILE, VERDICT_FILE = "request.json", "verdict.json"
 CARRY_OVER = " With --init, it can start from this one's weights."
 
 
@@ -30,7 +33,7 @@ def pretrain(
     work_dir: str | Path,
     *,
     model: str | None = None,
-    recipe: str = DEFAULT_RECIPE,
+    recipe: str | None = None,
     teacher: str | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -53,7 +56,7 @@ def pretrain(
         batch_size=batch_size,
         image_size=None if image_size is None else list(to_2tuple(image_size)),
         val=_absolute(val),
-        init=_absolute(init),
+        init=None if init is None else _as_source(init),
         devices=devices,
         seed=seed,
     )
@@ -63,14 +66,16 @@ def pretrain(
     with locked(folder):
         if _holds_a_run(folder):
             saved = json.loads((folder / REQUEST_FILE).read_bytes())
+            request = replace(request, recipe=request.recipe or saved["recipe"])
             check_unchanged(_as_flags(saved), _as_flags(asdict(request)), folder, CARRY_OVER)
             if encoder.exists():
-                print(f"This run is already finished.\n{results}")
+                print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
             print(f"Resuming the run in {folder}")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
         else:
-            stages, summary = plan(request, folder)
+            stages, summary, chosen = plan(request, folder)
+            request = replace(request, recipe=chosen)
             print(summary, flush=True)
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
         for stage, config in enumerate(stages, 1):
@@ -79,10 +84,28 @@ def pretrain(
             train(folder / "stage1.py", devices)
         train(folder / "stage2.py", devices)
         shutil.rmtree(folder / "teacher_store", ignore_errors=True)
+        verdict = verdict_of(folder)
+        write_text(folder / VERDICT_FILE, json.dumps(verdict._asdict(), indent=1))
+        add_verdict(folder / "report.html", verdict.lines)
         with atomic_write(encoder) as partial:
             shutil.copyfile(folder / "stage2" / ENCODER_FILE, partial)
-    print(results)
+    print("", *verdict.lines, results, sep="\n")
     return encoder
+
+
+def verdict_of(folder: Path) -> Verdict:
+    """Of a work folder whose stage 2 has ended. It is measured unless it was saved."""
+    if (file := folder / VERDICT_FILE).exists():
+        return Verdict(**json.loads(file.read_bytes()))
+    request = json.loads((folder / REQUEST_FILE).read_bytes())
+    return judge(folder, load_config(folder / "stage1.py"), request["init"], request["val"])
+
+
+def _as_source(encoder: str | Path) -> str | None:
+    """A hub name or a URL stays as it is."""
+    name = public_name(encoder)
+    remote = is_url(encoder) or (name and not Path(name).exists())
+    return str(encoder) if remote else _absolute(str(encoder).removeprefix("local-dir:"))
 
 
 def _absolute(path: str | Path | None) -> str | None:
@@ -110,5 +133,6 @@ def _save_in(folder: Path, config: Config, stage: int) -> None:
     config.work_dir = str(folder / f"stage{stage}")
     config.default_hooks.monitor.report = str(folder / "report.html")
     if stage == 2:
-        config.stage1_from = str(folder / "stage1")
+        config.pop("stage1_from", None)  # where the first release wrote it
+        config.model.stage1_from = str(folder / "stage1")
     write_text(folder / f"stage{stage}.py", config.pretty_text)

@@ -7,19 +7,24 @@ from typing import NamedTuple
 import torch
 from mmengine.config import Config
 
+from cmtmae_mm.auto.adapting import GENTLEST_RISE, WARMUP, teacher_scale
 from cmtmae_mm.auto.choices import Choices, choose
 from cmtmae_mm.auto.request import Request
 from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import has_bf16, loader_workers
-from cmtmae_mm.weights.encoder_file import EncoderSpec, read_encoder
+from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.spec import EncoderSpec
 
 STEPS_WORTH_COMPILING = 2000
+SMALL_FOLDER = 50_000
 
 
 class Plan(NamedTuple):
     stages: list[Config]
     summary: str
+    recipe: str
 
 
 def plan(request: Request, work_dir: Path) -> Plan:
@@ -27,11 +32,11 @@ def plan(request: Request, work_dir: Path) -> Plan:
     start = read_encoder(request.init).spec if request.init else None
     choices = choose(request, start, work_dir)
     stages = [_configure(stage, request, choices, start) for stage in (1, 2)]
-    return Plan(stages, _summarise(request, choices, stages))
+    return Plan(stages, _summarise(request, choices, stages), choices.recipe)
 
 
 def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpec | None) -> Config:
-    config, steps = shipped_config(SIZES[choices.model], stage, request.recipe), choices.steps
+    config, steps = shipped_config(SIZES[choices.model], stage, choices.recipe), choices.steps
     # Short runs need a larger share to get past AdamW's first noisy steps.
     warmup = max(config.param_scheduler.warmup, min(0.2, 50 / steps))
     config.merge_from_dict(
@@ -41,7 +46,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
             "train_dataloader.batch_size": choices.batch // request.devices // choices.accumulation,
             "train_dataloader.num_workers": loader_workers(request.devices),
             "train_dataloader.dataset.data_root": request.images,
-            "train_dataloader.dataset.views": choices.views,
+            "train_dataloader.dataset.crops_per_image": choices.crops_per_image,
             "optim_wrapper.accumulative_counts": choices.accumulation,
             "param_scheduler.warmup": round(warmup, 4),
             "train_cfg.max_epochs": choices.epochs / 2,
@@ -55,10 +60,12 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
     )
     model = config.model
     model.backbone.update(choices.backbone)
-    # The rate goes with the masked views in a step.
+    # The learning rate goes with the masked crops in a step.
     config.auto_scale_lr.base_batch_size //= masks_per_image(config)
     if request.teacher:
         model.target_generator = teacher_config(request.teacher)
+    if start and choices.recipe == "adapt":
+        _adapt(config, request, choices, start)
     if start:
         model.data_preprocessor.update(mean=start.mean, std=start.std)
     if start and stage == 1:
@@ -68,13 +75,29 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
     return config
 
 
+def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpec) -> None:
+    model = config.model
+    if not request.teacher:
+        model.target_generator = {"type": "ViTTeacher", "name": request.init}
+    grid = grid_of(model.backbone.img_size, model.backbone.patch_size)
+    model.target_generator.scale = teacher_scale(grid, None if request.teacher else start)
+    config.param_scheduler.warmup = WARMUP
+    # AdamW's first steps move every weight by the whole learning rate.
+    config.optim_wrapper.optimizer.lr *= min(1, max(1, WARMUP * choices.steps) / GENTLEST_RISE)
+    if choices.images < choices.found:
+        config.train_dataloader.dataset.max_images = choices.images
+    if not torch.cuda.is_available():  # measuring would take as long as training
+        config.default_hooks.monitor.update(images=32, knn_images=256)
+        config.default_hooks.checkpoint.minutes = 2
+
+
 def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     height, width = choices.backbone["img_size"]
     momentum = stages[1].model.momentum_encoder.momentum
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
     lines = {
-        "Model": f"{choices.model} at {height}x{width} px, {request.recipe} recipe",
+        "Model": f"{request.init or choices.model} at {height}x{width} px, {choices.recipe} recipe",
         "Device": f"{request.devices} x {device}, {'bf16' if has_bf16() else 'fp32'}, "
         f"{stages[0].train_dataloader.num_workers} loader workers each",
         "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
@@ -82,8 +105,12 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         f"as two stages of {choices.steps:,} steps",
         "Schedule": f"warm-up {warmups} of the stages, momentum {momentum}",
     }
-    if choices.views:
+    if choices.crops_per_image:
         lines["Crops"] = (
-            f"{choices.views} fixed for each image, so the teacher's outputs are reused"
+            f"{choices.crops_per_image} fixed for each image, so the teacher's outputs are reused"
         )
+    if choices.images < choices.found:
+        lines["Images"] = f"evenly spaced among the {choices.found:,}; with --epochs, all are used"
+    if request.images and not request.init and choices.found < SMALL_FOLDER:
+        lines["Hint"] = "a folder this small usually does better with --init facebook/dinov2-small"
     return "\n".join(f"{label:<9} {line}" for label, line in lines.items())

@@ -16,7 +16,7 @@ class Request:
 
     images: str | None
     model: str | None
-    recipe: str
+    recipe: str | None
     teacher: str | None
     epochs: float | None
     batch_size: int | None
@@ -28,7 +28,9 @@ class Request:
 
     def check(self) -> None:
         check_choice("--model", self.model or "mini", SIZES)
-        check_choice("--recipe", self.recipe, RECIPES)
+        check_choice("--recipe", self.recipe or "fast", RECIPES)
+        if self.recipe == "adapt" and not self.init:
+            raise UserError("--recipe adapt continues from trained weights. Add --init ENCODER.")
         for name in ("epochs", "batch_size", "devices"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"--{name.replace('_', '-')} is {value}; it must be above zero.")

@@ -10,10 +10,12 @@ from cmtmae_mm.engine.config import CONFIGS, load_config
 class Size(NamedTuple):
     config: str
     width: int
-    megabytes: int  # of bf16 activations per masked view at the default size; a generous estimate
+    megabytes: (
+        int  # of bf16 activations for each masked crop at the default size; a generous estimate
+    )
     state_gib: int  # weights, gradients, optimiser, momentum encoder and teacher
     largest_batch: int
-    views_shown: int  # the default length of a run, in masked views
+    crops_seen: int  # the default length of a run, in masked crops
 
 
 SIZES = {
@@ -22,8 +24,8 @@ SIZES = {
     "base": Size("b", 768, 70, 3, 4096, 100_000_000),
     "large": Size("l", 1024, 110, 9, 4096, 100_000_000),
 }
-RECIPES = ("paper", "fast")
-DEFAULT_RECIPE = "fast"  # see docs/study.md
+RECIPES = ("paper", "fast", "adapt")
+DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/study.md
 
 
 def shipped_config(size: Size, stage: int, recipe: str) -> Config:
@@ -32,6 +34,8 @@ def shipped_config(size: Size, stage: int, recipe: str) -> Config:
         config.merge_from_dict(
             {"model": Config.fromfile(CONFIGS / "_base_/fast.py").fast[size.config]}
         )
+    if recipe == "adapt":
+        config.merge_from_dict(Config.fromfile(CONFIGS / "_base_/adapt.py").adapt)
     return config
 
 

@@ -47,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (TypeError, KeyError) as error:  # how mmengine passes on a misspelt config
         if not re.search("unexpected keyword argument|is not in the .* registry", str(error)):
             raise
-        message = f"{error.args[0].partition('. Please')[0]}. Check its spelling in the config."
+        message = f"{error.args[0].partition('. Please')[0]}. Check its spelling in the config.\n"
+        message += "If it is left over from an inherited dict, add _delete_=True to yours."
     except (UserError, OSError) as error:
         message = str(error)
     print(f"Error: {message}", file=sys.stderr)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from mmengine.config import Config, DictAction
 from mmengine.dist import is_main_process
@@ -13,6 +12,7 @@ from cmtmae_mm.cli.common import add_command
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.devices import has_bf16
 from cmtmae_mm.weights.atomic import write_text
 
 
@@ -27,8 +27,8 @@ def add_commands(commands: Any) -> None:
         add("--local-rank", "--local_rank", type=int, help="ignored; torchrun sets LOCAL_RANK")
     add = training.add_argument
     add("--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the newest")
-    add("--amp", action="store_true", help="fp16 for detection and segmentation on a GPU")
-    add("--auto-scale-lr", action="store_true", help="scale the rate with the total batch")
+    add("--amp", action="store_true", help="mixed precision, on a GPU")
+    add("--auto-scale-lr", action="store_true", help="scale the learning rate with the total batch")
     add("--no-validate", action="store_true", help="do not evaluate during training")
     testing.add_argument("checkpoint", metavar="CHECKPOINT")
     testing.add_argument(
@@ -43,9 +43,9 @@ def train(
     config = _configure(**common)
     if resume:
         config.resume, config.load_from = True, None if resume == "auto" else resume
-    if amp and config.optim_wrapper.type == "OptimWrapper":
-        if not torch.cuda.is_available():
-            raise UserError("--amp needs a GPU. Leave it out.")
+    if amp and config.optim_wrapper.type == "GuardedOptimWrapper" and has_bf16():
+        config.optim_wrapper.precision = "bf16"
+    elif amp:
         config.optim_wrapper.type = "AmpOptimWrapper"
     if auto_scale_lr:
         config.auto_scale_lr.enable = True

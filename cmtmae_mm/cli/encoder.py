@@ -8,6 +8,7 @@ import torch
 from cmtmae_mm.cli.common import (
     ENCODER_HELP,
     add_command,
+    add_image_size,
     add_json_flag,
     encoder_on_device,
     print_result,
@@ -30,9 +31,12 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("encoder", metavar="ENCODER", help=ENCODER_HELP)
     parser.add_argument("--train", required=True, metavar="DIR", help="class folders to learn from")
     parser.add_argument("--val", required=True, metavar="DIR", help="class folders to score")
+    add_image_size(parser, "the encoder's")
     add_json_flag(parser)
 
-    add = add_command(commands, embed).add_argument
+    parser = add_command(commands, embed)
+    add_image_size(parser, "the encoder's")
+    add = parser.add_argument
     add("encoder", metavar="ENCODER", help=ENCODER_HELP)
     add("images", metavar="IMAGES", help="any folder of images")
     add("-o", "--output", type=Path, required=True, metavar="FILE.npz")
@@ -49,22 +53,39 @@ def add_commands(commands: Any) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR")
 
 
-def probe(encoder: str, train: str, val: str, as_json: bool) -> None:
+def probe(
+    encoder: str, train: str, val: str, image_size: tuple[int, int] | None, as_json: bool
+) -> None:
     """Score an encoder by k-NN and a linear classifier."""
-    print_result(
-        lambda: probes.probe(
-            encoder_on_device(encoder), find_images(train), find_images(val)
-        )._asdict(),
-        as_json,
-        "k-NN top-1    {knn:.1f}%\nLinear top-1  {linear:.1f}%".format_map,
+
+    def compute() -> dict:
+        files = find_images(train), find_images(val)
+        return probes.probe(encoder_on_device(encoder, image_size), *files).as_json()
+
+    print_result(compute, as_json, _probe_table)
+
+
+def _probe_table(scores: dict) -> str:
+    width = max(len("Class"), *map(len, scores["per_class"]))
+    row = "{:<{width}}{images:>8,}{knn:>7.1f}%{linear:>7.1f}%".format
+    return "\n".join(
+        [
+            "k-NN top-1    {knn:.1f}%\nLinear top-1  {linear:.1f}%".format_map(scores),
+            "Balanced      {balanced:.1f}%  the linear mean over the classes".format_map(scores),
+            "Majority      {majority:.1f}%  always the largest class\n".format_map(scores),
+            f"{'Class':<{width}}{'Images':>8}{'k-NN':>8}{'Linear':>8}",
+            *(row(name, width=width, **own) for name, own in scores["per_class"].items()),
+        ]
     )
 
 
-def embed(encoder: str, images: str, output: Path, pool: str) -> None:
+def embed(
+    encoder: str, images: str, output: Path, pool: str, image_size: tuple[int, int] | None
+) -> None:
     """Write the features of a folder's images."""
     files = find_images(images)
     print(files.summary())
-    shape = embedding.embed(encoder_on_device(encoder), files, output, pool)
+    shape = embedding.embed(encoder_on_device(encoder, image_size), files, output, pool)
     print(f"Wrote features of shape {shape} to {output}")
 
 

@@ -1,14 +1,20 @@
 """demo, pretrain and doctor."""
 
-import re
-from argparse import ArgumentTypeError
+import json
 from pathlib import Path
 from typing import Any
 
 from cmtmae_mm.auto import pipeline
 from cmtmae_mm.auto.doctor import examine
-from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, RECIPES, SIZES
-from cmtmae_mm.cli.common import ENCODER_HELP, add_command
+from cmtmae_mm.auto.sizes import RECIPES, SIZES
+from cmtmae_mm.auto.verdict import FIGURES
+from cmtmae_mm.cli.common import (
+    ENCODER_HELP,
+    add_command,
+    add_image_size,
+    add_json_flag,
+    output_to_stderr,
+)
 
 DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
 
@@ -17,35 +23,24 @@ def add_commands(commands: Any) -> None:
     add = add_command(commands, demo).add_argument
     add("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="D")
 
-    add = add_command(commands, pretrain).add_argument
+    parser = add_command(commands, pretrain)
+    add = parser.add_argument
     add("images", metavar="IMAGES", help="any folder of images")
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
     add("--model", choices=SIZES, help="default: by the hardware and the number of images")
-    add(
-        "--recipe",
-        choices=RECIPES,
-        default=DEFAULT_RECIPE,
-        help="fast, the default, goes beyond the paper",
-    )
-    add(
-        "--teacher", metavar="NAME", help="ARCH:TAG for CLIP, a timm name, a repository or a folder"
-    )
+    add("--recipe", choices=RECIPES, help="default: adapt from a public --init, otherwise fast")
+    add("--teacher", metavar="NAME", help="any ViT: a hub name, a folder, ARCH:TAG or an ENCODER")
     add("--epochs", type=float, metavar="N", help="of both stages together")
     add("--batch-size", type=int, metavar="N", help="images per optimiser step, over all devices")
-    add("--image-size", type=_image_size, metavar="H[xW]")
-    add("--val", metavar="DIR", help="held-out images; class folders add k-NN")
+    add_image_size(parser, "by the model and the hardware")
+    add("--val", metavar="DIR", help="held-out images; class folders give a verdict")
     add("--init", metavar="ENCODER", help=f"start from {ENCODER_HELP}")
     add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
     add("--seed", type=int, default=0, metavar="N")
+    add_json_flag(parser)
 
     add = add_command(commands, doctor).add_argument
     add("--teacher", metavar="NAME", help="try this teacher instead of the default ones")
-
-
-def _image_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
-        raise ArgumentTypeError(f"{text!r} is not a size like 224 or 192x256")
-    return int(match[1]), int(match[2] or match[1])
 
 
 def demo(work_dir: Path) -> None:
@@ -55,9 +50,14 @@ def demo(work_dir: Path) -> None:
     )
 
 
-def pretrain(**options: Any) -> None:
+def pretrain(as_json: bool, **options: Any) -> None:
     """Pre-train an encoder on a folder of images. Run it again to resume."""
-    pipeline.pretrain(**options)
+    if not as_json:
+        pipeline.pretrain(**options)
+        return
+    with output_to_stderr():
+        verdict = pipeline.verdict_of(pipeline.pretrain(**options).parent)
+    print(json.dumps({name: getattr(verdict, name) for name in FIGURES}))
 
 
 def doctor(teacher: str | None) -> None:

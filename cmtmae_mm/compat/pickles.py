@@ -5,6 +5,7 @@ plain data.
 """
 
 import argparse
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,25 @@ def _allowed() -> list[Any]:
     ]
 
 
+def allowing_log_history() -> AbstractContextManager:
+    """On leaving, torch forgets all that it was given, so the user's own entries are left out."""
+    present = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals([each for each in _allowed() if each not in present])
+
+
 def load_safely(path: Path) -> Any:
-    with torch.serialization.safe_globals(_allowed()):
+    with allowing_log_history():
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
 class PlainCheckpointHook(Hook):
-    """Drops the log history from checkpoints, so that any `torch.load` opens them."""
+    """Drops the log history and functions from checkpoints, so that any `torch.load` opens them."""
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        schedulers = checkpoint.get("param_schedulers")
+        for state in schedulers if isinstance(schedulers, list) else ():
+            for name in [name for name, value in state.items() if callable(value)]:
+                del state[name]  # the rebuilt scheduler has its functions already
         info = {
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in checkpoint["message_hub"]["runtime_info"].items()

@@ -14,7 +14,7 @@ from cmtmae_mm.data.decode import DamagedImage, read_crop
 from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.encoder_file import CROP_SHARE
+from cmtmae_mm.weights.spec import CROP_SHARE
 
 
 class Batch(NamedTuple):

@@ -2,84 +2,103 @@
 
 from collections.abc import Sequence
 from functools import partial
+from numbers import Integral
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
 from mmpretrain.registry import DATASETS
+from mmpretrain.structures import DataSample
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from cmtmae_mm.data.boxes import random_box
-from cmtmae_mm.data.decode import DamagedImage, read_crop
+from cmtmae_mm.data.decode import read_crop
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
-
-MAX_SUBSTITUTES = 100
 
 
 @DATASETS.register_module()
 class ImageCrops(Dataset):
-    """Indexed by a whole batch of draws. A crop depends only on the seed and the draw.
+    """Our loop indexes it by a whole batch of draws, whose crops depend only on the seed.
+
+    Under a stock loader or wrapper it gives one sample at a time, as a stock pipeline would.
 
     Args:
         data_root: Any folder of images; None gives the sample photos.
-        size: Height and width. The training loop supplies the model's.
+        size: Height and width. `PretrainRunner` supplies the model's.
         area: The range of the crop's share of the picture.
-        views: Give each image only this many fixed crops, whatever the seed, so that the
-            teacher's outputs can be stored (fast recipe).
+        crops_per_image: Give each image only this many fixed crops, whatever the seed, so that
+            the teacher's outputs can be stored (fast recipe). `views`, its old name, wins.
+        max_images: Use no more than this many, evenly spaced.
     """
 
     def __init__(
         self,
         data_root: str | None,
-        size: tuple[int, int],
+        size: tuple[int, int] | None = None,
         area: tuple[float, float] = (0.2, 1.0),
         flip: bool = True,
-        views: int | None = None,
+        views: Any = ...,
         seed: int = 0,
+        crops_per_image: int | None = None,
+        max_images: int | None = None,
     ) -> None:
+        crops_per_image = crops_per_image if views is ... else views
+        if size is None:
+            raise UserError("Under a stock loop, ImageCrops needs dataset.size=(HEIGHT, WIDTH).")
         if not 0 < area[0] <= area[1] <= 1:
             raise UserError(f"dataset.area is {area}; it must be a rising pair in (0, 1].")
-        if views is not None and views < 1:
-            raise UserError(f"dataset.views is {views}; it must be 1 or more, or None.")
+        if crops_per_image is not None and crops_per_image < 1:
+            raise UserError(
+                f"dataset.crops_per_image is {crops_per_image}; it must be 1 or more, or None."
+            )
         self.files = sample_photos() if data_root is None else find_images(data_root)
+        if max_images is not None:
+            self.files = self.files.spread(max_images)
         self.size, self.area, self.flip = (size[0], size[1]), (area[0], area[1]), flip
-        self.views, self.seed = views, seed
+        self.crops_per_image, self.seed = crops_per_image, seed
         self.store: TeacherStore | None = None
+        self.metainfo: dict[str, Any] = {}
+
+    @property
+    def views(self) -> int | None:
+        return self.crops_per_image
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, draws: Sequence[Draw]) -> dict[str, Any]:
-        """`inputs` (B, 3, height, width), why each `damaged` file was replaced, and `teacher`."""
-        damaged: dict[int, str] = {}
-        used, crops = zip(*(self._crop_or_substitute(draw, damaged) for draw in draws), strict=True)
+    def __getitem__(self, draws: Any) -> dict[str, Any]:
+        if not isinstance(draws, Integral):
+            return self._batch(draws)
+        pixels = self._crop(Draw(int(draws), np.random.randint(2**31)))
+        sample = DataSample(metainfo=self.get_data_info(int(draws)))
+        return {"inputs": pixels.permute(2, 0, 1).flip(0), "data_samples": sample}
+
+    def full_init(self) -> None:
+        """For mmengine's data set wrappers, like `get_data_info`."""
+
+    def get_data_info(self, index: int) -> dict[str, Any]:
+        return {"img_path": str(self.files.path(index))}
+
+    def _batch(self, draws: Sequence[Draw]) -> dict[str, Any]:
+        """RGB `inputs` (B, 3, height, width), why each `damaged` file failed, and `teacher`."""
+        used, crops, damaged = load_or_substitute(self._crop, draws, len(self))
         batch = {"inputs": torch.stack(crops).permute(0, 3, 1, 2), "damaged": damaged}
-        if self.store and self.views:
-            rows = [image * self.views + visit % self.views for image, visit in used]
+        if self.store and (fixed := self.crops_per_image):
+            rows = [image * fixed + visit % fixed for image, visit in used]
             return {**batch, "teacher": self.store.read(rows)}
         return batch
 
-    def _crop_or_substitute(self, draw: Draw, damaged: dict[int, str]) -> tuple[Draw, Tensor]:
-        """Another image takes a damaged one's place, so every rank keeps full batches."""
+    def _crop(self, draw: Draw) -> Tensor:
         image, visit = draw
-        for attempt in range(MAX_SUBSTITUTES):
-            try:
-                return Draw(image, visit), self._crop(image, visit)
-            except DamagedImage as error:
-                damaged[image] = last = str(error)
-                image = Random(f"{draw}/{attempt}").randrange(len(self))
-        raise UserError(
-            f"No readable image in {self.files.root} after {MAX_SUBSTITUTES} tries. {last}"
-        )
-
-    def _crop(self, image: int, visit: int) -> Tensor:
-        view = visit % self.views if self.views else f"{self.seed}/{visit}"
-        random = Random(f"{image}/{view}")
+        crop = visit % self.crops_per_image if self.crops_per_image else f"{self.seed}/{visit}"
+        random = Random(f"{image}/{crop}")
         box = partial(random_box, aspect=self.size[1] / self.size[0], area=self.area, random=random)
         pixels = read_crop(self.files.path(image), self.size, box)
         return pixels.flip(1) if self.flip and random.random() < 0.5 else pixels

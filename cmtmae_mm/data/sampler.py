@@ -1,16 +1,30 @@
 """The order of images, as a function of the seed and the step alone."""
 
 import math
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 
 class Draw(NamedTuple):
     image: int
-    visit: int  # which showing of that image this is; it seeds the crop
+    visit: int  # tells this time that the image is seen from the others; it seeds the crop
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+def seed_transforms(*parts: int) -> None:
+    """Seeds the three generators that stock transforms and samplers draw from."""
+    seed = derive_seed(*parts)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 @dataclass
@@ -46,15 +60,52 @@ class StepSampler:
         return (self.steps - self.start) * self.accumulation
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        repeats = math.ceil(self.step_size / self.images)
-        for step in range(self.start, self.steps):
+        return self.between(self.start, self.steps)
+
+    def between(self, start: int, stop: int) -> Iterator[list[Draw]]:
+        for step in range(start, stop):
             epoch, place = divmod(step, self.steps_per_epoch)
-            if place == 0 or step == self.start:
-                random = np.random.default_rng([self.seed, epoch])
-                order = np.concatenate([random.permutation(self.images) for _ in range(repeats)])
-            for part in range(self.rank, self.world_size * self.accumulation, self.world_size):
-                first = place * self.step_size + part * self.batch_size
-                yield [
-                    Draw(int(order[slot]), epoch * repeats + slot // self.images)
-                    for slot in range(first, first + self.batch_size)
-                ]
+            if place == 0 or step == start:
+                order = self._order(epoch)
+            yield from self._micro_batches(order, epoch, place)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        generator = np.random.default_rng([self.seed, epoch])
+        repeats = math.ceil(self.step_size / self.images)
+        return np.concatenate([generator.permutation(self.images) for _ in range(repeats)])
+
+    def _micro_batches(self, order: np.ndarray, epoch: int, place: int) -> Iterator[list[Draw]]:
+        repeats = len(order) // self.images
+        for part in range(self.rank, self.world_size * self.accumulation, self.world_size):
+            first = place * self.step_size + part * self.batch_size
+            yield [
+                Draw(int(order[slot]), epoch * repeats + slot // self.images)
+                for slot in range(first, first + self.batch_size)
+            ]
+
+
+@dataclass
+class StockOrder(StepSampler):
+    """In the order of one of mmengine's samplers, which has divided the images among the ranks."""
+
+    sampler: Any = None
+    drop_last: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        steps = len(self.sampler) / (self.batch_size * self.accumulation)
+        return math.floor(steps) if self.drop_last else math.ceil(steps)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        seed_transforms(self.seed, epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        return np.fromiter(self.sampler, np.int64, len(self.sampler))
+
+    def _micro_batches(self, order: np.ndarray, epoch: int, place: int) -> Iterator[list[Draw]]:
+        """A short last step is divided evenly, and filled up if a micro-batch would be empty."""
+        size = self.batch_size * self.accumulation
+        count = max(self.accumulation, min(size, len(order) - place * size))
+        for slots in np.array_split(place * size + np.arange(count), self.accumulation):
+            visits = (epoch * len(order) + slots) * self.world_size + self.rank
+            yield list(map(Draw, order[slots % len(order)].tolist(), visits.tolist()))

@@ -19,8 +19,9 @@ from cmtmae_mm.weights.positions import Grid
 class WindowedViT(CMTMAEViT):
     """ViTDet's ViT: attention within windows except in `global_blocks`, with relative positions.
 
-    The class token is kept and attends in the global blocks. So with `window_size=0`, and the
-    relative positions at their initial zero, this is exactly the pre-trained encoder.
+    The class token and registers are kept, and attend in the global blocks. So with
+    `window_size=0`, and the relative positions at their initial zero, this is exactly the
+    pre-trained encoder.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ def _windowed_block(block: Any, grid: Grid, x: Tensor) -> Tensor:
 
     if not (size := block.window_size):
         return finish_block(block, x, attention(block.ln1(x), grid))
-    (rows, columns), patches = grid, x[:, 1:]
+    rows, columns = grid
+    prefix, patches = x.tensor_split([x.shape[1] - rows * columns], dim=1)
     padded = F.pad(
         block.ln1(patches).unflatten(1, grid), (0, 0, 0, -columns % size, 0, -rows % size)
     )
     windows = padded.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
     mixed = attention(windows.flatten(3, 4).flatten(0, 2), (size, size))
     mixed = mixed.reshape(windows.shape).transpose(2, 3).reshape(padded.shape)[:, :rows, :columns]
-    return torch.cat([x[:, :1], finish_block(block, patches, mixed.flatten(1, 2))], dim=1)
+    return torch.cat([prefix, finish_block(block, patches, mixed.flatten(1, 2))], dim=1)

@@ -1,10 +1,12 @@
 """Runners, the pre-training loop, hooks and optimisers."""
 
+from cmtmae_mm.engine.hooks.adapt import AdaptHook
 from cmtmae_mm.engine.hooks.checkpoint import StepCheckpointHook
 from cmtmae_mm.engine.hooks.damaged_images import DamagedImagesHook
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.engine.hooks.progress import ProgressHook
+from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.hooks.teacher_store import TeacherStoreHook
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.layer_decay import LayerDecayConstructor
@@ -14,6 +16,7 @@ from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.engine.runner import StrictRunner
 
 __all__ = [
+    "AdaptHook",
     "DamagedImagesHook",
     "GuardedOptimWrapper",
     "LayerDecayConstructor",
@@ -22,6 +25,7 @@ __all__ = [
     "PretrainLoop",
     "PretrainRunner",
     "ProgressHook",
+    "SetupHook",
     "StepCheckpointHook",
     "StrictRunner",
     "TeacherStoreHook",

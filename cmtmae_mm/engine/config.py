@@ -1,12 +1,12 @@
 """Reading a config with its command-line overrides."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
 from cmtmae_mm.data.labels.class_folders import classes_of
+from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError, first_line, some
 
@@ -18,6 +18,7 @@ _RUNNER_KEYS = {
     *("work_dir", "load_from", "resume", "launcher", "randomness", "experiment_name", "log_level"),
     *("custom_hooks", "custom_imports", "visualizer", "log_processor", "auto_scale_lr", "compile"),
     *("model_wrapper_cfg", "find_unused_parameters", "sync_bn", "activation_checkpointing"),
+    *("stage1_from", "data_preprocessor", "val_dataloader", "val_cfg", "val_evaluator"),
 }
 
 
@@ -45,7 +46,7 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
 
 def _move_data(config: Config, new: str) -> None:
     old = config.data_root
-    for section in _sections(
+    for section in sections(
         [config[key] for key in config if key.endswith(("loader", "evaluator"))]
     ):
         if "data_root" in section:
@@ -57,12 +58,3 @@ def _move_data(config: Config, new: str) -> None:
         config.model.head.num_classes = config.model.data_preprocessor.num_classes = classes
         for evaluator in (config.val_evaluator, config.test_evaluator):
             evaluator["topk"] = tuple(k for k in evaluator["topk"] if k < classes)
-
-
-def _sections(value: Any) -> Iterator[dict]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _sections(item)

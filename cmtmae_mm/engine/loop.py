@@ -3,152 +3,141 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.dist import all_reduce
-from mmengine.runner import BaseLoop
-from mmpretrain.registry import DATASETS, LOOPS
+from mmengine.runner import EpochBasedTrainLoop
+from mmpretrain.registry import LOOPS
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from cmtmae_mm.data.sampler import StepSampler
-from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.devices import loader_workers
-from cmtmae_mm.runtime.ranks import Ranks
-from cmtmae_mm.runtime.signals import StopRequest, ignore_in_worker
-
-
-def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+from cmtmae_mm.data.sampler import derive_seed
+from cmtmae_mm.engine.news import News
+from cmtmae_mm.engine.step_loader import StepBatch, StepLoader
+from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.runtime.signals import StopRequest
 
 
 @LOOPS.register_module()
-class PretrainLoop(BaseLoop):
+class PretrainLoop(EpochBasedTrainLoop):
     """One iteration is one optimiser step, and all its randomness comes from the step number.
 
     A run therefore resumes exactly from any step, and nothing done between steps disturbs it.
-    Hooks get `outputs` only every `log_interval` steps, since reading them waits for the GPU.
+    Hooks get the step's whole batch, and its losses as tensors.
 
     Args:
         max_epochs: May be a fraction.
+        log_interval: How often `means` is read, which waits for the GPU.
+        validation: mmengine's `val_begin`, `val_interval` and `dynamic_intervals`.
     """
 
+    _iter: int
+    _epoch: int
+    dataloader: Any
+
     def __init__(
-        self, runner: Any, dataloader: dict, max_epochs: float, log_interval: int = 20
+        self,
+        runner: Any,
+        dataloader: dict,
+        max_epochs: float,
+        log_interval: int = 20,
+        **validation: Any,
     ) -> None:
-        options = dict(dataloader)
-        batch_size = options.pop("batch_size")
-        if max_epochs <= 0 or batch_size < 1 or log_interval < 1:
+        if not hasattr(runner, "save_step"):
+            raise UserError("PretrainLoop needs runner_type='mmpretrain.PretrainRunner'.")
+        if max_epochs <= 0 or dataloader["batch_size"] < 1 or log_interval < 1:
             raise UserError("max_epochs, batch_size and log_interval must all be above zero.")
         self.seed = derive_seed(runner.seed, runner.bare_model.stage)
-        supplied = {"size": runner.bare_model.input_size, "seed": self.seed}
-        self.dataset = DATASETS.build(options.pop("dataset"), default_args=supplied)
-        self.sampler = StepSampler(
-            len(self.dataset),
-            batch_size,
-            max_epochs,
-            self.seed,
-            runner.accumulation,
-            runner.rank,
-            runner.world_size,
-        )
-        if options.get("num_workers") is None:
-            options["num_workers"] = loader_workers()
-        options.setdefault("pin_memory", torch.cuda.is_available())
-        loader = DataLoader(
-            self.dataset, None, sampler=self.sampler, worker_init_fn=ignore_in_worker, **options
-        )
-        super().__init__(runner, loader)
-        self.max_epochs, self.max_iters = math.ceil(max_epochs), self.sampler.steps
-        self.log_interval, self._iter = log_interval, 0
-        self.ranks, self.stop = Ranks(), StopRequest()
+        loader = StepLoader(dataloader, max_epochs, self.seed, runner)
+        self.dataset, self.sampler = loader.dataset, loader.sampler
+        super().__init__(runner, loader, math.ceil(self.sampler.steps / len(loader)), **validation)
+        self._max_iters, self.log_interval = self.sampler.steps, log_interval
+        self.ranks, self.stop = runner.ranks, StopRequest()
+        self.news = News(self.ranks, log_interval)
         self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
-        self.damaged: dict[int, str] = {}  # image index to reason; saved with checkpoints
-        self._sums: dict[str, Tensor] = {}
+        self.means: dict[str, float] | None = None  # since they were last read; else None
+        self._stream: Any = None
         self._start_window()
 
     @property
-    def iter(self) -> int:
-        return self._iter
-
-    @property
-    def epoch(self) -> int:
-        return self._iter // self.sampler.steps_per_epoch
+    def damaged(self) -> dict[int, str]:
+        """Image index to reason; saved with checkpoints."""
+        return self.news.damaged
 
     def run(self) -> torch.nn.Module:
-        runner, accumulation = self.runner, self.sampler.accumulation
-        self.sampler.start = self._iter
-        runner.optim_wrapper.initialize_count_status(
-            runner.model, self._iter * accumulation, self.max_iters * accumulation
+        accumulation, self._first = self.sampler.accumulation, self._iter
+        self.runner.optim_wrapper.initialize_count_status(
+            self.runner.model, self._iter * accumulation, self.max_iters * accumulation
         )
-        runner.call_hook("before_train")
-        runner.model.train()
-        with self.stop.listening():
-            batches: Any = iter(self.dataloader)
-            try:
-                self._start_window()
-                while self._iter < self.max_iters:
-                    self._run_step(batches)
-            finally:  # the workers ignore the SIGTERM with which Python would end them
-                getattr(batches, "_shutdown_workers", lambda: None)()
-        runner.call_hook("after_train")
-        return runner.model
+        with ExitStack() as self._cleanup:
+            return super().run()
 
-    def _run_step(self, batches: Iterator[dict]) -> None:
-        runner, started, damaged = self.runner, time.perf_counter(), {}
-        runner.call_hook("before_train_iter", batch_idx=self._iter, data_batch=None)
+    def run_epoch(self) -> None:
+        if self._stream is None:  # until now a signal could simply end the process
+            self._cleanup.enter_context(self.stop.listening())
+            stream = self.dataloader.stream(self._iter, self.max_iters)
+            self._stream = self._cleanup.enter_context(closing(stream))
+        self.runner.call_hook("before_train_epoch")
+        self.runner.model.train()
+        first = self._epoch * len(self.dataloader)
+        while self._iter < min(first + len(self.dataloader), self.max_iters):
+            self._run_step(self._iter - first)
+            if self.news.signal_number:
+                self.runner.save_step(self._iter)
+                raise Interrupted(self.news.signal_number)
+            if self.stop_training:
+                break
+        self.runner.call_hook("after_train_epoch")
+        self._epoch += 1
+
+    def _run_step(self, index: int) -> None:
+        runner, started = self.runner, time.perf_counter()
+        batch = next(self._stream)
+        self._seconds["data"] += time.perf_counter() - started
+        damaged = batch.data["damaged"]
         torch.manual_seed(derive_seed(self.seed, runner.rank, self._iter))
-        for _ in range(self.sampler.accumulation):
-            batch = self._next(batches)
-            damaged.update(batch["damaged"])
-            for name, value in runner.model.train_step(batch, runner.optim_wrapper).items():
-                self._sums[name] = self._sums.get(name, 0) + value.detach()
-        self._steps += 1
+        runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch.data)
+        losses = self._train_on(batch)
+        self._losses.append(torch.stack(list(losses.values())))
         done = self._iter + 1
-        outputs = None
-        if done % self.log_interval == 0 or done in (self.sampler.start + 1, self.max_iters):
-            outputs = self._close_window(started)
+        due = done % self.log_interval == 0 or done in (self._first + 1, self.max_iters)
+        self.means = self._close_window(list(losses), started) if due else None
+        if self.means:
+            self.record(done, self.means)
         else:
             self._seconds["step"] += time.perf_counter() - started
-        runner.call_hook(
-            "after_train_iter",
-            batch_idx=self._iter,
-            data_batch={"damaged": damaged},
-            outputs=outputs,
-        )
+        self.news.exchange(self.stop.signal_number, damaged, last=done == self.max_iters)
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch.data, outputs=losses)
         self._iter = done
 
-    def _next(self, batches: Iterator[dict]) -> dict:
-        started = time.perf_counter()
-        try:
-            return next(batches)
-        except UserError as error:  # a worker's comes wrapped in its traceback
-            raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
-        finally:
-            self._seconds["data"] += time.perf_counter() - started
+    def _train_on(self, batch: StepBatch) -> dict[str, Tensor]:
+        runner, parts = self.runner, batch.split(self.sampler.accumulation)
+        outputs = [runner.model.train_step(part, runner.optim_wrapper) for part in parts]
+        return {
+            name: sum(each[name].detach() for each in outputs) / len(parts) for name in outputs[0]
+        }
 
     def _start_window(self) -> None:
-        self._sums, self._steps = {}, 0
+        self._losses: list[Tensor] = []
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def _close_window(self, step_started: float) -> dict[str, float]:
+    def _close_window(self, names: list[str], step_started: float) -> dict[str, float]:
         """Means over the steps since the last call, and over the ranks."""
-        means = torch.stack(list(self._sums.values())) / (self._steps * self.sampler.accumulation)
-        all_reduce(means, "mean")
-        outputs = dict(zip(self._sums, means.tolist(), strict=True))
-        self.runner.optim_wrapper.check_finite(outputs["loss"])
+        losses, wrapper = torch.stack(self._losses).mean(0), self.runner.optim_wrapper
+        all_reduce(losses, "mean")
+        means = dict(zip(names, losses.tolist(), strict=True))
+        self.runner.check_finite(means["loss"])
         seconds = self._seconds["step"] + time.perf_counter() - step_started
-        outputs |= {
-            "grad_norm": float(self.runner.optim_wrapper.grad_norm),
-            "lr": self.runner.optim_wrapper.param_groups[0]["lr"],
-            "images_per_second": self._steps * self.sampler.step_size / seconds,
+        if hasattr(wrapper, "grad_norm"):
+            means["grad_norm"] = float(wrapper.grad_norm)
+        means |= {
+            "lr": wrapper.param_groups[-1]["lr"],  # with several groups, mmengine's base one
+            "images_per_second": len(self._losses) * self.sampler.step_size / seconds,
             "data_wait": self._seconds["data"] / seconds,
         }
         self._start_window()
-        return outputs
+        return means
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """Keeps measurements for the report, and sends them to the visualiser's back ends."""

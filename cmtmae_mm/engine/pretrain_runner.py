@@ -1,31 +1,43 @@
 """Starting, resuming and saving a pre-training stage."""
 
+import math
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import broadcast
+import torch
+from mmengine.config import Config
 from mmengine.logging import MMLogger
-from mmpretrain.registry import RUNNERS
+from mmpretrain.registry import MODELS, RUNNERS
 from torch import nn
 
+from cmtmae_mm.data.pipelines import type_name
+from cmtmae_mm.engine.hooks.finish import FinishHook
+from cmtmae_mm.engine.hooks.setup import stage1_source
+from cmtmae_mm.engine.hooks.stock import with_stock_hooks
+from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.runner import StrictRunner
-from cmtmae_mm.engine.settings import check_unchanged, run_settings
+from cmtmae_mm.engine.settings import check_unchanged, default_settings, run_settings
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.cmtmae import CMTMAE
+from cmtmae_mm.models.stage1 import find_stage1
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.locks import locked
-from cmtmae_mm.weights.checkpoints import (
-    FORMAT_VERSION,
-    Checkpoint,
-    checkpoints_in,
-    read_checkpoint,
-)
+from cmtmae_mm.runtime.ranks import Ranks
+from cmtmae_mm.weights.checkpoints import checkpoints_in, is_found_in, read_pretraining
+from cmtmae_mm.weights.downloads import local_path
 
 
 @RUNNERS.register_module()
 class PretrainRunner(StrictRunner):
-    """Reads one config key of its own: `stage1_from`, stage 1's checkpoint or work folder."""
+    """Runs `PretrainLoop`. Whatever the hooks, it saves on a signal and at the end."""
+
+    _saved_step: int | None = None
+
+    @classmethod
+    def complete(cls, config: Config) -> None:
+        super().complete(config)
+        complete_pretraining(config)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
@@ -34,16 +46,26 @@ class PretrainRunner(StrictRunner):
         return logger
 
     def build_model(self, model: Any) -> nn.Module:
+        """Refuses what it can before a teacher is fetched."""
+        self.ranks = Ranks()
+        self.ranks.check_shared(Path(self.work_dir))
         if self.cfg.get("compile"):
             raise UserError("`compile` would trace the whole step. Set model.compile_blocks=True.")
+        kind = MODELS.get(type_name(model)) if isinstance(model, dict) else type(model)
+        if kind and not issubclass(kind, CMTMAE):
+            raise UserError(
+                f"PretrainRunner trains CMTMAE. For {kind.__name__}, use mmengine's Runner."
+            )
         if self.cfg.model.get("stage") == 2 and not self._continues:
-            self._stage1_source()  # refuse before a teacher is fetched
-        return super().build_model(model)
-
-    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
-        built = super().build_optim_wrapper(optim_wrapper)
-        self.bare_model.set_teacher_precision(built.bf16)
+            find_stage1(stage1_source(self.cfg, self.cfg.model.get("stage1_from")))
+        built = super().build_model(model)
+        for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
+            supply_size(loader, built.input_size)
         return built
+
+    def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
+        super().register_hooks(with_stock_hooks(default_hooks, custom_hooks), custom_hooks)
+        self.register_hook(FinishHook())
 
     def dump_config(self) -> None:
         """Waits until the run is accepted, so that a refused one leaves the saved config alone."""
@@ -60,41 +82,6 @@ class PretrainRunner(StrictRunner):
     def _continues(self) -> bool:
         return bool(self._load_from or checkpoints_in(Path(self.work_dir)))
 
-    def _init_model_weights(self) -> None:
-        if self._continues:
-            return
-        model = self.bare_model
-        model.init_weights()
-        self._check_normalisation(model.data_preprocessor.normalise, peak=1)
-        if model.stage == 2:
-            self._start_from_stage1(read_checkpoint(self._stage1_source()))
-        for tensor in model.state_dict().values():
-            broadcast(tensor)
-
-    def _stage1_source(self) -> Path:
-        source = self.cfg.get("stage1_from")
-        if not source or not Path(source).exists():
-            raise UserError(
-                f"Stage 2 starts from stage 1, and there is nothing at stage1_from={source}.\n"
-                "Run stage 1 first, or add --cfg-options stage1_from=CHECKPOINT_OR_WORK_FOLDER."
-            )
-        return Path(source)
-
-    def _start_from_stage1(self, checkpoint: Checkpoint) -> None:
-        model, run, step = self.bare_model, checkpoint.run, checkpoint.content["meta"]["iter"]
-        if run["model"].get("stage", 1) != 1:
-            raise UserError(f"stage1_from leads to {checkpoint.path}, a checkpoint of stage 2.")
-        self.logger.info(model.start_from_stage1(checkpoint.content["state_dict"], checkpoint.path))
-        self.train_loop.history = run["history"]
-        if step < run["steps"]:
-            self.logger.warning(f"Stage 1 stopped at step {step} of {run['steps']}.")
-        if (
-            run["teacher"]
-            and model.target_generator
-            and (run["teacher"]["fingerprint"] != model.target_generator.fingerprint)
-        ):
-            self.logger.warning(f"Stage 1 had another teacher, {run['teacher']['name']}.")
-
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
@@ -106,31 +93,63 @@ class PretrainRunner(StrictRunner):
                 )
             # A file from elsewhere only starts a folder; its own progress comes first.
             self.resume(given if given and Path(given).resolve().parent == folder else str(folder))
+            self._saved_step = self.iter
         elif given:
             (self.resume if self._resume else self.load_checkpoint)(given)
         super().dump_config()
 
-    def _read_checkpoint(self, path: Path) -> dict:
-        checkpoint = read_checkpoint(path)
+    def _read_checkpoint(self, source: str) -> dict:
+        checkpoint = read_pretraining(local_path(source), resumable=self._resume)
         if self._resume:
-            check_unchanged(checkpoint.run["settings"], run_settings(self), checkpoint.path)
-            self.train_loop.history = checkpoint.run["history"]
-            self.train_loop.damaged = checkpoint.run["damaged"]
+            run, content = checkpoint.run, checkpoint.content
+            if "settings" not in run or "optimizer" not in content:
+                raise UserError(
+                    f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
+                    "optimiser.\nSet resume=False to start a new work folder from its weights."
+                )
+            defaults = default_settings(self)
+            check_unchanged(run["settings"], run_settings(self), checkpoint.path, "", defaults)
+            self.train_loop.history = run["history"]
+            self.train_loop.damaged.update(run["damaged"])
+            # The settings cover the data set, and version 1 recorded no `metainfo`.
+            content["meta"]["dataset_meta"] = getattr(self.train_loop.dataset, "metainfo", None)
         return checkpoint.content
 
+    def check_finite(self, loss: float = 0.0) -> None:
+        """Waits for the GPU. A stock wrapper has applied the step, so the weights are looked at."""
+        if hasattr(self.optim_wrapper, "check_finite"):
+            self.optim_wrapper.check_finite(loss)
+        elif not math.isfinite(
+            loss + float(torch.nn.utils.get_total_norm(self.model.parameters()))
+        ):
+            raise UserError(
+                "The loss or the weights are not finite; no checkpoint holds them.\n"
+                "Train in a new --work-dir with a lower optim_wrapper.optimizer.lr."
+            )
+
     def save_step(self, step: int) -> None:
-        """Writes the state after `step` optimiser steps; docs/formats.md lists the entries."""
-        model, loop = self.bare_model, self.train_loop
-        teacher = model.target_generator
+        """On every rank: writes the state after `step` optimiser steps, unless a hook has."""
+        if step != self._saved_step:
+            self.save_checkpoint(
+                self.work_dir, f"step_{step}.pth", meta={"iter": step, "epoch": self.epoch}
+            )
+        self.ranks.wait()
+
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        """Any hook's checkpoint gets the entries that docs/formats.md lists."""
+        self.check_finite()
+        loop, meta = self.train_loop, kwargs.get("meta") or {}
         run = {
-            "format_version": FORMAT_VERSION,
-            "encoder": asdict(model.encoder_weights().spec),
-            "model": self.cfg.to_dict()["model"],
-            "teacher": teacher and {"name": teacher.name, "fingerprint": teacher.fingerprint},
+            **self.bare_model.describe(),
             "settings": run_settings(self),
             "steps": loop.max_iters,
             "history": loop.history,
             "damaged": loop.damaged,
         }
-        meta = {"iter": step, "epoch": step // loop.sampler.steps_per_epoch, "cmtmae": run}
-        self.save_checkpoint(self.work_dir, f"step_{step}.pth", meta=meta)
+        super().save_checkpoint(
+            out_dir, filename, *args, **kwargs | {"meta": {**meta, "cmtmae": run}}
+        )
+        if kwargs.get("save_optimizer", True) and is_found_in(
+            Path(out_dir, filename), self.work_dir
+        ):
+            self._saved_step = meta.get("iter")

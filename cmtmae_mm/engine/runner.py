@@ -1,12 +1,12 @@
 """mmengine's Runner, made strict about weights and able to run on CPUs and current torch."""
 
+import copy
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import torch
+from mmengine.config import Config
 from mmengine.dist import master_only
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner, find_latest_checkpoint
 from mmpretrain.registry import RUNNERS
@@ -15,11 +15,19 @@ from torch import nn
 from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
 from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
+from cmtmae_mm.engine.hooks.setup import SetupHook
+from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_keys
+from cmtmae_mm.models.backbone import CMTMAEViT
+from cmtmae_mm.models.cmtmae import CMTMAE
+from cmtmae_mm.models.preprocessor import normalisation_mismatch
+from cmtmae_mm.runtime.devices import loader_workers, unwrapped
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.checkpoints import read_weights_file
+from cmtmae_mm.weights.checkpoints import header_of, read_weights_file
+from cmtmae_mm.weights.downloads import is_url, local_path
+from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
 
 
@@ -27,14 +35,27 @@ from cmtmae_mm.weights.strict import load_strictly
 class StrictRunner(Runner):
     """Runs every downstream config, and is the base of the pre-training runner."""
 
+    checks_normalisation = True
+
     def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
         # mmengine shares loggers and visualisers between runs of one name and second.
         name = experiment_name or f"cmtmae_{uuid4().hex[:6]}"
         super().__init__(*args, experiment_name=name, **kwargs)
 
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> Runner:
+        config = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        cls.complete(config)
+        return super().from_cfg(config)
+
+    @classmethod
+    def complete(cls, config: Config) -> None:
+        """Changes the config before anything is built from it."""
+        complete_wrapper(config)
+
     @property
     def bare_model(self) -> Any:
-        return self.model.module if is_model_wrapper(self.model) else self.model
+        return unwrapped(self.model)
 
     @property
     def accumulation(self) -> int:
@@ -44,6 +65,19 @@ class StrictRunner(Runner):
         if self.distributed and cpu_ddp.on_cpu():
             cpu_ddp.join_gloo_group(self.launcher)
         super().setup_env(env_cfg)
+
+    def build_model(self, model: Any) -> nn.Module:
+        """Records what the backbone took from its encoder, so that the saved config is whole."""
+        built = super().build_model(model)
+        backbone, recorded = getattr(built, "backbone", None), self.cfg.get("model", {})
+        if (
+            isinstance(backbone, CMTMAEViT)
+            and not isinstance(built, CMTMAE)
+            and "backbone" in recorded
+        ):
+            arch = {**backbone.arch_settings, **backbone.variant.options()}
+            recorded["backbone"].update(arch=arch, patch_size=backbone.patch_size)
+        return built
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.distributed and cpu_ddp.on_cpu():
@@ -62,6 +96,14 @@ class StrictRunner(Runner):
             ):
                 if not (path := Path(dataset["data_root"], part)).exists():
                     raise UserError(f"There is no {path}. Set --cfg-options data_root=FOLDER.")
+        if isinstance(dataloader, dict):
+            workers = dataloader.get("num_workers", 0)
+            dataloader = {
+                **dataloader,
+                "num_workers": loader_workers() if workers is None else workers,
+            }
+            if not dataloader["num_workers"]:  # mmpretrain's train.py sets this for every loader
+                dataloader.pop("persistent_workers", None)
         loader = Runner.build_dataloader(dataloader, *args, **kwargs)
         if loader.drop_last and not len(loader):
             raise UserError(
@@ -74,6 +116,12 @@ class StrictRunner(Runner):
         super().register_hooks(*args, **kwargs)
         self.register_hook(ShareBuffersHook())
         self.register_hook(PlainCheckpointHook(), "LOWEST")
+        if isinstance(self.bare_model, CMTMAE):  # a resumed model's `init_weights` is not called
+            self.register_hook(SetupHook())
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        check_amp(optim_wrapper)
+        return super().build_optim_wrapper(optim_wrapper)
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict | None = None) -> None:
         """Unlike mmengine's rule, this one counts accumulation."""
@@ -89,49 +137,48 @@ class StrictRunner(Runner):
             f"{total}; peak learning rate {optim_wrapper.defaults['lr'] * ratio:.3g}"
         )
 
+    @property
+    def _continues(self) -> bool:
+        return bool(self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)))
+
     def _init_model_weights(self) -> None:
-        if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
+        if self._continues:
             return  # every tensor is about to be loaded, so the encoder file is not needed
         super()._init_model_weights()
-        self._check_normalisation(self.bare_model.data_preprocessor, peak=255)
-
-    def _check_normalisation(self, normaliser: Any, peak: int) -> None:
-        """`normaliser` has the `mean` and `std` of RGB in [0, `peak`]."""
-        spec = getattr(self.bare_model.backbone, "loaded_spec", None)
-        if spec is None:
-            return
-        wanted = peak * torch.tensor([spec.mean, spec.std])
-        given = torch.stack([normaliser.mean.flatten(), normaliser.std.flatten()]).cpu()
-        if not torch.allclose(given, wanted, atol=0.01 * peak / 255):
-            mean, std = (",".join(f"{value:g}" for value in row) for row in wanted.tolist())
-            raise UserError(
-                "The encoder was trained with another input normalisation. Add --cfg-options "
-                f"model.data_preprocessor.mean={mean} model.data_preprocessor.std={std}"
-            )
+        model = self.bare_model
+        spec = getattr(model.backbone, "loaded_spec", None)
+        if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
+            raise UserError(mismatch)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
-        checkpoint = self._read_checkpoint(Path(filename))
+        checkpoint = self._read_checkpoint(filename)
         checkpoint.get("meta", {}).pop("config", None)  # `resume` would execute it
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         state = checkpoint.get("state_dict", checkpoint)
         state = keys.under("module.", state) or state
+        backbone, header = getattr(self.bare_model, "backbone", None), header_of(checkpoint)
+        if header and hasattr(backbone, "accept"):
+            backbone.accept(EncoderSpec.of(header["encoder"]), filename)
         self.logger.info(load_strictly(self.bare_model, state, filename))
         self._has_loaded = True
         return checkpoint
 
-    def _read_checkpoint(self, path: Path) -> dict:
-        checkpoint = read_weights_file(path)
+    def _read_checkpoint(self, source: str) -> dict:
+        checkpoint = read_weights_file(local_path(source))
         if self._resume and (before := checkpoint.get("meta", {}).get("batch")):
-            check_unchanged(before, self._batch(), path)
+            check_unchanged(before, self._batch(), source)
         return checkpoint
 
     def _batch(self) -> dict[str, int]:
         """A saved schedule counts iterations, so it holds only for the same batch."""
         images = self.cfg.train_dataloader.batch_size * self.world_size
-        return {"the images per iteration": images, "the accumulation": self.accumulation}
+        return {"images_per_iteration": images, "accumulation": self.accumulation}
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         kwargs["meta"] = {**(kwargs.get("meta") or {}), "batch": self._batch()}
+        if is_url(out_dir):  # one of mmengine's remote back ends
+            super().save_checkpoint(out_dir, filename, *args, **kwargs)
+            return
         with atomic_write(Path(out_dir, filename)) as partial:
             super().save_checkpoint(out_dir, partial.name, *args, **kwargs)

@@ -1,40 +1,88 @@
 """The settings that decide a run's result, which a resumed run must share."""
 
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
+from mmengine.registry import Registry
+from mmpretrain import registry as registries
+
+from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.parts import DEFAULT_TYPES, plain
+
+Settings = dict[str, Any]
 
 # These change only speed or memory, or say where things are found.
-_FREE = ("with_cp", "compile_blocks", "accumulative_counts", "data_root", "fused", "init_cfg")
-_TEACHER_LOCATION = ("type", "name", "model_name", "pretrained")
+_FREE = {
+    *("with_cp", "compile_blocks", "accumulative_counts", "data_root", "fused", "init_cfg"),
+    *("stage1_from", "defer_check"),
+}
+# The teacher's fingerprint covers these.
+_TEACHER_SOURCE = ("type", "name", "model_name", "pretrained", "quick_gelu", "mean", "std")
+_REGISTRIES: dict[str, tuple[Registry, ...]] = {
+    "model": (registries.MODELS,),
+    "optim_wrapper": (registries.OPTIM_WRAPPERS, registries.OPTIMIZERS),
+    "param_scheduler": (registries.PARAM_SCHEDULERS,),
+    "dataset": (registries.DATASETS, registries.TRANSFORMS),
+    "sampler": (registries.DATA_SAMPLERS,),
+}
+PHRASES = {
+    "teacher_fingerprint": "the teacher's fingerprint",
+    "image_list": "the list of images",
+    "images_per_step": "the images per step",
+    "seed": "the seed",
+    "images_per_iteration": "the images per iteration",
+    "accumulation": "the accumulation",
+}
+# Format version 1 stored the phrases as keys.
+_RENAMED = {phrase: key for key, phrase in PHRASES.items()}
 
 
-def run_settings(runner: Any) -> dict[str, Any]:
-    config, loop = runner.cfg.to_dict(), runner.train_loop
-    sections = {key: config.get(key) for key in ("model", "optim_wrapper", "param_scheduler")}
-    sections["auto_scale_lr"] = config.get("auto_scale_lr")
-    sections["dataset"] = config["train_dataloader"]["dataset"]
-    settings = {k: v for k, v in _flatten(sections).items() if not set(k.split(".")) & {*_FREE}}
-    for key in _TEACHER_LOCATION:
-        settings.pop(f"model.target_generator.{key}", None)
-    teacher = runner.bare_model.target_generator
-    return {
-        "the teacher's fingerprint": teacher and teacher.fingerprint,
-        "the list of images": loop.dataset.files.fingerprint(),
-        "the images per step": loop.sampler.step_size,
+def run_settings(runner: Any) -> Settings:
+    loop, teacher = runner.train_loop, runner.bare_model.target_generator
+    settings = {
+        "teacher_fingerprint": teacher and teacher.fingerprint,
+        "image_list": loop.dataloader.fingerprint(),
+        "images_per_step": loop.sampler.step_size,
         "max_epochs": loop.sampler.epochs,
-        "the seed": config.get("randomness", {}).get("seed"),
-        **settings,
+        "seed": runner.cfg.get("randomness", {}).get("seed"),
+        **_flatten(_sections(runner)),
     }
+    return {key: value for key, value in migrated(settings).items() if not _is_free(key)}
+
+
+def default_settings(runner: Any) -> Settings:
+    """What each key means where it is absent, from the signatures of the classes in use."""
+    sections = _sections(runner)
+    model = sections["model"]
+    for slot, kind in DEFAULT_TYPES.items():
+        model[slot] = {"type": kind, **(model.get(slot) or {})}
+    defaults = {f"model.{slot}.type": kind for slot, kind in DEFAULT_TYPES.items()}
+    for root, sources in _REGISTRIES.items():
+        for name, section in _typed(sections[root], root):
+            found = (source.get(type_name(section)) for source in sources)
+            defaults |= _flatten(_signature(next(filter(None, found), None)), name)
+    return defaults | {"drop_last": sections["sampler"] is None}
+
+
+def migrated(settings: Settings) -> Settings:
+    """Under today's identifiers."""
+    renamed = _flatten({_RENAMED.get(key, key): value for key, value in settings.items()})
+    if "dataset.views" in renamed:
+        renamed["dataset.crops_per_image"] = renamed.pop("dataset.views")
+    return renamed
 
 
 def check_unchanged(
-    before: dict[str, Any], now: dict[str, Any], run: object, hint: str = ""
+    before: Settings, now: Settings, run: object, hint: str = "", defaults: Settings | None = None
 ) -> None:
+    defaults, before = defaults or {}, migrated(before)
+    old, new = defaults | before, defaults | migrated(now)
     changes = [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
+        f"{PHRASES.get(key, key)} was {old.get(key)} and is now {new.get(key)}"
+        for key in {**before, **new}
+        if old.get(key) != new.get(key) and not _is_free(key)
     ]
     if changes:
         raise UserError(
@@ -43,8 +91,49 @@ def check_unchanged(
         )
 
 
-def _flatten(value: Any, name: str = "") -> dict[str, Any]:
-    if isinstance(value, dict):
-        parts = (_flatten(item, f"{name}.{key}" if name else key) for key, item in value.items())
-        return {key: item for part in parts for key, item in part.items()}
-    return {name: list(value) if isinstance(value, tuple) else value}
+def _sections(runner: Any) -> dict[str, Any]:
+    config = runner.cfg.to_dict()
+    loader = config["train_dataloader"]
+    names = ("model", "optim_wrapper", "param_scheduler", "auto_scale_lr")
+    sections = {name: config.get(name) for name in names}
+    sections |= {"dataset": loader["dataset"], "sampler": loader.get("sampler")}
+    return plain(sections | ({"drop_last": loader["drop_last"]} if "drop_last" in loader else {}))
+
+
+def _is_free(key: str) -> bool:
+    source = key.removeprefix("model.target_generator.")
+    return bool(_FREE & set(key.split("."))) or (source != key and source in _TEACHER_SOURCE)
+
+
+def _children(value: Any, name: str) -> dict[str, Any] | None:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return None
+    return {f"{name}.{key}" if name else key: item for key, item in value.items()}
+
+
+def _flatten(value: Any, name: str = "") -> Settings:
+    if (children := _children(value, name)) is None:
+        return {name: plain(value)}
+    return {k: v for key, item in children.items() for k, v in _flatten(item, key).items()}
+
+
+def _typed(value: Any, name: str) -> Iterator[tuple[str, dict]]:
+    if type_name(value):
+        yield name, value
+    for key, item in (_children(value, name) or {}).items():
+        yield from _typed(item, key)
+
+
+def _signature(kind: Any) -> Settings:
+    """The defaults of a class's arguments, with those that it passes on to its parents."""
+    defaults: Settings = {}
+    for owner in getattr(kind, "__mro__", ())[:-1]:
+        if "__init__" in vars(owner):
+            parameters = inspect.signature(owner.__init__).parameters.values()
+            own = {p.name: p.default for p in parameters if p.default is not p.empty}
+            defaults = own | defaults
+            if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+                break
+    return defaults

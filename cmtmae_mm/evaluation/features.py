@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from cmtmae_mm.data.centred import centred_batches
 from cmtmae_mm.data.sources.folders import ImageFiles
-from cmtmae_mm.errors import check_choice
+from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.runtime.devices import loader_workers
+from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")
 
@@ -21,11 +22,14 @@ class Features(NamedTuple):
     values: Tensor
 
 
-def pool_tokens(tokens: Tensor, pool: str) -> Tensor:
+def pool_tokens(tokens: Tensor, pool: str, variant: Variant) -> Tensor:
     check_choice("pool", pool, POOLS)
     if pool == "cls":
+        if not variant.class_token:
+            raise UserError("This encoder has no class token. Use --pool mean.")
         return tokens[:, 0]
-    return tokens[:, 1:].mean(1) if pool == "mean" else tokens[:, 1:]
+    patches = tokens[:, variant.prefix_tokens :]
+    return patches.mean(1) if pool == "mean" else patches
 
 
 @torch.no_grad()
@@ -36,7 +40,7 @@ def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> 
     with tqdm(total=len(files), unit="img", leave=False, disable=None) as bar:
         for names, images in batches:
             tokens = encoder(encoder.normalise(images.to(device)))
-            yield Features(names, pool_tokens(tokens, pool).contiguous())
+            yield Features(names, pool_tokens(tokens, pool, encoder.spec.variant).contiguous())
             bar.update(len(names))
 
 

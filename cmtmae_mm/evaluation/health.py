@@ -9,7 +9,7 @@ from torch import Tensor
 from cmtmae_mm.data.centred import centred_batches
 from cmtmae_mm.data.labels.class_folders import class_of, labels_of
 from cmtmae_mm.data.sources.folders import ImageFiles
-from cmtmae_mm.evaluation.features import Features, collect, pool_tokens
+from cmtmae_mm.evaluation.features import Features, collect
 from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.tokens import resize
@@ -39,7 +39,7 @@ def collapsed(values: dict[str, float]) -> bool:
 
 
 def feature_health(model: CMTMAE, files: ImageFiles) -> dict[str, float]:
-    features = _features(model, files).values
+    features = pooled_features(model, files).values
     values = {"feature_spread": spread(features), "effective_rank": effective_rank(features)}
     _, inputs = next(_inputs(model, files.spread(BATCH_SIZE), model.input_size))
     if teacher := model.ask_teacher(inputs):
@@ -62,7 +62,7 @@ def held_out_loss(model: CMTMAE, files: ImageFiles) -> float:
 
 def held_out_knn(model: CMTMAE, files: ImageFiles) -> float:
     """Leave-one-out, since the training images have no labels."""
-    names, features = _features(model, files)
+    names, features = pooled_features(model, files)
     labels = labels_of(names, sorted({class_of(name) or "" for name in names}))
     return knn_accuracy(Labelled(features, torch.tensor(labels, device=features.device)))
 
@@ -74,8 +74,8 @@ def _inputs(
         yield names, model.data_preprocessor({"inputs": images})["inputs"]
 
 
-def _features(model: CMTMAE, files: ImageFiles) -> Features:
+def pooled_features(model: CMTMAE, files: ImageFiles) -> Features:
     return collect(
-        Features(names, pool_tokens(model.backbone(inputs)[-1], "mean"))
+        Features(names, model.pooled_features(inputs))
         for names, inputs in _inputs(model, files, model.backbone.img_size)
     )

@@ -1,5 +1,6 @@
 """k-NN and a linear classifier on frozen features."""
 
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -22,11 +23,24 @@ class Labelled(NamedTuple):
     labels: Tensor
 
 
+class ClassScores(NamedTuple):
+    images: int
+    knn: float
+    linear: float
+
+
 class ProbeScores(NamedTuple):
     """Top-1 accuracy in percent."""
 
     knn: float
     linear: float
+    majority: float  # of always answering with the training set's largest class
+    balanced: float  # the linear classifier's mean over the classes
+    per_class: dict[str, ClassScores]
+
+    def as_json(self) -> dict:
+        per_class = {name: scores._asdict() for name, scores in self.per_class.items()}
+        return self._asdict() | {"per_class": per_class}
 
 
 def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
@@ -34,10 +48,30 @@ def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
     for files in (train, val):
         names, values = collect(stream_features(encoder, files))
         sets.append(Labelled(values, torch.tensor(labels_of(names, classes), device=values.device)))
-    return ProbeScores(knn_accuracy(*sets), linear_accuracy(*sets))
+    guesses, labels = (knn_guesses(*sets), linear_guesses(*sets)), sets[1].labels
+    per_class = {
+        name: ClassScores(int(own.sum()), *(_percent(g[own], labels[own]) for g in guesses))
+        for index, name in enumerate(classes)
+        if (own := labels == index).any()
+    }
+    return ProbeScores(
+        knn=_percent(guesses[0], labels),
+        linear=_percent(guesses[1], labels),
+        majority=_percent(sets[0].labels.bincount().argmax(), labels),
+        balanced=statistics.mean(scores.linear for scores in per_class.values()),
+        per_class=per_class,
+    )
 
 
 def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
+    return _percent(knn_guesses(bank, queries), (queries or bank).labels)
+
+
+def linear_accuracy(train: Labelled, val: Labelled) -> float:
+    return _percent(linear_guesses(train, val), val.labels)
+
+
+def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
     """DINO's weighted vote of the nearest by cosine. Without queries, each image asks the rest."""
     asked, keys = queries or bank, F.normalize(bank.features, dim=1)
     classes, guesses = int(bank.labels.max()) + 1, []
@@ -51,10 +85,10 @@ def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
         guesses.append(
             votes.scatter_add(1, bank.labels[which], (nearest / TEMPERATURE).exp()).argmax(1)
         )
-    return _percent(torch.cat(guesses), asked.labels)
+    return torch.cat(guesses)
 
 
-def linear_accuracy(train: Labelled, val: Labelled) -> float:
+def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
     """L2-penalised logistic regression on standardised features, fitted by L-BFGS."""
     mean, std = train.features.mean(0), train.features.std(0, correction=0) + 1e-6
     features, classes = (train.features - mean) / std, int(train.labels.max()) + 1
@@ -74,7 +108,7 @@ def linear_accuracy(train: Labelled, val: Labelled) -> float:
         return total
 
     optimizer.step(objective)
-    return _percent(F.linear((val.features - mean) / std, weight, bias).argmax(1), val.labels)
+    return F.linear((val.features - mean) / std, weight, bias).argmax(1)
 
 
 def _percent(guesses: Tensor, labels: Tensor) -> float:

@@ -1,12 +1,14 @@
 """The networks, registered in mmpretrain's `MODELS`.
 
 Shapes: B batch, N patches, V visible, M masked, T tokens, H heads, D width.
-Token 0 is the class token and token 1 + i is patch i.
+In pre-training, token 0 is the class token and token 1 + i is patch i. Registers are dropped, and
+the patches' mean stands in for a missing class token.
 """
 
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.decoder import CMTMAEDecoder
+from cmtmae_mm.models.encoder import EncoderClassifier
 from cmtmae_mm.models.head import CMTMAEHead
 from cmtmae_mm.models.masker import CollaborativeMasker
 from cmtmae_mm.models.momentum import MomentumEncoder
@@ -21,6 +23,7 @@ __all__ = [
     "CMTMAEHead",
     "CMTMAEViT",
     "CollaborativeMasker",
+    "EncoderClassifier",
     "MomentumEncoder",
     "ViTTeacher",
 ]

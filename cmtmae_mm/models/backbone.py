@@ -1,6 +1,7 @@
 """The student."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,48 +13,48 @@ from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.errors import UserError, check_choice, check_keys
+from cmtmae_mm.compat.calling_runner import calling_runner
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of, pretrained_in
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
+from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
-from cmtmae_mm.models.tokens import patchify, take
-from cmtmae_mm.weights.encoder_file import EncoderSpec, EncoderWeights, read_encoder
-from cmtmae_mm.weights.positions import Grid, resize_positions, sincos_positions
+from cmtmae_mm.models.tokens import patchify, take, without_registers
+from cmtmae_mm.models.variant import apply_variant
+from cmtmae_mm.runtime.devices import unwrapped
+from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
+from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.positions import Grid, resize_positions
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec, EncoderWeights, Variant
 from cmtmae_mm.weights.strict import load_strictly
-
-MINI = {"embed_dims": 192, "num_layers": 4, "num_heads": 3, "feedforward_channels": 768}
-
-
-def grid_of(size: Sequence[int], patch_size: int) -> Grid:
-    height, width = size
-    if height % patch_size or width % patch_size or min(size) < patch_size:
-        raise UserError(
-            f"The image size {height}x{width} is not a multiple of the patch size {patch_size}."
-        )
-    return height // patch_size, width // patch_size
 
 
 @MODELS.register_module()
 class CMTMAEViT(MAEViT):
     """A ViT under mmpretrain's parameter names, whose plain `forward` masks nothing.
 
-    It is initialised when built. `init_weights` only loads the file that a `Pretrained`
-    `init_cfg` names, strictly.
+    It is initialised when built. `init_weights` only loads what a `Pretrained` `init_cfg` names,
+    strictly. That encoder also supplies what `arch` and `patch_size` leave open.
 
     Args:
-        arch: `mini`, one of mmpretrain's names (`deit-small`, `b`, `l`), or a dict like `MINI`.
+        arch: `mini`, one of mmpretrain's names (`deit-small`, `b`, `l`), or a dict of the sizes
+            and any of `Variant`'s keys. By default the encoder's, or `b`.
+        patch_size: By default the encoder's, or 16.
         frozen: Train nothing, as in a linear probe.
         learn_positions: Train the position table, as in fine-tuning.
         with_cp: Recompute activations in the backward pass to save memory.
     """
 
     is_init: bool
-    arch_zoo: ClassVar[dict] = {**MAEViT.arch_zoo, "mini": MINI}
+    variant: Variant
+    arch_zoo: ClassVar[dict] = ARCHITECTURES
 
     def __init__(
         self,
-        arch: str | dict = "b",
+        arch: str | dict | None = None,
         img_size: int | Sequence[int] = 224,
-        patch_size: int = 16,
+        patch_size: int | None = None,
         out_indices: int | Sequence[int] = -1,
         out_type: str = "raw",
         final_norm: bool = True,
@@ -63,12 +64,11 @@ class CMTMAEViT(MAEViT):
         with_cp: bool = False,
         init_cfg: dict | None = None,
     ) -> None:
-        if isinstance(arch, str):
-            check_choice("backbone.arch", arch, self.arch_zoo)
+        sizes, variant, patch_size = choose_architecture(arch, patch_size, init_cfg)
         img_size = tuple(to_2tuple(img_size))
         grid = grid_of(img_size, patch_size)
         super().__init__(
-            arch=arch,
+            arch=sizes,
             img_size=img_size,
             patch_size=patch_size,
             out_indices=out_indices if isinstance(out_indices, int) else list(out_indices),
@@ -79,22 +79,23 @@ class CMTMAEViT(MAEViT):
         )
         self.grid, self.patch_size, self.with_cp = grid, patch_size, with_cp
         self.loaded_spec: EncoderSpec | None = None
+        self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
             if hasattr(module, "drop_prob"):
                 module.drop_prob = float(module.drop_prob)
         init_like_mae(self)
         nn.init.normal_(self.cls_token, std=0.02)
-        self.pos_embed.data.copy_(sincos_positions(grid, self.embed_dims))
         self.pos_embed.requires_grad = learn_positions
+        apply_variant(self, variant)
+        self.register_state_dict_post_hook(_describe_state)
         if frozen:
             self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the `out_indices` blocks, for any size that the patch size divides."""
         grid = grid_of(images.shape[-2:], self.patch_size)
-        positions = resize_positions(self.pos_embed, self.grid, grid)
         patches = self.patch_embed.projection(images).flatten(2).transpose(1, 2)
-        x = self._prepend_class_token(patches + positions[:, 1:])
+        x = self._with_prefix(patches + self._patch_positions(grid))
         outputs = []
         for index, block in enumerate(self.layers):
             x = self._run_block(block, x, grid)
@@ -107,66 +108,111 @@ class CMTMAEViT(MAEViT):
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
         """The class token and the `visible` patches, (B, 1 + V, D). No other pixel is read."""
         patches = take(patchify(images, self.patch_size), visible)
-        x = self._embed(patches, take(self.pos_embed[:, 1:], visible))
-        return self.ln1(run_blocks(self.layers, x, self.with_cp))
+        x = self._embed(patches, take(self._patch_positions(self.grid), visible))
+        return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
 
-    def guide(self, images: Tensor) -> TeacherOutput:
-        """The class-token attention, and the last block's output before the final norm."""
+    def guide(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
+        """The last block's attention, and `head` of its output before the final norm."""
         *blocks, last = self.layers
-        x = self._embed(patchify(images, self.patch_size), self.pos_embed[:, 1:])
+        x = self._embed(patchify(images, self.patch_size), self._patch_positions(self.grid))
         x = run_blocks(blocks, x, self.with_cp)
-        return last_block_output(
-            x, begin_block(last, x), lambda rows, mixed: finish_block(last, rows, mixed)
-        )
+
+        def finish(rows: Tensor, mixed: Tensor) -> Tensor:
+            return head(finish_block(last, rows, mixed))
+
+        return last_block_output(x, begin_block(last, x), finish, self.variant)
+
+    def _patch_positions(self, grid: Grid) -> Tensor:
+        table = self.pos_embed[:, int(self.variant.class_token) :]
+        own = self.variant.position_grid or self.grid
+        return resize_positions(table, own, grid, self.variant.antialias)
 
     def _embed(self, patches: Tensor, positions: Tensor) -> Tensor:
         conv = self.patch_embed.projection
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._prepend_class_token(F.linear(patches, weight, conv.bias) + positions)
+        return self._with_prefix(F.linear(patches, weight, conv.bias) + positions)
 
-    def _prepend_class_token(self, x: Tensor) -> Tensor:
-        token = self.cls_token + self.pos_embed[:, :1]
-        return torch.cat([token.expand(x.shape[0], -1, -1), x], dim=1)
+    def _with_prefix(self, x: Tensor) -> Tensor:
+        prefix = [self.cls_token + self.pos_embed[:, :1]] if self.variant.class_token else []
+        prefix += [self.reg_token] if self.variant.registers else []
+        prefix = [tokens.expand(x.shape[0], -1, -1) for tokens in prefix]
+        return self.pre_norm(torch.cat([*prefix, x], dim=1))
 
     def _run_block(self, block: nn.Module, x: Tensor, grid: Grid) -> Tensor:
         return run_blocks([block], x, self.with_cp)
 
+    def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
+        depth, depths = super().get_layer_depth(param_name, prefix)
+        embeds = param_name.startswith((f"{prefix}reg_token", f"{prefix}pre_norm."))
+        return 0 if embeds else depth, depths
+
     def train(self, mode: bool = True) -> "CMTMAEViT":
+        if mode and self._late_options:
+            raise UserError(
+                "The checkpoint has parts that the config lacks, and that the optimiser would "
+                f"miss. Add {self._late_options} to the backbone's arch."
+            )
         super().train(mode)  # the parent returns None
         return self
 
     def init_weights(self) -> None:
         if self.init_cfg and not self.is_init:
-            if not isinstance(self.init_cfg, dict) or not self.init_cfg.get("checkpoint"):
-                raise UserError(
-                    "The backbone's init_cfg must be dict(type='Pretrained', checkpoint=FILE), "
-                    "or None to start from random weights."
-                )
-            check_keys("init_cfg", self.init_cfg, ("type", "checkpoint", "prefix"))
-            source = self.init_cfg["checkpoint"]
-            print_log(self.load_pretrained(read_encoder(source), source), "current")
+            source, prefix = pretrained_in(self.init_cfg)
+            weights = read_encoder(source, prefix)
+            print_log(self.load_pretrained(weights, source), "current")
+            runner = calling_runner()
+            if runner and not getattr(runner, "checks_normalisation", False):
+                preprocessor = unwrapped(runner.model).data_preprocessor
+                if mismatch := normalisation_mismatch(weights.spec, preprocessor):
+                    warn(mismatch)
         self.is_init = True
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
         """Takes every encoder tensor, with positions resized to this grid. Returns a log line."""
         spec, state = weights.spec, dict(weights.state)
+        self.accept(spec, source)
+        if "pos_embed" in state:
+            grids = spec.position_grid, self.variant.position_grid or self.grid
+            state["pos_embed"] = resize_positions(
+                state["pos_embed"].float(), *grids, spec.variant.antialias
+            )
+        return load_strictly(self, state, source, self._not_pretrained())
+
+    def accept(self, spec: EncoderSpec, source: str | Path) -> None:
+        """Notes the encoder that is being loaded. Refuses what the tensors' shapes cannot show."""
         heads = self.arch_settings["num_heads"]
         if spec.heads not in (None, heads):
             raise UserError(
                 f"{source} has {spec.heads} attention heads and the config has {heads}. "
                 "Use the config of the same architecture."
             )
-        if "pos_embed" in state:
-            state["pos_embed"] = resize_positions(state["pos_embed"].float(), spec.grid, self.grid)
+        if spec.variant.differences(self.variant) or spec.patch_size != self.patch_size:
+            options = spec.backbone_options()
+            raise UserError(
+                f"{source} has another architecture than the config. Give the backbone "
+                f"patch_size={spec.patch_size} and arch={options['arch']}."
+            )
         self.loaded_spec = spec
-        return load_strictly(self, state, source, self._not_pretrained())
 
     def _not_pretrained(self) -> tuple[str, ...]:
         """The fresh norm after pooling, and the final norm where it takes that one's place."""
         return ("ln2.",) if self.final_norm else ("ln1.", "ln2.")
 
+    def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
+        """OpenMMLab's inferencers drop `init_cfg`, so the checkpoint must supply the variant."""
+        if "cmtmae" in metadata:
+            self.loaded_spec = EncoderSpec.of(metadata["cmtmae"]["encoder"])
+            saved = self.loaded_spec.variant
+            if saved.differences(self.variant):
+                self._late_options = saved.options()
+                apply_variant(self, saved)
+            if saved.position_grid == self.variant.position_grid:
+                self.variant = saved
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
     def spec(self, mean: Sequence[float], std: Sequence[float]) -> EncoderSpec:
         arch: dict[str, Any] = self.arch_settings
+        family = self.variant.family or (self.loaded_spec and self.loaded_spec.variant.family)
         return EncoderSpec(
             width=self.embed_dims,
             depth=self.num_layers,
@@ -176,4 +222,12 @@ class CMTMAEViT(MAEViT):
             grid=self.grid,
             mean=tuple(mean),
             std=tuple(std),
+            variant=replace(self.variant, family=family),
         )
+
+
+def _describe_state(vit: CMTMAEViT, state: dict, prefix: str, metadata: dict) -> None:
+    """Every runner's checkpoint keeps a module's metadata, so any of them is an ENCODER."""
+    loaded = vit.loaded_spec
+    spec = vit.spec(*((loaded.mean, loaded.std) if loaded else (IMAGENET_MEAN, IMAGENET_STD)))
+    metadata["cmtmae"] = {"format_version": FORMAT_VERSION, "encoder": asdict(spec)}

@@ -26,7 +26,7 @@ def begin_block(block: Any, x: Tensor) -> tuple[Tensor, ...]:
 
 def finish_block(block: Any, x: Tensor, mixed: Tensor) -> Tensor:
     """The rest of a block, which treats each token alone."""
-    x = x + block.attn.out_drop(block.attn.proj(mixed))
+    x = x + block.attn.out_drop(block.attn.gamma1(block.attn.proj(mixed)))
     return block.ffn(block.ln2(x), identity=x)
 
 

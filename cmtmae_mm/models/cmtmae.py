@@ -2,21 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from mmengine.structures import BaseDataElement
 from mmpretrain.models import BaseSelfSupervisor
 from mmpretrain.registry import MODELS
+from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
+from cmtmae_mm.compat.calling_runner import calling_runner
 from cmtmae_mm.errors import UserError, check_choice, check_share
 from cmtmae_mm.models.decoder import HEAD_NAMES
+from cmtmae_mm.models.encoder import load_encoder_into
 from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
+from cmtmae_mm.models.stage1 import load_stage1
 from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
 from cmtmae_mm.models.tokens import patchify, resize, take, with_class_token
-from cmtmae_mm.weights.encoder_file import EncoderWeights
-from cmtmae_mm.weights.keys import State
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
+from cmtmae_mm.weights.spec import EncoderWeights
 from cmtmae_mm.weights.strict import load_strictly
 
 
@@ -29,12 +37,6 @@ class MaskedPrediction(NamedTuple):
     targets: dict[str, Tensor]
 
 
-def _build(config: dict | None, default_type: str, **supplied: Any) -> Any:
-    """Builds in mmpretrain's scope, whatever the caller's is."""
-    with MODELS.switch_scope_and_registry("mmpretrain") as registry:
-        return registry.build({"type": default_type, **(config or {}), **supplied})
-
-
 @MODELS.register_module()
 class CMTMAE(BaseSelfSupervisor):
     """Masked feature prediction, guided by a frozen teacher and, in stage 2, a momentum encoder.
@@ -45,6 +47,7 @@ class CMTMAE(BaseSelfSupervisor):
         target_generator: The teacher.
         alpha: The momentum encoder's share of the mask and the loss in stage 2.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
+        stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
         compile_blocks: Apply `torch.compile` to each block. Parameter names stay the same.
     """
 
@@ -63,49 +66,84 @@ class CMTMAE(BaseSelfSupervisor):
         compile_blocks: bool = False,
         data_preprocessor: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
+        stage1_from: str | None = None,
     ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
         super().__init__(
-            backbone=_build(backbone, "CMTMAEViT"),
-            head=_build(head, "CMTMAEHead"),
-            data_preprocessor=_build(data_preprocessor, "BatchPreprocessor"),
+            backbone=build_part("backbone", backbone),
+            head=build_part("head", head),
+            data_preprocessor=build_preprocessor(data_preprocessor),
             init_cfg=init_cfg,
         )
         alphas = [alpha if own is None else own for own in (mask_alpha, target_alpha)]
         for value in alphas:
             check_share("model.alpha", value)
-        self.stage = stage
+        self.stage, self.stage1_from = stage, stage1_from
+        self.config = plain({"type": "CMTMAE", **arguments})
         self.mask_alpha, self.target_alpha = alphas if stage == 2 else (0.0, 0.0)
         self.loss_weights = self.head.weights(self.target_alpha)
 
         grid, width = self.backbone.grid, self.backbone.embed_dims
-        self.masker = _build(masker, "CollaborativeMasker", grid=grid)
+        self.masker = build_part("masker", masker, grid=grid)
         widths = {"pixel": 3 * self.backbone.patch_size**2, "student": width}
         guided, terms = self.masker.is_guided, self.loss_weights.keys()
         if terms & {"teacher", "visible"} or (guided and self.mask_alpha < 1):
             if target_generator is None:
                 raise UserError("These settings need a teacher: set model.target_generator.")
             with torch.random.fork_rng(devices=[]):  # one seed, one decoder, whatever the teacher
-                self.target_generator = _build(target_generator, "CLIPTeacher", grid=grid)
+                self.target_generator = build_part("target_generator", target_generator, grid=grid)
             widths["teacher"] = widths["visible"] = self.target_generator.width
         self.momentum_encoder = None
         if "student" in terms or (guided and self.mask_alpha > 0):
-            self.momentum_encoder = _build(
-                momentum_encoder, "MomentumEncoder", student=self.backbone
+            self.momentum_encoder = build_part(
+                "momentum_encoder", momentum_encoder, student=self.backbone
             )
         targets = {name: widths[name] for name in terms}
-        self.neck = _build(neck, "CMTMAEDecoder", grid=grid, embed_dim=width, targets=targets)
+        self.neck = build_part("neck", neck, grid=grid, embed_dim=width, targets=targets)
         if compile_blocks:
             for block in self._blocks():
                 block.compile(dynamic=False)
+        self.register_state_dict_post_hook(_describe_state)
 
-    def loss(self, inputs: Tensor, data_samples: Sequence[Tensor] | None = None) -> dict:
-        """The weighted terms, which mmengine sums. `data_samples` holds stored teacher outputs."""
-        _, _, predictions, targets = self.predict_masked(inputs, data_samples)
+    def forward(
+        self, inputs: Tensor, data_samples: Any = None, mode: str = "tensor", **stored: Any
+    ) -> Any:
+        check_choice("mode", mode, ("tensor", "loss", "predict"))
+        if mode == "tensor":
+            return self.extract_feat(inputs)
+        return (self.loss if mode == "loss" else self.predict)(inputs, data_samples, **stored)
+
+    def loss(
+        self,
+        inputs: Tensor,
+        data_samples: Sequence | None = None,
+        teacher_outputs: Sequence[Tensor] | None = None,
+    ) -> dict:
+        """The weighted terms, which mmengine sums.
+
+        `teacher_outputs` are stored attention and features, which `data_samples` may hold too.
+        """
+        if data_samples and isinstance(data_samples[0], Tensor):
+            teacher_outputs = data_samples
+        _, _, predictions, targets = self.predict_masked(inputs, teacher_outputs)
         return {
             f"loss_{name}": weight * self.head.term(name, predictions[name], targets[name])
             for name, weight in self.loss_weights.items()
         }
+
+    def predict(self, inputs: Tensor, data_samples: Sequence | None = None) -> list:
+        """Each sample with its `features`, and then the losses as `ValLoop` takes them."""
+        samples = list(data_samples or (DataSample() for _ in inputs))
+        for sample, features in zip(samples, self.pooled_features(inputs), strict=True):
+            sample.features = features
+        with self.fixed_masks():
+            return [*samples, BaseDataElement(loss=self.loss(inputs))]
+
+    def pooled_features(self, inputs: Tensor) -> Tensor:
+        """The mean of the student's patch tokens, without a mask."""
+        tokens = self.backbone(resize(inputs, self.backbone.img_size))[-1]
+        return tokens[:, self.backbone.variant.prefix_tokens :].mean(1)
 
     def predict_masked(
         self, inputs: Tensor, stored: Sequence[Tensor] | None = None
@@ -167,15 +205,24 @@ class CMTMAE(BaseSelfSupervisor):
         return max(self.backbone.img_size, teacher.img_size if teacher else (0, 0))
 
     def set_teacher_precision(self, bf16: bool) -> None:
-        """A frozen teacher needs no fp32 copy for autocast to convert at every step."""
         if bf16 and self.target_generator:
-            self.target_generator.tower.bfloat16()
+            self.target_generator.tower.hold_in_bf16()
 
     def encoder_weights(self) -> EncoderWeights:
         spec = self.backbone.spec(*self.data_preprocessor.statistics)
         return EncoderWeights(spec, self.backbone.state_dict())
 
-    def start_from_stage1(self, state: State, source: Path) -> str:
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint records about the model; see docs/formats.md."""
+        teacher = self.target_generator
+        return {
+            "format_version": FORMAT_VERSION,
+            "encoder": asdict(self.backbone.spec(*self.data_preprocessor.statistics)),
+            "model": self.config,
+            "teacher": teacher and {"name": teacher.name, "fingerprint": teacher.fingerprint},
+        }
+
+    def start_from_stage1(self, state: keys.State, source: Path) -> str:
         """Takes stage 1's student and decoder, and makes the momentum copy."""
         heads = tuple(f"neck.{name}." for name in HEAD_NAMES.values())
         line = load_strictly(self, state, source, optional=("momentum_encoder.", *heads))
@@ -184,11 +231,28 @@ class CMTMAE(BaseSelfSupervisor):
         return line
 
     def init_weights(self) -> None:
+        """Under a runner, `SetupHook` loads stage 1, since only it can tell a resumed run."""
+        if runner := calling_runner():
+            runner.register_hook({"type": "mmpretrain.SetupHook"})
         if self.is_init:
             return
         super().init_weights()
-        if self.momentum_encoder:
+        if self.stage1_from and not runner:
+            load_stage1(self, self.stage1_from)
+        elif self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
+
+    def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
+        """Takes an encoder file too. A missing momentum encoder is a copy of the student."""
+        copy = f"{prefix}momentum_encoder.encoder."
+        if not prefix and "pos_embed" in state:
+            load_encoder_into(self, state, metadata)
+            state.update(
+                {copy + name: state[f"backbone.{name}"] for name in keys.under(copy, state)}
+            )
+        elif self.momentum_encoder and not keys.under(copy, state):
+            state.update({copy + k: v for k, v in keys.under(f"{prefix}backbone.", state).items()})
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
     def _blocks(self) -> list[nn.Module]:
         blocks = [*self.backbone.layers, *self.neck.decoder_blocks]
@@ -197,3 +261,7 @@ class CMTMAE(BaseSelfSupervisor):
         if self.target_generator:
             blocks += self.target_generator.tower.blocks
         return blocks
+
+
+def _describe_state(model: CMTMAE, state: dict, prefix: str, metadata: dict) -> None:
+    metadata["cmtmae"] = model.describe()

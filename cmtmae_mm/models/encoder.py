@@ -1,32 +1,86 @@
-"""A trained encoder as a plain module."""
+"""A trained encoder: as a plain module, and as the model that `get_model` builds."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
+from mmengine.utils import to_2tuple
+from mmpretrain.models import ImageClassifier
+from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.backbone import CMTMAEViT
-from cmtmae_mm.models.preprocessor import Normalise
-from cmtmae_mm.weights.encoder_file import EncoderWeights, read_encoder
+from cmtmae_mm.models.preprocessor import Normalise, normalisation_mismatch
+from cmtmae_mm.weights.encoder_file import encoder_in, read_encoder
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
 
 
 class Encoder(nn.Module):
-    """From normalised images (B, 3, height, width) to normed tokens (B, 1 + N, D).
+    """From normalised images (B, 3, height, width) to normed tokens (B, T, D).
 
-    `spec` describes it, and `normalise` prepares uint8 RGB images for it.
+    The class token and any registers come first, and the patches last. `spec` describes the
+    encoder, and `normalise` prepares uint8 RGB images for it.
     """
 
-    def __init__(self, weights: EncoderWeights, source: str | Path = "The encoder") -> None:
+    def __init__(
+        self,
+        weights: EncoderWeights,
+        source: str | Path = "The encoder",
+        image_size: int | Sequence[int] | None = None,
+    ) -> None:
         super().__init__()
-        self.backbone = CMTMAEViT(**weights.spec.backbone_options())
+        spec = weights.spec
+        if image_size is not None:
+            spec = spec.on_grid(grid_of(to_2tuple(image_size), spec.patch_size))
+        self.backbone = CMTMAEViT(**spec.backbone_options())
         self.backbone.load_pretrained(weights, source)
-        self.spec = self.backbone.spec(weights.spec.mean, weights.spec.std)
-        self.normalise = Normalise(self.spec.mean, self.spec.std)
+        self.spec = self.backbone.spec(spec.mean, spec.std)
+        self.normalise = Normalise(spec.mean, spec.std)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images)[-1]
 
 
-def load_encoder(path: str | Path) -> Encoder:
-    """The encoder in a checkpoint, an encoder file or a work folder, on the CPU in eval mode."""
-    return Encoder(read_encoder(path), path)
+def load_encoder(path: str | Path, image_size: int | Sequence[int] | None = None) -> Encoder:
+    """Any ENCODER, on the CPU in eval mode. `image_size` replaces its own in `spec`."""
+    return Encoder(read_encoder(path), path, image_size)
+
+
+@MODELS.register_module()
+class EncoderClassifier(ImageClassifier):
+    """An `ImageClassifier` whose `pretrained` may be an encoder file or any checkpoint."""
+
+    def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
+        if not prefix and not any(name.startswith("head.") for name in state):
+            load_encoder_into(self, state, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def load_encoder_into(model: Any, state: dict, metadata: dict) -> None:
+    """Loads the encoder in `state` strictly, and leaves the whole model's tensors there.
+
+    mmengine would only warn of what does not fit. The default normalisation gives way to the
+    encoder's, and any other must equal it.
+    """
+    source = Path("The pretrained file")
+    weights = encoder_in({"state_dict": dict(state), "meta": metadata}, source)
+    model.backbone.load_pretrained(weights, source)
+    spec, preprocessor = weights.spec, model.data_preprocessor
+    if mismatch := normalisation_mismatch(spec, preprocessor):
+        if normalisation_mismatch(
+            replace(spec, mean=IMAGENET_MEAN, std=IMAGENET_STD), preprocessor
+        ):
+            raise UserError(mismatch)
+        if hasattr(preprocessor, "set_statistics"):
+            preprocessor.set_statistics(spec.mean, spec.std)
+        if hasattr(stock := getattr(preprocessor, "stock", preprocessor), "mean"):
+            stock.mean, stock.std = (
+                255 * torch.tensor([spec.mean, spec.std]).to(stock.mean.device)
+            ).view(2, 3, 1, 1)
+    state.clear()
+    state.update(model.state_dict())

@@ -7,13 +7,18 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.weights.checkpoints import read_pretraining
+from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
 
 
 def load_model(source: Path) -> CMTMAE:
-    checkpoint = read_checkpoint(source)
+    checkpoint = read_pretraining(source)
     config = {**checkpoint.run["model"], "compile_blocks": False, "init_cfg": None}
+    # The record describes the encoder whole, so the one that it started from is not needed.
+    spec = EncoderSpec.of(checkpoint.run["encoder"])
+    config["backbone"] = {**config["backbone"], **spec.backbone_options(), "init_cfg": None}
+    config["data_preprocessor"] = {"mean": spec.mean, "std": spec.std}
     _check_types(config, checkpoint.path)
     model = MODELS.build(config)
     teacher, recorded = model.target_generator, checkpoint.run["teacher"]

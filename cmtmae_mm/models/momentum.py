@@ -31,8 +31,7 @@ class MomentumEncoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
-        attention, features = self.encoder.guide(images)
-        return TeacherOutput(attention, lambda rows: self._normalise(features(rows)))
+        return self.encoder.guide(images, self._normalise)
 
     def _normalise(self, features: Tensor) -> Tensor:
         if self.norm == "plain":

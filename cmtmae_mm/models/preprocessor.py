@@ -1,4 +1,4 @@
-"""Moves uint8 batches to the device and normalises them there."""
+"""Moves batches to the device, and makes them normalised RGB there."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +9,8 @@ from mmengine.model import BaseDataPreprocessor
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.weights.encoder_file import IMAGENET_MEAN, IMAGENET_STD
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
 
 class Normalise(nn.Module):
@@ -34,18 +35,44 @@ class Normalise(nn.Module):
 
 @MODELS.register_module()
 class BatchPreprocessor(BaseDataPreprocessor):
-    """Takes `inputs`, uint8 RGB (B, 3, height, width), and any stored `teacher` outputs."""
+    """Takes `inputs` from 0 to 255, (B, 3, height, width), and any stored `teacher` outputs.
+
+    A batch with `data_samples` is an OpenMMLab pipeline's, and so BGR. One without is RGB.
+
+    Args:
+        mean, std: Of RGB in [0, 1].
+        to_rgb: False for a pipeline that gives RGB. Under a runner, None follows the pipeline.
+    """
 
     def __init__(
-        self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        to_rgb: bool | None = None,
     ) -> None:
         super().__init__()
+        if max(*mean, *std) > 1.5:
+            raise UserError("BatchPreprocessor's mean and std are of RGB in [0, 1]. Divide by 255.")
+        self.to_rgb = to_rgb
+        self.set_statistics(mean, std)
+
+    def set_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.statistics = tuple(mean), tuple(std)
-        self.normalise = Normalise(mean, std)
+        self.normalise = Normalise(mean, std).to(self.device)
 
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
-        teacher = [self._to_device(tensor) for tensor in data.get("teacher", ())]
-        return {"inputs": self.normalise(self._to_device(data["inputs"])), "data_samples": teacher}
+        images, samples = self._to_device(_as_one_tensor(data["inputs"])), data.get("data_samples")
+        is_bgr = samples is not None and self.to_rgb is not False
+        batch = {
+            "inputs": self._convert(images, is_bgr, samples, training),
+            "data_samples": samples,
+        }
+        if "teacher" in data:
+            batch["teacher_outputs"] = [self._to_device(tensor) for tensor in data["teacher"]]
+        return batch
+
+    def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:
+        return self.normalise(images.flip(1) if is_bgr else images)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         device = self.normalise.mean.device
@@ -58,6 +85,56 @@ class BatchPreprocessor(BaseDataPreprocessor):
         compute.wait_stream(_copy_stream(device))
         moved.record_stream(compute)
         return moved
+
+
+class StockPreprocessor(BatchPreprocessor):
+    """Runs one of OpenMMLab's, giving it each batch in the channel order that it expects."""
+
+    def __init__(self, stock: Any) -> None:
+        if not hasattr(stock, "_channel_conversion"):
+            raise UserError(
+                f"model.data_preprocessor is a {type(stock).__name__}, whose colours the teacher "
+                "cannot know. Use BatchPreprocessor or SelfSupDataPreprocessor."
+            )
+        super().__init__(*(_statistics_of(stock) / 255).tolist(), to_rgb=stock._channel_conversion)
+        self.stock = stock
+
+    def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:
+        images = images if is_bgr == self.to_rgb else images.flip(1)
+        return self.stock({"inputs": images, "data_samples": samples}, training)["inputs"]
+
+
+def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:
+    """The message for a preprocessor that does not normalise as the encoder expects."""
+    preprocessor = getattr(preprocessor, "stock", preprocessor)
+    ours, wanted = isinstance(preprocessor, BatchPreprocessor), torch.tensor([spec.mean, spec.std])
+    given = 255 * torch.tensor(preprocessor.statistics) if ours else _statistics_of(preprocessor)
+    if torch.allclose(given.float(), 255 * wanted.float(), atol=0.01):
+        return None
+    rows = (wanted if ours else 255 * wanted).tolist()
+    mean, std = (",".join(f"{value:g}" for value in row) for row in rows)
+    return (
+        "The encoder was trained with another input normalisation. Add --cfg-options "
+        f"model.data_preprocessor.mean={mean} model.data_preprocessor.std={std}"
+    )
+
+
+def _statistics_of(stock: Any) -> Tensor:
+    """The mean and the deviation in [0, 255], (2, 3), to the digits that a config has."""
+    mean, std = getattr(stock, "mean", torch.zeros(1)), getattr(stock, "std", torch.ones(1))
+    both = torch.stack([mean.flatten().expand(3), std.flatten().expand(3)])
+    return both.cpu().double().round(decimals=4)
+
+
+def _as_one_tensor(inputs: Tensor | Sequence[Tensor]) -> Tensor:
+    """`pseudo_collate` gives a list of images, and `MultiView` a list of batches."""
+    if isinstance(inputs, Tensor):
+        return inputs
+    if isinstance(inputs[0], Tensor) and inputs[0].ndim == 3:
+        return torch.stack(list(inputs))
+    if len(inputs) > 1 or not isinstance(inputs[0], Tensor):
+        raise UserError("CMTMAE takes one crop of each image. Remove MultiView from the pipeline.")
+    return inputs[0]
 
 
 @cache

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from cmtmae_mm.models.blocks import attend
-from cmtmae_mm.models.tokens import take
+from cmtmae_mm.models.tokens import take, without_registers
+from cmtmae_mm.weights.spec import Variant
 
 
 class TeacherOutput(NamedTuple):
@@ -23,24 +24,22 @@ class TeacherOutput(NamedTuple):
 
 
 def last_block_output(
-    x: Tensor,
-    qkv: tuple[Tensor, ...],
-    finish: Callable[[Tensor, Tensor], Tensor],
-    registers: int = 0,
+    x: Tensor, qkv: tuple[Tensor, ...], finish: Callable[[Tensor, Tensor], Tensor], variant: Variant
 ) -> TeacherOutput:
-    """TeacherOutput from a last block's input `x`, which is finished only for the tokens asked for.
+    """From a last block's input `x`, which is finished only for the tokens asked for.
 
-    `finish` maps some rows of `x` and their attention output to features.
+    `finish` maps some rows of `x` and their attention output to features. Without a class token,
+    the patches' mean query gives the map.
     """
     q, k, v = qkv
-    logits = (q[:, :1].detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
-    attention = logits.transpose(1, 2).softmax(-1)[..., 1 + registers :]
+    query = q[:, :1] if variant.class_token else q[:, variant.registers :].mean(1, keepdim=True)
+    logits = (query.detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
+    attention = logits.transpose(1, 2).softmax(-1)[..., variant.prefix_tokens :]
 
     def features(rows: Tensor) -> Tensor:
-        rows = rows + registers * (rows > 0)
-        if rows.numel() >= x.shape[0] * x.shape[1]:
-            return take(finish(x, attend(q, k, v)), rows)
-        per_image = rows.reshape(len(x), -1)
+        if rows.numel() >= x.shape[0] * x.shape[1] or not variant.class_token:
+            return take(without_registers(finish(x, attend(q, k, v)), variant), rows)
+        per_image = (rows + variant.registers * (rows > 0)).reshape(len(x), -1)
         queries = take(q.flatten(2), per_image).unflatten(-1, q.shape[2:])
         return finish(take(x, per_image), attend(queries, k, v)).view(*rows.shape, -1)
 

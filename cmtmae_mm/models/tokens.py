@@ -1,7 +1,10 @@
 """Cutting images into patches, and picking tokens."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from cmtmae_mm.weights.spec import Variant
 
 
 def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -25,3 +28,12 @@ def take(tokens: Tensor, rows: Tensor) -> Tensor:
 def with_class_token(patches: Tensor) -> Tensor:
     """The token rows of the class token and these patches."""
     return F.pad(patches + 1, (1, 0))
+
+
+def without_registers(tokens: Tensor, variant: Variant) -> Tensor:
+    """The class token, for which the patches' mean may stand in, and the patches."""
+    if variant.class_token and not variant.registers:
+        return tokens
+    patches = tokens[:, variant.prefix_tokens :]
+    first = tokens[:, :1] if variant.class_token else patches.mean(1, keepdim=True)
+    return torch.cat([first, patches], dim=1)

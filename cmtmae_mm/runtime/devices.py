@@ -3,8 +3,10 @@
 import ctypes
 import os
 import platform
+from typing import Any
 
 import torch
+from mmengine.model import is_model_wrapper
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -38,3 +40,8 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def unwrapped(model: torch.nn.Module) -> Any:
+    """The model within a distributed wrapper."""
+    return model.module if is_model_wrapper(model) else model

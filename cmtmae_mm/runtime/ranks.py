@@ -1,28 +1,28 @@
 """Decisions that all ranks take together, on the CPU so that no GPU is waited for."""
 
+import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
-import torch
 import torch.distributed as dist
+
+from cmtmae_mm.errors import UserError
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=2)  # rank 0 may be validating or saving
+SECONDS_TO_APPEAR = 10  # a new file on a network mount
 
 
 class Ranks:
     """Every rank must build it, and make the same calls in the same order."""
 
     def __init__(self) -> None:
-        several = dist.is_initialized() and dist.get_world_size() > 1
-        self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if several else None
-
-    def largest(self, value: int) -> int:
-        if self._group is None:
-            return value
-        shared = torch.tensor(int(value))
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
-        return int(shared)
+        self.several = dist.is_initialized() and dist.get_world_size() > 1
+        self._group: Any = (
+            dist.new_group(backend="gloo", timeout=PATIENCE) if self.several else None
+        )
 
     def gather(self, value: T) -> list[T]:
         if self._group is None:
@@ -32,4 +32,25 @@ class Ranks:
         return values
 
     def wait(self) -> None:
-        self.largest(0)
+        if self._group is not None:
+            dist.barrier(self._group)
+
+    def check_shared(self, folder: Path) -> None:
+        """Only rank 0 saves, so a rank with a folder of its own would not resume with the rest."""
+        if not self.several:
+            return
+        mark = folder / f".shared-{self.gather(uuid4().hex)[0]}"
+        if dist.get_rank() == 0:
+            mark.touch()
+        self.wait()
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not (seen := mark in folder.iterdir()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        apart = [rank for rank, sees in enumerate(self.gather(seen)) if not sees]
+        if dist.get_rank() == 0:
+            mark.unlink()
+        if apart:
+            raise UserError(
+                f"Rank {apart[0]} does not see rank 0's work folder, so the run could not resume.\n"
+                "Give every node the same --work-dir, on a shared file system."
+            )

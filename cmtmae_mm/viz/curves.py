@@ -32,8 +32,8 @@ CHARTS = (
     ),
     Chart(
         "k-NN top-1, %",
-        "Each held-out image is classified by the others; chance is 100 over the number of "
-        "classes. The best sign of useful features, given some hundreds of images and steps.",
+        "Each held-out image is classified by the others; compare it with the largest class's "
+        "share. The best sign of useful features, given some hundreds of images and steps.",
         {"val_knn": "k-NN"},
     ),
     Chart(
@@ -51,7 +51,9 @@ CHARTS = (
         "Correlation of the teacher's and the student's attention maps, from -1 to 1.",
         {"attention_agreement": "agreement"},
     ),
-    Chart("Learning rate", "A warm-up, then a cosine fall, in each stage.", {"lr": "rate"}),
+    Chart(
+        "Learning rate", "A warm-up, then a cosine fall, in each stage.", {"lr": "learning rate"}
+    ),
     Chart("Images per second", "Over all processes.", {"images_per_second": "speed"}),
     Chart(
         "Share of time waiting for data",

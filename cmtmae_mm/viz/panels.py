@@ -50,7 +50,9 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     if "pixel" in masked.predictions:
         columns["Reconstruction"] = resize(_reconstruct(model, own, masked)[first_mask], size).cpu()
     columns["Error"] = tiles(_heat(error[first_mask]))
-    columns["Feature PCA"] = tiles(_pca_colours(model.backbone(own)[-1][:, 1:]))
+    columns["Feature PCA"] = tiles(
+        _pca_colours(model.backbone(own)[-1][:, -model.masker.patches :])
+    )
     return _sheet(columns)
 
 

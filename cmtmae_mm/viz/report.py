@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -17,6 +18,7 @@ STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1160px;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 th { text-align: left; padding-right: 1.5rem; white-space: nowrap; vertical-align: top }
+pre { background: #eef3f8; padding: .8rem 1rem; white-space: pre-wrap }
 img { max-width: 100% }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5rem }
 figure { margin: 0 } h3 { margin: 0; font-size: 1rem } figcaption, .note { color: #555 }
@@ -68,6 +70,14 @@ column have similar features. The rows are:</p>
 </html>
 """
     write_text(path, page)
+
+
+def add_verdict(path: Path, lines: list[str]) -> None:
+    """Puts it under the title, in place of an earlier one."""
+    if path.exists():
+        page = re.sub(r"(?s)<pre>.*?</pre>", "", path.read_text(encoding="utf-8"))
+        text = escape("\n".join(lines))
+        write_text(path, page.replace("</h1>", f"</h1><pre>{text}</pre>", 1))
 
 
 def _items(lines: Iterable[str]) -> str:

@@ -1,63 +1,30 @@
-"""An encoder's weights with all that is needed to run them, from any supported source."""
+"""Reading anything that serves as an ENCODER, and writing our own encoder file."""
 
 import json
-import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from safetensors import safe_open
 from safetensors.torch import save
 
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.bare import from_bare_state
 from cmtmae_mm.weights.checkpoints import (
     FORMAT_VERSION,
     check_version,
+    header_of,
     read_checkpoint,
     read_weights_file,
 )
-from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.weights.downloads import local_path
+from cmtmae_mm.weights.public import public_name, read_public
+from cmtmae_mm.weights.public.model import Unreadable
+from cmtmae_mm.weights.public.to_encoder import to_encoder
+from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
 
 ENCODER_FILE = "encoder.safetensors"
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
-USUAL_HEAD_WIDTH = 64
-_NOT_ENCODER = ("head.", "decoder_", "mask_token")
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    """`heads` is None where the file does not say. `mean` and `std` are of RGB in [0, 1]."""
-
-    width: int
-    depth: int
-    heads: int | None
-    mlp_width: int
-    patch_size: int
-    grid: Grid
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
-
-    @property
-    def image_size(self) -> tuple[int, int]:
-        return self.grid[0] * self.patch_size, self.grid[1] * self.patch_size
-
-    def backbone_options(self) -> dict[str, Any]:
-        arch = {
-            "embed_dims": self.width,
-            "num_layers": self.depth,
-            "num_heads": self.heads or self.width // USUAL_HEAD_WIDTH,
-            "feedforward_channels": self.mlp_width,
-        }
-        return {"arch": arch, "img_size": self.image_size, "patch_size": self.patch_size}
-
-
-class EncoderWeights(NamedTuple):
-    spec: EncoderSpec
-    state: keys.State  # under mmpretrain's names
 
 
 def write_encoder(path: Path, weights: EncoderWeights) -> None:
@@ -67,75 +34,51 @@ def write_encoder(path: Path, weights: EncoderWeights) -> None:
         partial.write_bytes(save(state, metadata={"cmtmae": json.dumps(header)}))
 
 
-def read_encoder(source: str | Path) -> EncoderWeights:
-    """From an encoder file, a checkpoint, a work folder, or mmpretrain's or timm's ViT weights."""
-    path = Path(source).expanduser()
-    if not path.is_dir():
-        return _from_content(read_weights_file(path), path)
-    for name in (ENCODER_FILE, "model.safetensors"):
-        if (path / name).is_file():
-            return read_encoder(path / name)
-    checkpoint = read_checkpoint(path)
-    return _from_content(checkpoint.content, checkpoint.path)
+def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeights:
+    """From an encoder file, a checkpoint, a work folder, a URL or a public ViT.
+
+    Args:
+        prefix: The start of the encoder's names in a checkpoint; by default `backbone.`.
+    """
+    if name := public_name(source):
+        try:
+            weights = to_encoder(read_public(name))
+        except Unreadable:
+            if not _is_timm_folder(Path(name)):
+                raise
+            source = name  # timm saves no sizes that were given as arguments; the shapes have them
+        else:
+            return EncoderWeights(weights.spec, _under(prefix, weights.state, source))
+    path = local_path(source)
+    for file in (ENCODER_FILE, "model.safetensors"):
+        if (path / file).is_file():
+            path = path / file
+    path, content = read_checkpoint(path) if path.is_dir() else (path, read_weights_file(path))
+    return encoder_in(content, path, prefix)
 
 
-def _from_content(content: dict[str, Any], path: Path) -> EncoderWeights:
+def encoder_in(content: dict[str, Any], path: Path, prefix: str | None = None) -> EncoderWeights:
     state = content.get("state_dict", content.get("model", content))
-    state = keys.under("module.", state) or state
-    state = keys.under("backbone.", state) or state
-    header = _header(content, path)
-    if header is None:
-        return _foreign(state, path)
+    state = _under(prefix, keys.under("module.", state) or state, path)
+    if (header := header_of(content)) is None:
+        return from_bare_state(state, path)
     check_version(header["format_version"], path)
-    fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in header["encoder"].items()}
-    return EncoderWeights(EncoderSpec(**fields), state)
+    return EncoderWeights(EncoderSpec.of(header["encoder"]), state)
 
 
-def _header(content: dict[str, Any], path: Path) -> dict[str, Any] | None:
-    if path.suffix != ".safetensors":
-        return content.get("meta", {}).get("cmtmae")
-    with safe_open(path, "pt") as file:
-        return json.loads((file.metadata() or {}).get("cmtmae", "null"))
-
-
-def _foreign(state: keys.State, path: Path) -> EncoderWeights:
-    """Weights of another project: the architecture is read from the tensors' shapes."""
-    state = keys.from_timm(state, keys.MMPRETRAIN)
-    state = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_ENCODER)}
-    try:
-        width, _, patch_size, _ = state["patch_embed.projection.weight"].shape
-        patches = state["pos_embed"].shape[1] - 1
-        mlp_width = len(state["layers.0.ffn.layers.0.0.weight"])
-    except KeyError as missing:
+def _under(prefix: str | None, state: keys.State, source: str | Path) -> keys.State:
+    """A file that holds only an encoder also answers to the usual prefix."""
+    prefix = "backbone" if prefix is None else prefix.removesuffix(".")
+    found = keys.under(f"{prefix}.", state)
+    if not found and prefix not in ("backbone", ""):
+        starts = {name.partition(".")[0] for name in state}
         raise UserError(
-            f"{path} holds no ViT encoder: it lacks {missing}. Give a file of cmtmae_mm, or "
-            "mmpretrain's or timm's ViT weights."
-        ) from None
-    depth = 1 + max(int(name.split(".")[1]) for name in state if name.startswith("layers."))
-    side = math.isqrt(patches)
-    spec = _with_timm_config(
-        EncoderSpec(width, depth, None, mlp_width, patch_size, (side, side)), path
-    )
-    if math.prod(spec.grid) != patches:
-        raise UserError(
-            f"{path} has {patches} patch positions, which fit no known grid. "
-            "Only plain ViTs with one class token are supported."
+            f"No tensor in {source} has the prefix {prefix}; its names start with "
+            f"{some(starts, 6)}. Correct init_cfg.prefix."
         )
-    return EncoderWeights(spec, state)
+    return found or state
 
 
-def _with_timm_config(spec: EncoderSpec, path: Path) -> EncoderSpec:
-    """timm keeps the normalisation and the input size in a config beside `model.safetensors`."""
-    file = path.with_name("config.json")
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
-    if "pretrained_cfg" not in config:
-        return spec
-    inputs = config["pretrained_cfg"]
-    _, height, width = inputs["input_size"]
-    return replace(
-        spec,
-        heads=config.get("model_args", {}).get("num_heads"),
-        grid=(height // spec.patch_size, width // spec.patch_size),
-        mean=tuple(inputs["mean"]),
-        std=tuple(inputs["std"]),
-    )
+def _is_timm_folder(path: Path) -> bool:
+    config = path / "config.json"
+    return config.is_file() and b'"pretrained_cfg"' in config.read_bytes()

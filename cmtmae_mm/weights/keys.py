@@ -1,4 +1,4 @@
-"""Parameter names of the same ViT in mmpretrain, timm and transformers."""
+"""Parameter names of the same ViT in different libraries."""
 
 import re
 from collections.abc import Iterable
@@ -13,32 +13,13 @@ MMPRETRAIN = [
     ("patch_embed.projection.", "patch_embed.proj."),
     ("layers.#.ln1.", "blocks.#.norm1."),
     ("layers.#.ln2.", "blocks.#.norm2."),
+    ("layers.#.attn.gamma1.weight", "blocks.#.ls1.gamma"),
+    ("layers.#.ffn.gamma2.weight", "blocks.#.ls2.gamma"),
     ("layers.#.attn.", "blocks.#.attn."),
     ("layers.#.ffn.layers.0.0.", "blocks.#.mlp.fc1."),
     ("layers.#.ffn.layers.1.", "blocks.#.mlp.fc2."),
+    ("pre_norm.", "norm_pre."),
     ("ln1.", "norm."),
-]
-_TRANSFORMERS = [
-    ("embeddings.cls_token", "cls_token"),
-    ("embeddings.position_embeddings", "pos_embed"),
-    ("embeddings.patch_embeddings.projection.", "patch_embed.proj."),
-    ("encoder.layer.#.attention.output.dense.", "blocks.#.attn.proj."),
-    ("encoder.layer.#.attention.attention.", "blocks.#.attn."),
-    ("layernorm.", "norm."),
-]
-TRANSFORMERS_VIT = [
-    *_TRANSFORMERS,
-    ("encoder.layer.#.layernorm_before.", "blocks.#.norm1."),
-    ("encoder.layer.#.layernorm_after.", "blocks.#.norm2."),
-    ("encoder.layer.#.intermediate.dense.", "blocks.#.mlp.fc1."),
-    ("encoder.layer.#.output.dense.", "blocks.#.mlp.fc2."),
-]
-TRANSFORMERS_DINOV2 = [
-    *_TRANSFORMERS,
-    ("embeddings.register_tokens", "reg_token"),
-    ("encoder.layer.#.layer_scale1.lambda1", "blocks.#.ls1.gamma"),
-    ("encoder.layer.#.layer_scale2.lambda1", "blocks.#.ls2.gamma"),
-    ("encoder.layer.#.", "blocks.#."),
 ]
 _QKV = ("query", "key", "value")
 

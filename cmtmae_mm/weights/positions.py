@@ -18,5 +18,5 @@ def resize_positions(table: Tensor, old: Grid, new: Grid, antialias: bool = Fals
         return table
     leading = table.shape[1] - old[0] * old[1]
     image = table[:, leading:].unflatten(1, old).permute(0, 3, 1, 2)
-    image = F.interpolate(image, size=new, mode="bicubic", antialias=antialias)
+    image = F.interpolate(image.float(), new, mode="bicubic", antialias=antialias).to(table.dtype)
     return torch.cat([table[:, :leading], image.flatten(2).transpose(1, 2)], dim=1)

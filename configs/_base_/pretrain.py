@@ -17,17 +17,14 @@ optim_wrapper = dict(
     precision="auto",
     defer_check=True,
     accumulative_counts=1,
-    # paper: rate and decay. MAE: betas.
+    # paper: learning rate and weight decay. MAE: betas.
     optimizer=dict(type="AdamW", lr=1.5e-4, weight_decay=0.05, betas=(0.9, 0.95), fused=True),
 )
-auto_scale_lr = dict(enable=True, base_batch_size=256)  # MAE: the rate is per 256 images
+auto_scale_lr = dict(enable=True, base_batch_size=256)  # MAE: the learning rate is per 256 images
 param_scheduler = dict(type="WarmupCosineLR", warmup=0.1, by_epoch=False)  # MAE: 40 epochs
 
+# mmengine's hooks may be added. A LoggerHook reads the losses at each step, and waits for the GPU.
 default_hooks = dict(
-    runtime_info=None,  # these three read the losses at every step, which waits for the GPU
-    timer=None,
-    logger=None,
-    sampler_seed=None,
     momentum=dict(type="MomentumHook"),
     teacher_store=dict(type="TeacherStoreHook", folder=None),
     damaged_images=dict(type="DamagedImagesHook", max_share=0.1),

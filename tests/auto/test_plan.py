@@ -53,11 +53,11 @@ def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
         )
         assert config.optim_wrapper == shipped.optim_wrapper
         assert config.auto_scale_lr == shipped.auto_scale_lr
-        assert config.train_dataloader.dataset.views is None
+        assert config.train_dataloader.dataset.crops_per_image is None
 
 
 @pytest.mark.parametrize(
-    ("images", "recipe", "free_disk", "views"),
+    ("images", "recipe", "free_disk", "crops"),
     [
         (1000, "fast", 100, 6),
         (1000, "fast", 1, None),
@@ -66,6 +66,6 @@ def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
         (90_000, "fast", 100, None),
     ],
 )
-def test_crops_are_stored_where_they_are_reused_and_fit(planned, images, recipe, free_disk, views):
+def test_crops_are_stored_where_they_are_reused_and_fit(planned, images, recipe, free_disk, crops):
     for config in planned(images, recipe, free_disk=free_disk):
-        assert config.train_dataloader.dataset.views == views
+        assert config.train_dataloader.dataset.crops_per_image == crops

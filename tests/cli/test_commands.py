@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,10 +8,14 @@ import torch
 from PIL import Image
 
 import cmtmae_mm
+from cmtmae_mm.auto import pipeline
 from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, final_state
 
 
 def snapshot(folder):
@@ -54,7 +59,14 @@ def test_probe_prints_only_json(mini_run, photos, tmp_path, cmtmae):
     (val / "cat" / "empty.jpg").touch()
     (val / "cat" / "0.jpg").rename(val / "astronaut" / "mislabelled.jpg")
     scores = json.loads(cmtmae("probe", mini_run, "--train", photos, "--val", val, "--json"))
-    assert scores == {"knn": 93.75, "linear": 93.75}
+    assert scores.pop("per_class") == {
+        "astronaut": pytest.approx(dict(images=9, knn=800 / 9, linear=800 / 9)),
+        "cat": dict(images=7, knn=100, linear=100),
+    }
+    expected = dict(knn=93.75, linear=93.75, majority=56.25, balanced=(100 + 800 / 9) / 2)
+    assert scores == pytest.approx(expected)
+    table = cmtmae("probe", mini_run, "--train", photos, "--val", val)
+    assert ["astronaut", "9", "88.9%", "88.9%"] in [line.split() for line in table.splitlines()]
 
 
 @pytest.mark.parametrize("pool", ["mean", "cls", "patches"])
@@ -75,7 +87,29 @@ def test_embed(mini_run, photos, tmp_path, cmtmae, pool):
 
 def test_show_draws_a_row_for_each_image(mini_run, photos, tmp_path, cmtmae):
     cmtmae("show", mini_run, *sorted(photos.glob("*/0.jpg")), "-o", tmp_path / "out.png")
-    assert Image.open(tmp_path / "out.png").size == (7 * 166 - 6, 26 + 2 * 166 - 6)
+    sheet, model = Image.open(tmp_path / "out.png"), load_model(mini_run)
+    assert sheet.size == (7 * 166 - 6, 26 + 2 * 166 - 6)
+    for row, path in enumerate(sorted(photos.glob("*/0.jpg"))):
+        crop = Image.fromarray(centre_crop(path, (64, 64)).permute(1, 2, 0).numpy())
+        tiles = [
+            sheet.crop((166 * i, 26 + 166 * row, 166 * i + 160, 186 + 166 * row)) for i in (0, 4)
+        ]
+        photo, masked = (np.asarray(tile, float) for tile in tiles)
+        assert np.abs(photo - np.asarray(crop.resize((160, 160)), float)).mean() < 2
+        assert (masked == photo).all(-1)[10::20, 10::20].sum() == model.masker.visible == 16
+
+
+def test_the_demo_learns_and_reports(clip, tmp_path, cmtmae, monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.cli.pretrain.DEMO_STEPS", 16)
+    monkeypatch.setattr(pipeline, "pretrain", partial(pipeline.pretrain, teacher=str(clip)))
+    out = cmtmae("demo", "--work-dir", tmp_path)
+    assert "14 images in" in out
+    assert "--init" not in out
+    losses = [row["loss"] for row in read_checkpoint(tmp_path).run["history"] if "loss" in row]
+    assert len(losses) == 16
+    assert losses[7] < 0.7 * losses[0]
+    assert "stage 2, step 8 of 8" in (tmp_path / "report.html").read_text()
+    assert_same_bits(read_encoder(tmp_path).state, keys.under("backbone.", final_state(tmp_path)))
 
 
 def test_doctor(clip, cmtmae):

@@ -35,7 +35,9 @@ def test_every_stage_2_starts_from_a_shipped_stage_1():
     paths = [path for path in CONFIGS.rglob("*.py") if not path.parent.name.startswith("_")]
     configs = [load_config(path) for path in paths if path.stem != "__init__"]
     folders = {config.work_dir for config in configs if config.model.get("stage") == 1}
-    assert {config.stage1_from for config in configs if config.model.get("stage") == 2} <= folders
+    assert {
+        config.model.stage1_from for config in configs if config.model.get("stage") == 2
+    } <= folders
 
 
 @pytest.mark.parametrize(("size", "teacher_px", "width"), [("b", 224, 512), ("l", 196, 768)])

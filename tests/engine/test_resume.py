@@ -1,5 +1,4 @@
 import errno
-import os
 import shutil
 import signal
 import subprocess
@@ -12,12 +11,15 @@ import torch
 from cmtmae_mm import UserError
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
-from tests.engine.test_training import Watch
-from tests.support import assert_same_bits, final_state, make_clip, run_config, train
-
-
-def stop_at(step, number=signal.SIGTERM):
-    return Watch(lambda runner: runner.iter == step - 1 and os.kill(os.getpid(), number))
+from tests.support import (
+    Watch,
+    assert_same_bits,
+    final_state,
+    make_clip,
+    run_config,
+    stop_at,
+    train,
+)
 
 
 def saved(folder):
@@ -125,7 +127,7 @@ input()
 def test_a_checkpoint_is_plain_data_with_a_version_and_no_teacher(clip, trained):
     checkpoint = torch.load(trained / "stage2" / "step_8.pth", weights_only=True)
     run = checkpoint["meta"]["cmtmae"]
-    assert (run["format_version"], run["teacher"]["name"]) == (1, f"local-dir:{clip}")
+    assert (run["format_version"], run["teacher"]["name"]) == (2, f"local-dir:{clip}")
     assert len(run["teacher"]["fingerprint"]) == 16
     assert not [name for name in checkpoint["state_dict"] if "target_generator" in name]
 

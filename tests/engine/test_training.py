@@ -4,32 +4,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mmengine.hooks import Hook
 
 from cmtmae_mm import UserError
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.models.tokens import resize
-from cmtmae_mm.weights.encoder_file import EncoderWeights, read_encoder, write_encoder
-from tests.support import assert_same_bits, final_state, make_clip, run_config, train
-
-
-class Watch(Hook):
-    """Calls `look(runner)` before the first step and after each one, and keeps the answers."""
-
-    def __init__(self, look):
-        self.look, self.seen = look, []
-
-    def before_train_iter(self, runner, **kwargs):
-        self.seen.append(self.look(runner))
-
-    def after_train(self, runner):
-        self.seen.append(self.look(runner))
-
-
-def copy_state(module):
-    return {name: value.clone() for name, value in module.state_dict().items()}
+from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
+from tests.support import (
+    Watch,
+    assert_same_bits,
+    copy_state,
+    final_state,
+    make_clip,
+    run_config,
+    train,
+)
 
 
 @pytest.mark.parametrize("epochs", [2, 5])

@@ -1,10 +1,13 @@
 import json
+import shutil
+import zipfile
 
 import open_clip
 import pytest
 import timm
 import torch
 from huggingface_hub import hf_hub_download
+from mmpretrain.registry import MODELS
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -51,7 +54,7 @@ def tiny_architecture(clip, tmp_path, monkeypatch):
     del config["quick_gelu"]
     (tmp_path / "Tiny.json").write_text(json.dumps(config))
     open_clip.add_model_config(tmp_path / "Tiny.json")
-    file = str(clip / "open_clip_model.safetensors")
+    file = str(shutil.copy(clip / "open_clip_model.safetensors", tmp_path))
     tag = open_clip.get_pretrained_cfg("ViT-B-16", "openai") | {"file": file}
     monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", {"openai": tag})
     return file
@@ -67,12 +70,43 @@ def test_openai_weights_get_quick_gelu_and_a_bare_file_must_say(clip, tiny_archi
         CLIPTeacher((4, 4), "Tiny", tiny_architecture)
 
 
+@pytest.mark.filterwarnings("ignore:QuickGELU mismatch")
+def test_nothing_about_a_clip_file_is_guessed_in_silence(clip, tiny_architecture, monkeypatch):
+    warnings, right = [], CLIPTeacher((4, 4), pretrained=str(clip)).fingerprint
+    monkeypatch.setattr("cmtmae_mm.weights.public.open_clip_form.warn", warnings.append)
+    with pytest.raises(UserError, match="activation"):
+        CLIPTeacher((4, 4), pretrained=tiny_architecture)
+    given = CLIPTeacher((4, 4), "Tiny", tiny_architecture, True, mean=[0.5] * 3, std=[0.2] * 3)
+    assert given.normalise.std.flatten().tolist() == pytest.approx([0.2] * 3)
+    beside_its_config = str(clip / "open_clip_model.safetensors")
+    assert CLIPTeacher((4, 4), "Tiny", beside_its_config).fingerprint == right
+    assert not warnings
+    CLIPTeacher((4, 4), "Tiny", tiny_architecture, True)
+    assert "OpenAI's mean and deviation" in warnings[0]
+    monkeypatch.setitem(
+        open_clip.pretrained._PRETRAINED, "Tiny-8", open_clip.pretrained._PRETRAINED["Tiny"]
+    )
+    monkeypatch.setitem(
+        open_clip.factory._MODEL_CONFIGS, "Tiny-8", open_clip.get_model_config("Tiny")
+    )
+    assert CLIPTeacher((4, 4), "Tiny/8", "openai").fingerprint == right
+
+
+def test_a_torchscript_file_is_named_as_such(tmp_path):
+    with zipfile.ZipFile(tmp_path / "ViT-B-16.pt", "w") as archive:
+        archive.writestr("ViT-B-16/constants.pkl", b"")
+    for name in (str(tmp_path / "ViT-B-16.pt"), f"ViT-B-16:{tmp_path / 'ViT-B-16.pt'}"):
+        with pytest.raises(UserError, match=r"TorchScript(.|\n)*ViT-B-16:openai"):
+            MODELS.build(teacher_config(name) | {"grid": (4, 4)})
+
+
 def test_clip_from_the_hub(clip, monkeypatch):
     def download(repository, filename=None, **options):
         assert repository == "some/clip"
         return str(clip / (filename or "open_clip_model.safetensors"))
 
     monkeypatch.setattr(open_clip.factory, "download_pretrained_from_hf", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     from_folder = CLIPTeacher((4, 4), pretrained=str(clip))
     assert CLIPTeacher((4, 4), pretrained="hf-hub:some/clip").fingerprint == from_folder.fingerprint
 
@@ -154,7 +188,7 @@ def test_timm_models_equal_timm(tmp_path, extras):
 def test_other_networks_are_refused(monkeypatch):
     resnet = timm.create_model("resnet10t")
     monkeypatch.setattr(timm, "create_model", lambda *args, **kwargs: resnet)
-    with pytest.raises(UserError, match="not a plain ViT"):
+    with pytest.raises(UserError, match=r"\(ResNet\) cannot teach"):
         ViTTeacher((4, 4), "resnet10t")
 
 

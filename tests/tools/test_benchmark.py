@@ -1,8 +1,11 @@
 import json
 import sys
 
+import pytest
 import torch
+from bench import loaders
 from bench.plain import PlainStage2
+from bench.timing import Result
 from torch.testing import assert_close
 
 from tests.support import ARCH, DECODER, ROOT, make_model, run
@@ -36,4 +39,13 @@ def test_the_command_prints_json_and_writes_traces(tmp_path):
     assert report["speedup"] == {
         "loader": rows["stock_loader"]["seconds"] / rows["loader"]["seconds"]
     }
-    assert json.loads((tmp_path / "loader.json").read_text())["traceEvents"]
+    for row in rows.values():
+        assert row["images_per_second"] * row["seconds"] == pytest.approx(loaders.BATCH_SIZE)
+    events = json.loads((tmp_path / "loader.json").read_text())["traceEvents"]
+    resizes = [event for event in events if event["name"] == "aten::_upsample_bicubic2d_aa"]
+    assert len(resizes) == loaders.BATCH_SIZE  # the trace is of one whole batch
+
+
+def test_a_speed_up_is_the_median_of_the_rounds_ratios():
+    ours, theirs = Result([1.0, 4.0, 2.0], 0, None), Result([3.0, 4.0, 10.0], 0, None)
+    assert (ours.speedup_over(theirs), ours.median) == (3.0, 2.0)

@@ -100,8 +100,8 @@ def test_tuning_arms_keep_the_steps_and_rate_of_the_one_they_vary(run, tmp_path)
     run("--tune", 8, "--epochs", 4, "--arms", "fast", "fast-4-masks")
     runs = runs_in(tmp_path / "study")
     one, four = runs["fast/seed0/stage2"], runs["fast-4-masks/seed0/stage2"]
-    assert one["settings"]["the list of images"].startswith("8 files")
-    assert four["settings"]["the images per step"] == 2
+    assert one["settings"]["image_list"].startswith("8 files")
+    assert four["settings"]["images_per_step"] == 2
     assert [(row["step"], row["lr"]) for row in one["history"]] == [
         (row["step"], row["lr"]) for row in four["history"]
     ]
@@ -165,7 +165,7 @@ def test_the_tables_give_spreads_and_verdicts():
 
 
 def test_at_the_papers_size_fast_gets_as_many_masked_views_at_the_same_rate(photos, tmp_path):
-    size = dict(model="base", teacher=None, epochs=8, batch_size=8, views=0, devices=1)
+    size = dict(model="base", teacher=None, epochs=8, batch_size=8, crops=0, init=None, devices=1)
     for arm, masks in (("both", 1), ("fast", 4)):
         config = _stages(arm, 0, Namespace(work_dir=tmp_path, **size), photos)[0]
         assert config.model.masker.get("masks_per_image", 1) == masks

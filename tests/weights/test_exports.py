@@ -7,8 +7,8 @@ from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.encoder import Encoder
-from cmtmae_mm.weights.encoder_file import EncoderWeights
 from cmtmae_mm.weights.exports import FORMATS, export_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
 from tests.support import ARCH, perturb, run_python
 
 LOAD_WITHOUT_US = """

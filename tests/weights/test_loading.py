@@ -13,7 +13,8 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.encoder_file import EncoderSpec, read_encoder
+from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.spec import EncoderSpec
 from tests.support import ARCH, assert_same_bits, final_state, perturb
 
 WIDE = dict(embed_dims=128, num_layers=2, num_heads=2, feedforward_channels=512)
@@ -42,7 +43,7 @@ def test_format_version_1_as_documented(tmp_path):
         mean=[0.5] * 3,
         std=[0.25] * 3,
     )
-    for version in (1, 2):
+    for version in (1, 3):
         header = json.dumps({"format_version": version, "encoder": spec})
         save_file(vit.state_dict(), tmp_path / f"{version}.safetensors", {"cmtmae": header})
     encoder, images = load_encoder(tmp_path / "1.safetensors"), torch.randn(1, 3, 16, 24)
@@ -50,8 +51,8 @@ def test_format_version_1_as_documented(tmp_path):
     assert_close(
         encoder.normalise(torch.full((3, 1, 1), 255, dtype=torch.uint8)), torch.full((3, 1, 1), 2.0)
     )
-    with pytest.raises(UserError, match="format version 2"):
-        load_encoder(tmp_path / "2.safetensors")
+    with pytest.raises(UserError, match="format version 3"):
+        load_encoder(tmp_path / "3.safetensors")
 
 
 def test_stock_mae_checkpoints_load_with_their_log_history(tmp_path):

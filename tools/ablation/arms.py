@@ -9,15 +9,16 @@ PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 
 
 class Training(NamedTuple):
-    """All that decides stage 1. `length`, `batch` and `rate` multiply the study's own."""
+    """All that decides stage 1. `length`, `batch` and `lr` multiply the study's own."""
 
     recipe: str = "paper"
     model: Mapping[str, Any] = NO_CHANGE
     stages: int = 2  # a single stage is as long as two; none leaves the encoder untrained
     length: float = 1
     batch: float = 1
-    rate: float = 1
-    views: int | None = None  # in place of the study's
+    lr: float = 1
+    crops: int | None = None  # for each image, in place of the study's
+    config: Mapping[str, Any] = NO_CHANGE
 
 
 class Arm(NamedTuple):
@@ -55,18 +56,28 @@ ABLATIONS = {
 }
 TUNING = {
     **{name: ABLATIONS[name] for name in ("untrained", "both", "fast")},
-    "fast-1-view": _fast(views=1),
-    "fast-2-views": _fast(views=2),
-    "fast-12-views": _fast(views=12),
-    "fast-half-rate": _fast(rate=1 / 2),
-    "fast-double-rate": _fast(rate=2),
+    "fast-1-view": _fast(crops=1),
+    "fast-2-views": _fast(crops=2),
+    "fast-12-views": _fast(crops=12),
+    "fast-half-rate": _fast(lr=1 / 2),
+    "fast-double-rate": _fast(lr=2),
     "fast-half-batch": _fast(batch=1 / 2),
     "fast-one-stage": _fast(stages=1),
     "fast-all-predicted": _fast(model={"masker.predicted": 1.0}),
-    # As ViT-B and L have it: the same steps and rate, and as many masked views in each.
-    "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, rate=4),
+    # As ViT-B and L have it: the same steps and learning rate, and as many masked crops in each.
+    "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, lr=4),
 }
-ARMS = ABLATIONS | TUNING
+# These start from the study's --init. One step at a learning rate of zero only centres it.
+ADAPTING = {
+    "download": Arm(Training("adapt", stages=0), one_seed=True),
+    "download-centred": Arm(
+        Training("adapt", stages=1, lr=0, config={"train_cfg.max_epochs": 1e-4}), one_seed=True
+    ),
+    "adapt": Arm(Training("adapt")),
+    "adapt-alpha-0": Arm(Training("adapt"), alpha=0.0),
+    "adapt-random-mask": Arm(Training("adapt", model=RANDOM)),
+}
+ARMS = ABLATIONS | TUNING | ADAPTING
 
 
 def stage1_owner(name: str) -> str:

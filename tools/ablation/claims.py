@@ -28,6 +28,10 @@ CLAIMS = (
     Claim("The teacher adds to the momentum encoder", "both", "alpha-1"),
     Claim("Ours: keep the attended patches visible", "both", "hide-attended"),
     Claim("Ours: the fast recipe is better", "fast", "both"),
+    Claim("Adapting beats the download", "adapt", "download"),
+    Claim("Adapting beats centring alone", "adapt", "download-centred"),
+    Claim("When adapting, the momentum encoder adds to the teacher", "adapt", "adapt-alpha-0"),
+    Claim("When adapting, attention masking beats a random mask", "adapt", "adapt-random-mask"),
 )
 
 

@@ -18,6 +18,8 @@ from cmtmae_mm.auto.request import Request
 from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.launch import train
+from cmtmae_mm.engine.settings import migrated
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.probes import probe
@@ -25,13 +27,8 @@ from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import read_checkpoint
-from cmtmae_mm.weights.encoder_file import (
-    ENCODER_FILE,
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    EncoderWeights,
-    write_encoder,
-)
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
 
 
 def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
@@ -45,7 +42,8 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
     folder = _train(_stages(name, seed, study, data.pretrain), arm.training.stages, study.devices)
     encoder = load_encoder(folder).to(best_device())
     if not scores:
-        scores = probe(encoder, find_images(data.train), find_images(data.val))._asdict()
+        probed = probe(encoder, find_images(data.train), find_images(data.val))
+        scores = {"knn": probed.knn, "linear": probed.linear}
         if arm.training.stages:
             scores["minutes"] = training_minutes(read_checkpoint(folder).run)
         write_text(file, json.dumps(scores))
@@ -66,37 +64,42 @@ def training_minutes(run: dict) -> float:
     for _, stage in groupby(run["history"], lambda row: row["stage"]):
         rows = list(stage)
         speed = statistics.median(row["images_per_second"] for row in rows)
-        seconds += rows[-1]["step"] * run["settings"]["the images per step"] / speed
+        seconds += rows[-1]["step"] * migrated(run["settings"])["images_per_step"] / speed
     return seconds / 60
 
 
 def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config]:
     training = ARMS[name].training
-    # Every recipe gets as many masked views a step.
+    # Every recipe gets as many masked crops a step.
     masks = masks_per_image(shipped_config(SIZES[study.model], 1, training.recipe))
-    epochs = study.epochs * training.length / masks
+    adapts = training.recipe == "adapt"  # its defaults are what is studied
+    if adapts != bool(study.init):
+        raise UserError(f"The arm {name} {'needs' if adapts else 'takes no'} --init.")
+    epochs, batch = study.epochs, study.batch_size
     request = Request(
         images=str(images),
-        model=study.model,
+        model=None if adapts else study.model,
         recipe=training.recipe,
         teacher=study.teacher,
-        epochs=epochs,
-        batch_size=round(study.batch_size * training.batch / masks),
+        epochs=epochs and epochs * training.length / masks,
+        batch_size=batch and round(batch * training.batch / masks),
         image_size=None,
         val=None,
-        init=None,
+        init=study.init,
         devices=study.devices,
         seed=seed,
     )
     first, second = plan(request, study.work_dir).stages
     first.work_dir = str(study.work_dir / stage1_owner(name) / f"seed{seed}/stage1")
     second.work_dir = str(study.work_dir / name / f"seed{seed}/stage2")
-    second.model.alpha, second.stage1_from = ARMS[name].alpha, first.work_dir
+    second.model.alpha, second.model.stage1_from = ARMS[name].alpha, first.work_dir
     for config in (first, second):
         config.merge_from_dict({f"model.{key}": value for key, value in training.model.items()})
-        config.train_cfg.max_epochs = epochs / max(1, training.stages)
-        config.optim_wrapper.optimizer.lr *= training.rate
-        config.train_dataloader.dataset.views = training.views or study.views or None
+        config.train_cfg.max_epochs *= 2 / max(1, training.stages)
+        config.merge_from_dict(dict(training.config))
+        config.optim_wrapper.optimizer.lr *= training.lr
+        if not adapts:
+            config.train_dataloader.dataset.crops_per_image = training.crops or study.crops or None
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")
     return [first, second]
@@ -108,7 +111,8 @@ def _train(configs: list[Config], stages: int, devices: int) -> Path:
     if stages == 0:
         torch.manual_seed(configs[0].randomness.seed)
         backbone = MODELS.build(configs[0].model.backbone)
-        spec = backbone.spec(IMAGENET_MEAN, IMAGENET_STD)
+        backbone.init_weights()
+        spec = backbone.spec(*MODELS.build(configs[0].model.data_preprocessor).statistics)
         write_encoder(folder / ENCODER_FILE, EncoderWeights(spec, backbone.state_dict()))
     for config in configs[:stages]:
         folder = Path(config.work_dir)

@@ -11,7 +11,7 @@ from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.evaluation.davis.videos import list_videos
 from cmtmae_mm.weights.atomic import write_text
 
-FIXED = ("tune", "model", "teacher", "epochs", "batch_size", "views")
+FIXED = ("tune", "model", "teacher", "init", "epochs", "batch_size", "crops")
 
 
 def fix_settings(study: Namespace) -> dict:
@@ -21,6 +21,8 @@ def fix_settings(study: Namespace) -> dict:
         settings[name] = folder and find_images(folder).fingerprint()
     file, results = study.work_dir / "settings.json", saved_scores(study.work_dir)
     before = json.loads(file.read_bytes()) if file.exists() else settings
+    if "--views" in before:  # its name in the first release
+        before["--crops"] = before.pop("--views")
     settings["--davis"] = _frames(study.davis) if study.davis else before.get("--davis")
     if not any("davis" in run for runs in results.values() for run in runs):
         before["--davis"] = settings["--davis"]

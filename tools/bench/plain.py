@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from mmpretrain.models import MAEPretrainDecoder, MILANViT
 from torch import Tensor, nn
 
-from cmtmae_mm.weights.encoder_file import IMAGENET_MEAN, IMAGENET_STD
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD
 
 
 class PlainStage2(nn.Module):

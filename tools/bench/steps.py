@@ -16,7 +16,7 @@ from bench.setting import Setting, Work
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.runtime.devices import best_device, has_bf16, keep_freed_memory
-from cmtmae_mm.weights.encoder_file import IMAGENET_MEAN, IMAGENET_STD
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD
 
 
 def _pixels(count: int) -> Tensor:
@@ -132,9 +132,9 @@ def runner(setting: Setting) -> Work:
     config.train_cfg.max_epochs = 1_000_000
     config.default_hooks.pop("monitor")
     config.default_hooks.checkpoint.minutes = float("inf")
-    config.stage1_from = str(setting.scratch)
+    config.model.stage1_from = str(setting.scratch)
     built = build_runner(config)
-    built._init_model_weights = built.model.init_weights  # random weights stand in for stage 1's
+    built._has_loaded = True  # random weights stand in for stage 1's
 
     def work(step_done: Callable[[], None]) -> None:
         built.register_hook(_StepDone(step_done), "LOWEST")

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS
 
 from cmtmae_mm.data.centred import centred_batches
 from cmtmae_mm.data.labels.class_folders import has_class_folders
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.folders import ImageFiles, find_images
+from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.evaluation import health
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.viz.report import Report, write_report
@@ -19,7 +20,7 @@ PICTURES = 4
 
 
 @HOOKS.register_module()
-class MonitorHook(Hook):
+class MonitorHook(PretrainHook):
     """Measures before the first step and `times` more in the stage, on rank 0.
 
     Args:
@@ -53,7 +54,7 @@ class MonitorHook(Hook):
             self._monitor(runner, step)
 
     def _monitor(self, runner: Any, step: int) -> None:
-        runner.optim_wrapper.check_finite()
+        runner.check_finite()
         if runner.rank == 0:
             model = runner.bare_model.eval()
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
@@ -61,10 +62,14 @@ class MonitorHook(Hook):
             model.train()
         runner.train_loop.ranks.wait()
 
+    def _files(self, loop: Any) -> ImageFiles:
+        """A data set that holds arrays has none of its own."""
+        return loop.dataloader.files or self.val or sample_photos()
+
     def _measure(self, runner: Any, step: int) -> str | None:
         """Records the measurements, and returns a warning if they call for one."""
         model, loop = runner.bare_model, runner.train_loop
-        values = health.feature_health(model, loop.dataset.files.spread(self.images))
+        values = health.feature_health(model, self._files(loop).spread(self.images))
         if self.val:
             values["val_loss"] = health.held_out_loss(model, self.val.spread(self.images))
         if self.val and self.labelled:
@@ -78,7 +83,7 @@ class MonitorHook(Hook):
 
     def _write_report(self, runner: Any, step: int, warning: str | None) -> None:
         model, loop = runner.bare_model, runner.train_loop
-        files = (self.val or loop.dataset.files).spread(4 * PICTURES)  # some may be damaged
+        files = (self.val or self._files(loop)).spread(4 * PICTURES)  # some may be damaged
         names, images = next(centred_batches(files, model.input_size))
         chosen = slice(None, None, max(1, len(names) // PICTURES))
         names, images = names[chosen][:PICTURES], images[chosen][:PICTURES]
@@ -87,7 +92,7 @@ class MonitorHook(Hook):
         teacher, spec = model.target_generator, model.encoder_weights().spec
         facts = {
             "Progress": f"stage {model.stage}, step {step:,} of {loop.max_iters:,}",
-            "Images": loop.dataset.files.summary(),
+            "Images": loop.dataloader.summary(),
             "Held out": self.val.summary() if self.val else "none",
             "Encoder": f"{spec.depth} blocks of width {spec.width}, patches of {spec.patch_size} "
             f"at {spec.image_size[0]} x {spec.image_size[1]} px",

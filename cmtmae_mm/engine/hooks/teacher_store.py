@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.teacher_store import TeacherStore
+from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.runtime.locks import locked
 
 IMAGES_AT_ONCE = 32
 
 
 @HOOKS.register_module()
-class TeacherStoreHook(Hook):
-    """Acts when the data set has `views`. Runs that name the same `folder` share the work.
+class TeacherStoreHook(PretrainHook):
+    """Acts when the data set has `crops_per_image`. Runs with one `folder` share the work.
 
     Args:
         folder: By default `teacher_store` beside the work folder, where both stages find it.
@@ -34,10 +35,14 @@ class TeacherStoreHook(Hook):
     def before_train(self, runner: Any) -> None:
         loop, model = runner.train_loop, runner.bare_model
         dataset = loop.dataset
-        if not dataset.views or not model.target_generator or loop.iter == loop.max_iters:
+        if (
+            not getattr(dataset, "crops_per_image", None)
+            or not model.target_generator
+            or loop.iter == loop.max_iters
+        ):
             return
         parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
-        store = TeacherStore(parent / _identity(runner), len(dataset) * dataset.views)
+        store = TeacherStore(parent / _identity(runner), len(dataset) * dataset.crops_per_image)
         with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
             if missing := loop.ranks.gather(store.missing())[0]:
                 crops = sum(map(len, missing))
@@ -55,9 +60,9 @@ def _identity(runner: Any) -> str:
         teacher.fingerprint,
         teacher.img_size,
         teacher.features,
-        runner.optim_wrapper.bf16,
+        precision_of(runner.optim_wrapper) == "bf16",
         dataset.files.fingerprint(),
-        (dataset.size, dataset.area, dataset.flip, dataset.views),
+        (dataset.size, dataset.area, dataset.flip, dataset.crops_per_image),
     )
     digest = hashlib.sha256(repr(facts).encode())
     for index in range(len(dataset)):
@@ -69,7 +74,9 @@ def _identity(runner: Any) -> str:
 @torch.no_grad()
 def _fill(store: TeacherStore, chunks: list[range], runner: Any) -> None:
     loop, model = runner.train_loop, runner.bare_model
-    draws = ([Draw(*divmod(row, loop.dataset.views)) for row in chunk] for chunk in chunks)
+    draws = (
+        [Draw(*divmod(row, loop.dataset.crops_per_image)) for row in chunk] for chunk in chunks
+    )
     loader = DataLoader(loop.dataset, None, sampler=draws, num_workers=loop.dataloader.num_workers)
     shown = tqdm(chunks, "Teacher", leave=False, disable=None if runner.rank == 0 else True)
     for chunk, batch in zip(shown, loader, strict=True):

@@ -1,51 +1,61 @@
 """Optimiser groups for pre-training and every downstream task."""
 
 from collections import defaultdict
-from typing import Any
 
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from mmpretrain.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
-from cmtmae_mm.errors import check_keys
+from cmtmae_mm.errors import UserError, check_keys, some
+from cmtmae_mm.runtime.devices import unwrapped
 
-NO_WEIGHT_DECAY = ("cls_token", "mask_token", "pos_embed", "rel_pos")
+NO_WEIGHT_DECAY = ("cls_token", "reg_token", "mask_token", "pos_embed", "rel_pos")
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class LayerDecayConstructor:
-    """One group for each rate and weight decay, which lets a fused optimiser work in bulk.
+    """One group for each learning rate and weight decay, so a fused optimiser works in bulk.
 
-    With `paramwise_cfg=dict(layer_decay=d)`, block i of n learns at d^(n - i) of the rate, the
-    embeddings at d^(n + 1), and all after the blocks at the full rate. Biases, norms, tokens and
-    positions get no weight decay.
+    With `paramwise_cfg=dict(layer_decay=d)`, block i of n learns at d^(n - i) of the learning
+    rate, the embeddings at d^(n + 1), and all after the blocks at the whole. Biases, norms, tokens
+    and positions get no weight decay.
+
+    `custom_keys` is mmengine's: the longest key within a parameter's name gives its `lr_mult` and
+    `decay_mult`. Without a `decay_mult`, the rule above holds.
     """
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
         options = paramwise_cfg or {}
-        check_keys("paramwise_cfg", options, ["layer_decay"])
+        check_keys("LayerDecayConstructor's paramwise_cfg", options, ["layer_decay", "custom_keys"])
         self.config, self.layer_decay = optim_wrapper_cfg, options.get("layer_decay", 1.0)
+        self.custom_keys = options.get("custom_keys", {})
+        for key, multipliers in self.custom_keys.items():
+            check_keys(f"custom_keys[{key!r}]", multipliers, ["lr_mult", "decay_mult"])
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        groups = defaultdict(list)
-        inner: Any = model.module if is_model_wrapper(model) else model
-        for name, parameter in inner.named_parameters():
+        groups, inner = defaultdict(list), unwrapped(model)
+        named = {f".{name}": parameter for name, parameter in inner.named_parameters()}
+        if unused := [key for key in self.custom_keys if not any(key in name for name in named)]:
+            raise UserError(f"custom_keys has {some(unused)}, which is in no parameter's name.")
+        for name, parameter in named.items():
             if parameter.requires_grad:
-                depth, depths = inner.backbone.get_layer_depth(name, "backbone.")
+                depth, depths = inner.backbone.get_layer_depth(name[1:], "backbone.")
                 decays = parameter.ndim > 1 and not any(word in name for word in NO_WEIGHT_DECAY)
-                groups[self.layer_decay ** (depths - 1 - depth), decays].append(parameter)
+                matching = sorted(key for key in self.custom_keys if key in name)
+                custom = self.custom_keys[max(matching, key=len)] if matching else {}
+                lr_mult = self.layer_decay ** (depths - 1 - depth) * custom.get("lr_mult", 1)
+                groups[lr_mult, custom.get("decay_mult", float(decays))].append(parameter)
 
         wrapper = {"type": "OptimWrapper", **self.config}
         optimizer = dict(wrapper["optimizer"])
         optimizer["params"] = [
             {
                 "params": parameters,
-                "lr": optimizer["lr"] * scale,
-                "weight_decay": optimizer.get("weight_decay", 0.0) if decays else 0.0,
-                "lars_exclude": not decays,  # read by LARS alone
+                "lr": optimizer["lr"] * lr_mult,
+                "weight_decay": optimizer.get("weight_decay", 0.0) * decay_mult,
+                "lars_exclude": not decay_mult,  # read by LARS alone
             }
-            for (scale, decays), parameters in groups.items()
+            for (lr_mult, decay_mult), parameters in groups.items()
         ]
         return OPTIM_WRAPPERS.build({**wrapper, "optimizer": OPTIMIZERS.build(optimizer)})

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from mmengine.optim import OptimWrapper
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmpretrain.registry import OPTIM_WRAPPERS
 from torch import nn
 
@@ -55,3 +55,10 @@ class GuardedOptimWrapper(OptimWrapper):
                 "Train in a new --work-dir with --cfg-options optim_wrapper.optimizer.lr=LOWER; "
                 "add resume=False load_from=CHECKPOINT to keep the weights."
             )
+
+
+def precision_of(wrapper: OptimWrapper) -> str:
+    if isinstance(wrapper, AmpOptimWrapper):
+        names = {torch.bfloat16: "bf16", torch.float32: "fp32"}
+        return names.get(wrapper.cast_dtype, "fp16")
+    return "bf16" if getattr(wrapper, "bf16", False) else "fp32"

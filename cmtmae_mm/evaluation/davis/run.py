@@ -61,7 +61,7 @@ def _features(
         raise UserError(f"{path} is {frame.width}x{frame.height}, unlike its video's first frame.")
     pixels = torch.from_numpy(np.array(frame.resize(size[::-1], Image.Resampling.BILINEAR)))
     images = encoder.normalise(pixels.to(encoder.normalise.mean.device).permute(2, 0, 1)[None])
-    return F.normalize(encoder(images)[0, 1:], dim=-1)
+    return F.normalize(encoder(images)[0, encoder.spec.variant.prefix_tokens :], dim=-1)
 
 
 def _harden(soft: Tensor, size: tuple[int, int], shape: tuple[int, ...]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Frozen teachers. Each library's weights are converted to one kind of tower, timm's ViT."""
+"""Frozen teachers. A plain ViT runs on our backbone, and any other through its own forward."""
 
 from cmtmae_mm.models.teachers.clip import CLIPTeacher
 from cmtmae_mm.models.teachers.vit import ViTTeacher

@@ -2,30 +2,28 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cmtmae_mm.errors import check_choice
-from cmtmae_mm.models.blocks import split_heads
+from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.preprocessor import Normalise
-from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
+from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
+from cmtmae_mm.models.teachers.general import GeneralTower
+from cmtmae_mm.models.teachers.plain import PlainTower, with_slope_in_mlp
 from cmtmae_mm.models.tokens import resize
-from cmtmae_mm.weights.positions import Grid, resize_positions
-
-
-class Source(NamedTuple):
-    """A teacher as its library defines it."""
-
-    tower: Any  # a timm VisionTransformer, whose `head` is the projection if there is one
-    mean: Sequence[float]
-    std: Sequence[float]
-    antialias: bool  # how that library resizes positions
+from cmtmae_mm.weights.keys import State
+from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.weights.public.model import PublicModel, Unsupported
+from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
 
 
 class Teacher(nn.Module):
-    """From RGB images in [0, 1] to output on the student's `grid`.
+    """From RGB images in [0, 1] to attention and features on the student's `grid`.
 
     The tower is kept out of the module tree. It is therefore never initialised, trained,
     broadcast or saved with the model; checkpoints record `name` and `fingerprint`.
@@ -33,30 +31,26 @@ class Teacher(nn.Module):
     Args:
         features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
             straight from the last `block`.
+        scale: See the image this many times as large, and average the outputs back to `grid`.
     """
 
     tower: Any
 
-    def __init__(self, name: str, source: Source, grid: Grid, features: str) -> None:
+    def __init__(
+        self, name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str, scale: int
+    ) -> None:
         super().__init__()
         check_choice("target_generator.features", features, ("projection", "norm", "block"))
-        tower = source.tower.requires_grad_(False).eval()
-        self.name, self.fingerprint, self.features = name, _fingerprint(source), features
-        if features != "projection":
-            tower.head = nn.Identity()
-        if features == "block":
-            tower.norm = nn.Identity()
-        positions = resize_positions(
-            tower.pos_embed, tower.patch_embed.grid_size, grid, source.antialias
-        )
-        tower.pos_embed = nn.Parameter(positions, requires_grad=False)
-        tower.dynamic_img_size = False
-        self.__dict__["tower"] = tower
-        self.normalise = Normalise(source.mean, source.std, peak=1)
-        self.width: int = getattr(tower.head, "out_features", tower.embed_dim)
-        self.heads: int = tower.blocks[-1].attn.num_heads
-        patch = tower.patch_embed.patch_size
-        self.img_size = grid[0] * patch[0], grid[1] * patch[1]
+        if not isinstance(scale, int) or scale < 1:
+            raise UserError(f"target_generator.scale is {scale}; it must be a whole number from 1.")
+        inputs = source if isinstance(source, PublicModel) else source.spec
+        self.name, self.features, self.grid, self.scale = name, features, grid, scale
+        self.fingerprint = _fingerprint(_state_of(source), inputs.mean, inputs.std)
+        tower = _tower(name, source, (scale * grid[0], scale * grid[1]), features)
+        self.__dict__["tower"] = tower.requires_grad_(False).eval()
+        self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
+        self.width: int = self.tower.width
+        self.img_size: tuple[int, int] = self.tower.img_size
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Teacher":
         """Lets `.to()` reach the tower."""
@@ -65,28 +59,41 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
-        tower, images = self.tower, self.normalise(resize(images, self.img_size))
-        *blocks, last = tower.blocks
-        # Autocast would widen every norm to fp32, even in a tower that is held in bf16.
-        own_precision = torch.autocast(images.device.type, enabled=False)
-        with own_precision:
-            x = tower.patch_embed.proj(images.to(tower.pos_embed.dtype)).flatten(2).transpose(1, 2)
-            x = tower.norm_pre(tower._pos_embed(tower.patch_embed.norm(x)))
-            for block in blocks:
-                x = block(x)
-            q, k, v = split_heads(last.attn.qkv(last.norm1(x)), self.heads)
-            qkv = last.attn.q_norm(q), last.attn.k_norm(k), v
+        output = self.tower(self.normalise(resize(images, self.img_size)))
+        if self.scale == 1:
+            return output
+        tokens = output.all_features()
+        features = torch.cat([tokens[:, :1], self._pool(tokens[:, 1:].mT).mT], dim=1)
+        return stored_output(self._pool(output.attention) * self.scale**2, features)
 
-        def finish(x: Tensor, mixed: Tensor) -> Tensor:
-            with own_precision:
-                x = x + last.ls1(last.attn.proj(mixed.to(x.dtype)))
-                return tower.head(tower.norm(x + last.ls2(last.mlp(last.norm2(x)))))
-
-        return last_block_output(x, qkv, finish, registers=tower.num_prefix_tokens - 1)
+    def _pool(self, values: Tensor) -> Tensor:
+        return F.avg_pool2d(
+            values.unflatten(2, (self.scale * self.grid[0], -1)), self.scale
+        ).flatten(2)
 
 
-def _fingerprint(source: Source) -> str:
-    digest = hashlib.sha256(repr([*source.mean, *source.std]).encode())
-    for _, tensor in sorted(source.tower.state_dict().items()):
-        digest.update(tensor.contiguous().numpy())
+def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> nn.Module:
+    if isinstance(source, EncoderWeights):
+        return PlainTower(source, name, grid, features)
+    network = source.network
+    pools = getattr(network, "attn_pool", None) is not None and network.cls_token is None
+    if not pools:
+        with suppress(Unsupported):
+            return PlainTower(to_encoder(source), name, grid, features, network.head)
+    return GeneralTower(source, grid, features)
+
+
+def _state_of(source: PublicModel | EncoderWeights) -> State:
+    """The tensors that identify a teacher. Checkpoints hold their hash, so this must not change."""
+    if isinstance(source, EncoderWeights):
+        return source.state
+    state = source.network.state_dict()
+    quick = source.form == "open_clip" and activation_of(source.network) == "quick_gelu"
+    return with_slope_in_mlp(state) if quick else state
+
+
+def _fingerprint(state: State, mean: Sequence[float], std: Sequence[float]) -> str:
+    digest = hashlib.sha256(repr([*mean, *std]).encode())
+    for _, tensor in sorted(state.items()):
+        digest.update(tensor.float().contiguous().numpy())
     return digest.hexdigest()[:16]

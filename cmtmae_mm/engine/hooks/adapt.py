@@ -1,0 +1,91 @@
+"""The two closed-form steps of continuing from trained weights."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine.dist import all_reduce
+from mmpretrain.registry import HOOKS
+from torch import Tensor
+
+from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.evaluation.health import pooled_features
+from cmtmae_mm.models.tokens import resize
+
+RIDGE = 1e-3  # of the mean square of the tokens
+
+
+@HOOKS.register_module()
+class AdaptHook(PretrainHook):
+    """Fits the head on the visible tokens before stage 1, and centres the features after a stage.
+
+    A random head's gradients would undo what the encoder knows. And one domain's images share a
+    large common direction, which hides their differences from a cosine.
+
+    Args:
+        images: How many each step uses.
+    """
+
+    priority = "NORMAL"  # after the teacher's store, and before the monitor and the checkpoint
+
+    def __init__(self, images: int = 256, fit_head: bool = True, centre: bool = True) -> None:
+        self.images, self.fit_head, self.centre = images, fit_head, centre
+
+    def before_train(self, runner: Any) -> None:
+        model = runner.bare_model
+        if self.centre and runner.train_loop.dataloader.files is None:
+            raise UserError("AdaptHook centres on image files, and this data set has none.")
+        if self.fit_head and "visible" not in model.loss_weights:
+            raise UserError("AdaptHook has no head to fit. Set model.head.visible_weight=1.")
+        if self.fit_head and model.stage == 1 and not runner._has_loaded:
+            with torch.compiler.set_stance("force_eager"), model.fixed_masks():
+                fit_visible_head(model, self._batches(runner.train_loop))
+
+    def _batches(self, loop: Any) -> Iterator[dict]:
+        steps = -(-self.images // loop.sampler.step_size)
+        with closing(loop.dataloader.stream(0, steps)) as stream:
+            for batch in stream:
+                yield from batch.split(loop.sampler.accumulation)
+
+    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        if self.centre and runner.iter + 1 == runner.max_iters:
+            model, files = runner.bare_model.eval(), runner.train_loop.dataloader.files
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                mean = pooled_features(model, files.spread(self.images)).values.mean(0)
+            all_reduce(mean, "mean")  # the ranks must stay bit-equal
+            shift_features(model.train(), -mean)
+
+
+@torch.no_grad()
+def fit_visible_head(model: Any, batches: Iterator[dict]) -> None:
+    """Ridge regression from the student's visible tokens to the teacher's, over all ranks."""
+    head = model.neck.visible_pred
+    width = head.in_features + 1
+    sums = head.weight.new_zeros(width, width + head.out_features, dtype=torch.float64)
+    for batch in batches:
+        data = model.data_preprocessor(batch)
+        masked = model.predict_masked(data["inputs"], data.get("teacher_outputs"))
+        images = resize(data["inputs"], model.backbone.img_size)
+        tokens = F.pad(model.backbone.encode_visible(images, masked.mask.visible), (0, 1), value=1)
+        rows = torch.cat([tokens, masked.targets["visible"]], dim=-1).double()
+        rows[:, 0] *= model.masker.visible**0.5 / 2  # the loss favours the class token
+        sums += rows.flatten(0, 1)[:, :width].T @ rows.flatten(0, 1)
+    all_reduce(sums)
+    gram, cross = sums.tensor_split([width], dim=1)
+    ridge = RIDGE * gram.diag().mean() * torch.eye(len(gram), device=gram.device)
+    solution = torch.linalg.solve(gram + ridge, cross)
+    head.weight.copy_(solution[:-1].T)
+    head.bias.copy_(solution[-1])
+
+
+@torch.no_grad()
+def shift_features(model: Any, shift: Tensor) -> None:
+    """Adds to every token that the encoder gives. The layers that read them undo it."""
+    model.backbone.ln1.bias += shift
+    for layer in filter(
+        None, (model.neck.decoder_embed, getattr(model.neck, "visible_pred", None))
+    ):
+        layer.bias -= layer.weight @ shift

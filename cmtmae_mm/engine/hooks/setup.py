@@ -1,0 +1,100 @@
+"""What `CMTMAE` needs from any runner. The model registers this hook itself."""
+
+from typing import Any
+
+from mmengine.hooks import CheckpointHook, Hook
+from mmpretrain.registry import HOOKS
+
+from cmtmae_mm.data.pipelines import channel_orders, type_name
+from cmtmae_mm.engine.hooks.momentum import MomentumHook
+from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.preprocessor import normalisation_mismatch
+from cmtmae_mm.models.stage1 import find_stage1, load_stage1
+from cmtmae_mm.runtime.devices import unwrapped
+
+
+def stage1_source(config: Any, own: str | None) -> str | None:
+    """The top-level key wins over the model's."""
+    return config.get("stage1_from") or own
+
+
+@HOOKS.register_module()
+class SetupHook(Hook):
+    """Starts stage 2, has the momentum encoder updated, and refuses what would be ignored."""
+
+    priority = "HIGHEST"
+
+    def before_train(self, runner: Any) -> None:
+        if self is not next(hook for hook in runner.hooks if isinstance(hook, SetupHook)):
+            return
+        model = unwrapped(runner.model)
+        _check_validation(runner)
+        _check_colours(runner.cfg, model.data_preprocessor)
+        if whole := {"backbone", "neck"} & {*_as_list(runner.cfg.get("activation_checkpointing"))}:
+            raise UserError(
+                f"activation_checkpointing would not act on the {whole.pop()}'s blocks. "
+                "Set model.backbone.with_cp=True and model.neck.with_cp=True."
+            )
+        source = stage1_source(runner.cfg, model.stage1_from)
+        if source and model.stage == 1:
+            find_stage1(source, model.stage)
+        if model.stage == 2 and not runner._has_loaded:
+            checkpoint = load_stage1(model, source)
+            if hasattr(runner.train_loop, "history"):
+                runner.train_loop.history = checkpoint.run.get("history", [])
+        spec = model.backbone.loaded_spec
+        if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
+            raise UserError(mismatch)
+        model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
+        if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
+            runner.register_hook(MomentumHook())
+
+
+def _as_list(value: Any) -> list:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _check_validation(runner: Any) -> None:
+    if runner.val_loop:
+        for metric in runner.val_loop.evaluator.metrics:
+            if type(metric).__module__.startswith("mmpretrain."):
+                raise UserError(
+                    f"val_evaluator has {type(metric).__name__}, which needs class scores. "
+                    "Pre-training gives features: use dict(type='KNNAccuracy'), or [] for the loss."
+                )
+        return
+    schedulers = _as_list(runner.param_schedulers)
+    idle = [type(each).__name__ for each in schedulers if getattr(each, "need_val_args", False)]
+    idle += ["save_best" for h in runner.hooks if isinstance(h, CheckpointHook) and h.save_best]
+    if idle:
+        raise UserError(
+            f"{idle[0]} acts on validation. Set val_dataloader, val_cfg and val_evaluator."
+        )
+
+
+def _check_colours(config: Any, preprocessor: Any) -> None:
+    loaders = (config.get(f"{split}_dataloader") or {} for split in ("train", "val"))
+    datasets = [loader["dataset"] for loader in loaders if "dataset" in loader]
+    if (
+        datasets
+        and type_name(datasets[0]) == "ImageCrops"
+        and type_name(config.train_cfg) == "PretrainLoop"
+    ):
+        del datasets[0]  # its batches are always RGB
+    orders = {order for dataset in datasets for order in channel_orders(dataset)}
+    if orders >= {"BGR", "RGB"}:
+        raise UserError("One pipeline gives RGB and another BGR. Make them agree.")
+    if preprocessor.to_rgb is None and "unknown" in orders:
+        raise UserError(
+            "The channel order of a pipeline is not known. Set model.data_preprocessor.to_rgb "
+            "to True if it gives BGR, as OpenMMLab's do, or to False if it gives RGB."
+        )
+    for order in orders - {"unknown"}:
+        if preprocessor.to_rgb is None:
+            preprocessor.to_rgb = order == "BGR"
+        elif preprocessor.to_rgb != (order == "BGR"):
+            raise UserError(
+                f"The pipeline gives {order}, and the student and the teacher need RGB. "
+                f"Set the data preprocessor's to_rgb={order == 'BGR'}."
+            )

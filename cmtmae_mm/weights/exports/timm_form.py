@@ -1,0 +1,66 @@
+"""A folder that `timm.create_model("local-dir:FOLDER")` loads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.exports.common import timm_state, write_json
+from cmtmae_mm.weights.spec import CROP_SHARE, Variant
+
+# A config cannot give an epsilon, so it names an architecture that has the nearest. Its
+# `model_args` override all the rest.
+ARCHITECTURES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
+
+
+def to_timm(encoder: Any, folder: Path) -> Callable[[Tensor], Tensor]:
+    import timm
+
+    spec, variant = encoder.spec, encoder.spec.variant
+    config = {
+        "architecture": ARCHITECTURES[min(ARCHITECTURES, key=lambda eps: abs(eps - variant.eps))],
+        "num_classes": 0,
+        "cmtmae_family": variant.family,
+        "model_args": {
+            "img_size": spec.image_size,
+            "patch_size": spec.patch_size,
+            "embed_dim": spec.width,
+            "depth": spec.depth,
+            "num_heads": spec.heads,
+            "mlp_ratio": keys.timm_mlp_ratio(spec.width, spec.mlp_width),
+            **_variant_arguments(variant),
+        },
+        "pretrained_cfg": {
+            "input_size": (3, *spec.image_size),
+            "fixed_input_size": True,
+            "interpolation": "bicubic",
+            "crop_pct": CROP_SHARE,
+            "mean": spec.mean,
+            "std": spec.std,
+            "num_classes": 0,
+            "first_conv": "patch_embed.proj",
+            "classifier": "head",
+        },
+    }
+    write_json(folder / "config.json", config)
+    state = timm_state(encoder, spec.grid)
+    if variant.registers:  # timm gives them rows in the table
+        first, patches = state["pos_embed"].tensor_split([int(variant.class_token)], dim=1)
+        state["pos_embed"] = torch.cat([first, torch.zeros_like(state["reg_token"]), patches], 1)
+    save_file(state, folder / "model.safetensors")
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval().forward_features
+
+
+def _variant_arguments(variant: Variant) -> dict[str, Any]:
+    arguments = {
+        "reg_tokens": variant.registers,
+        "init_values": 1.0 if variant.layer_scale else None,
+        "pre_norm": variant.pre_norm,
+        "act_layer": variant.activation,
+    }
+    pooling = {"class_token": False, "global_pool": "avg", "fc_norm": False}
+    return arguments | ({} if variant.class_token else pooling)
