@@ -5,7 +5,16 @@ from setuptools import find_packages, setup
 DETECTION = ["mmdet==3.3.0"]
 SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex"]
 EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
-DEVELOPMENT = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "build", "tensorboard"]
+DEVELOPMENT = [
+    "scipy",
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "ruff",
+    "mypy",
+    "build",
+    "tensorboard",
+]
 
 setup(
     name="cmtmae_mm",
@@ -31,7 +40,7 @@ setup(
         "pillow>=11.3",  # the first with AVIF
         "matplotlib",
         "scikit-image",  # ships the demo's photos
-        "scipy",
+        "setuptools<82",  # mim and `_base_ = "mmpretrain::..."` need its pkg_resources
         "tqdm",
     ],
     extras_require={

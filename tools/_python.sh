@@ -13,5 +13,6 @@ launch() {
     exec "$PYTHON" -m torch.distributed.run \
         --nnodes="${NNODES:-1}" --node-rank="${NODE_RANK:-0}" \
         --master-addr="${MASTER_ADDR:-127.0.0.1}" --master-port="${PORT:-29500}" \
+        --max-restarts="${MAX_RESTARTS:-${PET_MAX_RESTARTS:-0}}" \
         --nproc-per-node="$1" "$TOOLS/$2" --launcher pytorch "${@:3}"
 }

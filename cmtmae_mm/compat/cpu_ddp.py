@@ -17,7 +17,7 @@ def on_cpu() -> bool:
     return get_device() == "cpu"
 
 
-def join_gloo_group(launcher: str) -> None:
+def join_gloo_group(launcher: str, **options: Any) -> None:
     if launcher == "slurm":
         os.environ["RANK"] = os.environ["SLURM_PROCID"]
         os.environ["WORLD_SIZE"] = os.environ["SLURM_NTASKS"]
@@ -25,7 +25,7 @@ def join_gloo_group(launcher: str) -> None:
         nodes = ["scontrol", "show", "hostname", os.environ["SLURM_NODELIST"]]
         os.environ.setdefault("MASTER_ADDR", subprocess.check_output(nodes, text=True).split()[0])
     if not dist.is_initialized():
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", **options)
 
 
 def wrap_on_cpu(model: nn.Module, options: dict[str, Any]) -> nn.Module:

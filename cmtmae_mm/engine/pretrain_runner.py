@@ -43,6 +43,8 @@ class PretrainRunner(StrictRunner):
         logger = super().build_logger(*args, **kwargs)
         self._console = Console(is_main=self.rank == 0)
         self._console.replace_stream_of(logger)
+        # mmengine takes our steps for micro-batches here. None is ever lost.
+        logger.addFilter(lambda record: not str(record.msg).startswith("Resumed iteration number"))
         return logger
 
     def build_model(self, model: Any) -> nn.Module:

@@ -14,6 +14,7 @@ from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
+from cmtmae_mm.compat.restarts import fresh_store_options
 from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
@@ -62,9 +63,10 @@ class StrictRunner(Runner):
         return self.cfg.optim_wrapper.get("accumulative_counts", 1)
 
     def setup_env(self, env_cfg: dict) -> None:
+        options = fresh_store_options() if self.launcher == "pytorch" else {}
         if self.distributed and cpu_ddp.on_cpu():
-            cpu_ddp.join_gloo_group(self.launcher)
-        super().setup_env(env_cfg)
+            cpu_ddp.join_gloo_group(self.launcher, **options)
+        super().setup_env({**env_cfg, "dist_cfg": {**env_cfg.get("dist_cfg", {}), **options}})
 
     def build_model(self, model: Any) -> nn.Module:
         """Records what the backbone took from its encoder, so that the saved config is whole."""

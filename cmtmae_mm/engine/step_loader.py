@@ -115,7 +115,7 @@ class StepLoader:
                 )
             return self.dataset
         if isinstance(collate, dict):
-            options = dict(collate)
+            options = {key: value for key, value in collate.items() if key != "_scope_"}
             kind = options.pop("type")
             if (function := FUNCTIONS.get(kind) if isinstance(kind, str) else kind) is None:
                 raise UserError(f"train_dataloader.collate_fn is {kind}, which is not registered.")

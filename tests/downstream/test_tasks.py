@@ -9,6 +9,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.hooks import Hook
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, PARAM_SCHEDULERS, DefaultScope
+from mmengine.structures import InstanceData
 from PIL import Image
 from torch.testing import assert_close
 
@@ -16,10 +17,16 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.weights.encoder_file import read_encoder
-from tests.support import ROOT, run, shared
+from tests.downstream.shapes import make_shapes
+from tests.support import ROOT, run
 
 DATA = {"linear": "imagenette", "finetune": "imagenette", "mask-rcnn": "coco", "upernet": "ade20k"}
-METRIC = {"linear": "accuracy/top1", "finetune": "accuracy/top1", "upernet": "aAcc"}
+METRIC = {
+    "linear": "accuracy/top1",
+    "finetune": "accuracy/top1",
+    "mask-rcnn": "coco/bbox_mAP",
+    "upernet": "aAcc",
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +37,13 @@ def classes(photos, tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    return make_shapes(tmp_path_factory.mktemp("shapes"))
+
+
 @pytest.fixture
-def configure(mini_run, classes, tmp_path):
+def configure(mini_run, classes, shapes, tmp_path):
     def build(task, options=None):
         small = {"model.backbone.init_cfg.checkpoint": str(mini_run), "work_dir": str(tmp_path)}
         if DATA[task] == "imagenette":
@@ -42,9 +54,7 @@ def configure(mini_run, classes, tmp_path):
             }
         else:
             pytest.importorskip("mmdet" if task == "mask-rcnn" else "mmseg")
-            root = shared("coco" if task == "mask-rcnn" else "ade/ADEChallengeData2016")
-            small |= {"data_root": str(root), "train_cfg.max_iters": 2}
-            small |= {f"{split}_dataloader.dataset.indices": 2 for split in ("val", "test")}
+            small |= {"data_root": str(shapes), "train_cfg.max_iters": 2}
         return load_config(f"benchmarks/{task}_vit-mini_{DATA[task]}.py", small | (options or {}))
 
     return build
@@ -164,15 +174,36 @@ def test_each_task_trains_resumes_and_evaluates(
     assert "images per iteration" in refused("train", tmp_path / "task.py", "--resume", *smaller)
     cmtmae("test", tmp_path / "task.py", last, "--out", tmp_path / "metrics.json")
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    if task == "mask-rcnn":
-        assert {"coco/bbox_mAP", "coco/segm_mAP"} <= metrics.keys()
-    else:  # the same as the validation at the end of the first run
-        logged = [
-            json.loads(line)
-            for f in tmp_path.rglob("scalars.json")
-            for line in f.read_text().splitlines()
+    lines = (line for f in tmp_path.rglob("scalars.json") for line in f.read_text().splitlines())
+    # The same as the validation at the end of the first run.
+    assert metrics[METRIC[task]] in [json.loads(line).get(METRIC[task]) for line in lines]
+
+
+def test_the_detectors_scores_are_those_of_pycocotools(configure, shapes, tmp_path):
+    """The true boxes, moved a little, stand in for the proposals."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth = COCO(shapes / "annotations/instances_val2017.json")
+    options = {"test_evaluator.outfile_prefix": str(tmp_path / "found")}
+    runner = build_runner(configure("mask-rcnn", options | {"model.test_cfg.rcnn.score_thr": 0}))
+
+    def propose(features, samples, **options):
+        boxes = (truth.imgToAnns[sample.img_id][0]["bbox"] for sample in samples)
+        corners = [torch.tensor([[x + 2.0, y, x + w + 2, y + h]]) for x, y, w, h in boxes]
+        return [
+            InstanceData(bboxes=c * s.scale_factor[0])
+            for c, s in zip(corners, samples, strict=True)
         ]
-        assert metrics[METRIC[task]] in [row.get(METRIC[task]) for row in logged]
+
+    runner.model.rpn_head.predict = propose
+    runner.model.init_weights()
+    metrics = runner.test()
+    for kind in ("bbox", "segm"):
+        official = COCOeval(truth, truth.loadRes(str(tmp_path / f"found.{kind}.json")), kind)
+        official.evaluate(), official.accumulate(), official.summarize()
+        assert metrics[f"coco/{kind}_mAP_50"] == pytest.approx(official.stats[1], abs=1e-3)
+    assert metrics["coco/bbox_mAP_50"] == 1  # the boxes come back in the photo's pixels
 
 
 def test_the_dist_launchers_run_a_downstream_task(configure, tmp_path):

@@ -1,5 +1,7 @@
-"""A hook that the distributed test's processes import."""
+"""Hooks that the distributed tests' processes import."""
 
+import os
+import signal
 from pathlib import Path
 
 import torch
@@ -28,3 +30,24 @@ class RecordingHook(Hook):
 
     def after_train(self, runner):
         torch.save((self.states, self.reductions), Path(runner.work_dir, f"rank{runner.rank}.pt"))
+
+
+@HOOKS.register_module()
+class CountingHook(Hook):
+    """Saves the steps after which the ranks exchanged their news."""
+
+    def before_train(self, runner):
+        self.steps, gather = [], runner.ranks.gather
+        runner.ranks.gather = lambda value: self.steps.append(runner.iter + 1) or gather(value)
+
+    def after_train(self, runner):
+        Path(runner.work_dir, "exchanges").write_text(str(self.steps))
+
+
+@HOOKS.register_module()
+class KillOnceHook(Hook):
+    def before_train_iter(self, runner, **kwargs):
+        mark = Path(runner.work_dir, "killed")
+        if runner.rank == 1 and runner.iter == 4 and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -5,7 +5,15 @@ from itertools import pairwise
 import torch
 from torch.testing import assert_close
 
-from tests.support import ROOT, assert_same_bits, launcher_env, run, run_config
+from tests.support import (
+    ROOT,
+    assert_same_bits,
+    final_state,
+    launcher_env,
+    run,
+    run_config,
+    stock_pipeline,
+)
 
 RECORDED = {
     "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],
@@ -68,3 +76,59 @@ def test_the_slurm_launcher(clip, photos, tmp_path):
     command = [ROOT / "tools/slurm_train.sh", "partition", "job", tmp_path / "stage1.py"]
     subprocess.run(command, env=env, check=True, timeout=300)
     check_ranks(tmp_path / "stage1")
+
+
+def two_nodes(config, *options, folders=(None, None), **variables):
+    env = launcher_env() | {"NNODES": "2"} | variables
+    nodes = [
+        subprocess.Popen(
+            [ROOT / "tools/dist_train.sh", config, "1", *options],
+            env=env | {"NODE_RANK": str(rank)},
+            cwd=folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    try:
+        return [(node.communicate(timeout=150)[0], node.returncode) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+def test_a_killed_worker_is_restarted_and_ends_with_the_same_weights(clip, photos, tmp_path):
+    """With a stock data set and sampler. The ranks talk only when a log line is due."""
+    dataset = dict(type="CustomDataset", data_root=str(photos), pipeline=stock_pipeline())
+    options = {
+        "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],
+        "train_dataloader": dict(
+            batch_size=2, dataset=dataset, sampler=dict(type="DefaultSampler")
+        ),
+        "default_hooks.checkpoint.steps": 3,
+    }
+    for name, hook in (("whole", "CountingHook"), ("killed", "KillOnceHook")):
+        config = run_config(
+            clip, photos, tmp_path / name, 1, options | {"custom_hooks": [dict(type=hook)]}
+        )
+        config.dump(tmp_path / f"{name}.py")
+    run(ROOT / "tools/dist_train.sh", tmp_path / "whole.py", 2)
+    # After the first two steps, then every `log_interval` and at the end.
+    assert (tmp_path / "whole/stage1/exchanges").read_text() == "[1, 2, 5, 8]"
+    (out, code), (other_out, other_code) = two_nodes(tmp_path / "killed.py", MAX_RESTARTS="1")
+    assert (code, other_code) == (0, 0), out[-3000:] + other_out[-3000:]
+    assert "resumed epoch: 0, iter: 3" in out
+    assert_same_bits(final_state(tmp_path / "killed"), final_state(tmp_path / "whole"))
+
+
+def test_a_work_folder_that_the_nodes_do_not_share_is_refused(clip, photos, tmp_path):
+    run_config(clip, photos, tmp_path).dump(tmp_path / "stage1.py")
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    for out, code in two_nodes(
+        tmp_path / "stage1.py", "--work-dir", "run", folders=[tmp_path / "a", tmp_path / "b"]
+    ):
+        assert code
+        assert "Error: Rank 1 does not see rank 0's work folder" in out
+    assert not list(tmp_path.rglob("*.pth"))

@@ -48,7 +48,7 @@ def example(stage, clip, photos, folder, options=None):
     config = Config.fromfile(EXAMPLES / f"stock_stage{stage}.py")
     config.optim_wrapper.pop("loss_scale")
     small = {
-        "model.backbone": dict(arch=ARCH, img_size=32, patch_size=8),
+        "model.backbone": dict(_delete_=True, arch=ARCH, img_size=32, patch_size=8),
         "model.neck": DECODER,
         "model.target_generator.pretrained": str(clip),
         "optim_wrapper.type": "OptimWrapper",
@@ -262,5 +262,5 @@ def test_load_from_takes_a_url(clip, photos, trained, tmp_path, web):
     options = {"load_from": f"{web}/weights.pth", "resume": False, "optim_wrapper.optimizer.lr": 0}
     train(run_config(clip, photos, tmp_path, options=options))
     assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
-    with pytest.raises(UserError, match="Could not download .*404"):
+    with pytest.raises(UserError, match=r"Could not download .*404"):
         load_encoder(f"{web}/absent.pth")

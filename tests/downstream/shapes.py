@@ -1,0 +1,46 @@
+"""A small generated set, in COCO's and ADE20K's layouts: one red box on grey in each photo."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+SPLITS = {"train2017": "training", "val2017": "validation"}
+
+
+def make_shapes(root):
+    random = np.random.default_rng(0)
+    for coco, ade in SPLITS.items():
+        folders = [root / coco, root / "images" / ade, root / "annotations" / ade]
+        for folder in folders:
+            folder.mkdir(parents=True)
+        images, annotations = [], []
+        for index in range(1, 5 if ade == "training" else 3):
+            x, y, width, height = map(
+                int, (*random.integers(4, 30, 2), *random.integers(30, 60, 2))
+            )
+            labels = np.ones((96, 128), np.uint8)
+            labels[y : y + height, x : x + width] = 2
+            photo = Image.fromarray(np.uint8([[0] * 3, [128] * 3, [255, 0, 0]])[labels])
+            for folder in folders[:2]:
+                photo.save(folder / f"{index}.jpg")
+            Image.fromarray(labels).save(folders[2] / f"{index}.png")
+            outline = [x, y, x + width, y, x + width, y + height, x, y + height]
+            shape = dict(bbox=[x, y, width, height], segmentation=[outline], area=width * height)
+            images.append(dict(id=index, file_name=f"{index}.jpg", height=96, width=128))
+            annotations.append(dict(id=index, image_id=index, category_id=1, iscrowd=0, **shape))
+        content = dict(info={}, images=images, annotations=annotations, categories=_categories())
+        (root / f"annotations/instances_{coco}.json").write_text(json.dumps(content))
+    return root
+
+
+def _categories():
+    """The configs' heads have COCO's 80 classes, and mmdet looks them up by name."""
+    try:
+        # isort: split
+        from mmdet.datasets import CocoDataset
+
+        import cmtmae_mm.compat.mmcv_ops  # noqa: F401
+    except ImportError:
+        return []
+    return [dict(id=id, name=name) for id, name in enumerate(CocoDataset.METAINFO["classes"], 1)]

@@ -1,0 +1,105 @@
+"""Teachers beyond plain ViTs with a class token, against their own libraries."""
+
+import pytest
+import torch
+from mmpretrain.registry import MODELS
+from torch.testing import assert_close
+
+from cmtmae_mm import load_encoder
+from cmtmae_mm.models import CLIPTeacher, ViTTeacher
+from cmtmae_mm.models.teachers.general import GeneralTower
+from cmtmae_mm.models.teachers.names import teacher_config
+from tests.models.test_teachers import assert_matches
+from tests.weights import public_models as public
+
+GRID, SIZE = (3, 5), (24, 40)
+
+
+def eager_attention(layer):
+    """Collects a timm layer's attention weights, which it only computes when it is not fused."""
+    seen, layer.fused_attn = [], False
+    layer.attn_drop.register_forward_hook(lambda _, __, output: seen.append(output))
+    return seen
+
+
+def with_mean(patches):
+    return torch.cat([patches.mean(1, keepdim=True), patches], dim=1)
+
+
+@pytest.mark.parametrize(("kind", "registers"), [("dinov3", 2), ("swiglu", 0)])
+def test_transformers_models_teach_through_their_own_forward(tmp_path, kind, registers):
+    teacher, pixels = (
+        ViTTeacher(GRID, str(public.save_transformers(tmp_path, kind))),
+        torch.rand(2, 3, *SIZE),
+    )
+    tokens, output = public.transformers_forward(
+        tmp_path, teacher.normalise(pixels), output_attentions=True
+    )
+    assert isinstance(teacher.tower, GeneralTower)
+    assert_matches(teacher, pixels, tokens, output.attentions[-1], registers)
+
+
+def test_rotary_positions_in_timm(tmp_path):
+    teacher, pixels = (
+        ViTTeacher(GRID, str(public.save_timm(tmp_path, "eva"))),
+        torch.rand(2, 3, *SIZE),
+    )
+    model = public.timm_model(tmp_path, SIZE)
+    seen = eager_attention(model.blocks[-1].attn)
+    assert_matches(teacher, pixels, model.forward_features(teacher.normalise(pixels)), seen[0])
+
+
+def test_siglips_map_is_its_pooling_heads(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    teacher, pixels = (
+        ViTTeacher(GRID, str(public.save_transformers(tmp_path, "siglip"))),
+        torch.rand(2, 3, *SIZE),
+    )
+    tokens, _ = public.transformers_forward(tmp_path, teacher.normalise(pixels))
+    head = transformers.AutoModel.from_pretrained(tmp_path).vision_model.head
+    _, weights = head.attention(
+        head.probe.repeat(2, 1, 1), tokens, tokens, average_attn_weights=False
+    )
+    assert_close(teacher(pixels).attention, weights[:, :, 0])
+    assert_close(teacher(pixels).all_features(), with_mean(tokens), atol=1e-5, rtol=0)
+
+
+def test_without_a_class_token_or_a_pooling_head_the_mean_query_gives_the_map(tmp_path):
+    teacher, pixels = (
+        ViTTeacher(GRID, str(public.save_timm(tmp_path, "no_class"))),
+        torch.rand(2, 3, *SIZE),
+    )
+    model = public.timm_model(tmp_path, SIZE)
+    seen = eager_attention(model.blocks[-1].attn)
+    tokens = model.forward_features(teacher.normalise(pixels))
+    # Logits are linear in the query.
+    assert_close(teacher(pixels).attention, seen[0].log().mean(2).softmax(-1))
+    assert_close(teacher(pixels).all_features(), with_mean(tokens), atol=1e-5, rtol=0)
+
+
+def test_clip_in_transformers_form_gives_projected_features(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = teacher_config(str(public.save_transformers(tmp_path, "clip")))
+    teacher, pixels = MODELS.build(config | dict(grid=GRID)), torch.rand(2, 3, *SIZE)
+    tokens, output = public.transformers_forward(
+        tmp_path, teacher.normalise(pixels), output_attentions=True
+    )
+    projected = transformers.AutoModel.from_pretrained(tmp_path).visual_projection(tokens)
+    assert_matches(teacher, pixels, projected, output.attentions[-1])
+
+
+def test_an_encoder_of_ours_teaches(trained):
+    pixels, encoder = torch.rand(2, 3, *SIZE), load_encoder(trained)
+    for source in (trained, trained / "stage2/encoder.safetensors"):
+        teacher = MODELS.build(teacher_config(str(source)) | dict(grid=GRID))
+        assert_close(teacher(pixels).all_features(), encoder(encoder.normalise(255 * pixels)))
+
+
+def test_a_teacher_at_twice_the_resolution_is_averaged_back(clip):
+    pixels = torch.rand(2, 3, 32, 48)
+    fine = CLIPTeacher((4, 6), pretrained=str(clip))(pixels)
+    pooled = CLIPTeacher((2, 3), pretrained=str(clip), scale=2)(pixels)
+    cell = torch.tensor([14, 15, 20, 21])  # the patches under row 1, column 1
+    assert_close(pooled.attention[..., 4], fine.attention[..., cell].sum(-1))
+    assert_close(pooled.all_features()[:, 5], fine.all_features()[:, 1 + cell].mean(1))
+    assert_close(pooled.all_features()[:, 0], fine.all_features()[:, 0])
