@@ -115,7 +115,8 @@ class PretrainLoop(EpochBasedTrainLoop):
         runner, parts = self.runner, batch.split(self.sampler.accumulation)
         outputs = [runner.model.train_step(part, runner.optim_wrapper) for part in parts]
         return {
-            name: sum(each[name].detach() for each in outputs) / len(parts) for name in outputs[0]
+            name: torch.stack([each[name].detach() for each in outputs]).mean()
+            for name in outputs[0]
         }
 
     def _start_window(self) -> None:

@@ -60,7 +60,7 @@ class PretrainRunner(StrictRunner):
             )
         if self.cfg.model.get("stage") == 2 and not self._continues:
             find_stage1(stage1_source(self.cfg, self.cfg.model.get("stage1_from")))
-        built = super().build_model(model)
+        built: Any = super().build_model(model)
         for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
             supply_size(loader, built.input_size)
         return built

@@ -159,7 +159,7 @@ class StrictRunner(Runner):
         state = checkpoint.get("state_dict", checkpoint)
         state = keys.under("module.", state) or state
         backbone, header = getattr(self.bare_model, "backbone", None), header_of(checkpoint)
-        if header and hasattr(backbone, "accept"):
+        if header and isinstance(backbone, CMTMAEViT):
             backbone.accept(EncoderSpec.of(header["encoder"]), filename)
         self.logger.info(load_strictly(self.bare_model, state, filename))
         self._has_loaded = True

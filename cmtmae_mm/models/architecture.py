@@ -27,8 +27,7 @@ def choose_architecture(
     """What the config gives wins, and loading then refuses an encoder that differs."""
     if isinstance(arch, str):
         check_choice("backbone.arch", arch, ARCHITECTURES)
-        arch = ARCHITECTURES[arch]
-    given = dict(arch or {})
+    given = ARCHITECTURES[arch] if isinstance(arch, str) else dict(arch or {})
     check_keys("backbone.arch", given, (*MINI, *VARIANT_KEYS))
     start: dict[str, Any] = {"arch": {} if given else ARCHITECTURES["b"], "patch_size": 16}
     if init_cfg and not (patch_size and given.keys() >= {*MINI, "family"}):

@@ -212,7 +212,7 @@ class CMTMAEViT(MAEViT):
 
     def spec(self, mean: Sequence[float], std: Sequence[float]) -> EncoderSpec:
         arch: dict[str, Any] = self.arch_settings
-        family = self.variant.family or (self.loaded_spec and self.loaded_spec.variant.family)
+        family = self.variant.family or (self.loaded_spec or self).variant.family
         return EncoderSpec(
             width=self.embed_dims,
             depth=self.num_layers,

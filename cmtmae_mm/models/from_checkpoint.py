@@ -14,7 +14,7 @@ from cmtmae_mm.weights.strict import load_strictly
 
 def load_model(source: Path) -> CMTMAE:
     checkpoint = read_pretraining(source)
-    config = {**checkpoint.run["model"], "compile_blocks": False, "init_cfg": None}
+    config: dict[str, Any] = {**checkpoint.run["model"], "compile_blocks": False, "init_cfg": None}
     # The record describes the encoder whole, so the one that it started from is not needed.
     spec = EncoderSpec.of(checkpoint.run["encoder"])
     config["backbone"] = {**config["backbone"], **spec.backbone_options(), "init_cfg": None}

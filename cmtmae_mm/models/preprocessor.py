@@ -96,7 +96,8 @@ class StockPreprocessor(BatchPreprocessor):
                 f"model.data_preprocessor is a {type(stock).__name__}, whose colours the teacher "
                 "cannot know. Use BatchPreprocessor or SelfSupDataPreprocessor."
             )
-        super().__init__(*(_statistics_of(stock) / 255).tolist(), to_rgb=stock._channel_conversion)
+        mean, std = (_statistics_of(stock) / 255).tolist()
+        super().__init__(mean, std, to_rgb=stock._channel_conversion)
         self.stock = stock
 
     def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:

@@ -95,5 +95,5 @@ def _state_of(source: PublicModel | EncoderWeights) -> State:
 def _fingerprint(state: State, mean: Sequence[float], std: Sequence[float]) -> str:
     digest = hashlib.sha256(repr([*mean, *std]).encode())
     for _, tensor in sorted(state.items()):
-        digest.update(tensor.float().contiguous().numpy())
+        digest.update(tensor.float().contiguous().numpy().data)
     return digest.hexdigest()[:16]

@@ -37,7 +37,7 @@ class PlainTower(CMTMAEViT):
         self.head = nn.Sequential(
             nn.Identity() if features == "block" else self.ln1, projection or nn.Identity()
         )
-        self.width: int = getattr(projection, "out_features", self.embed_dims)
+        self.width: int = getattr(self.head[1], "out_features", spec.width)
 
     @property
     def blocks(self) -> nn.ModuleList:

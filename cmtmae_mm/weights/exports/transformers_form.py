@@ -79,7 +79,7 @@ def _config(spec: EncoderSpec, kind: str, grid: tuple[int, int]) -> dict[str, An
         if spec.mlp_width % spec.width:
             raise UserError("transformers' DINOv2 needs a whole MLP ratio. Export --to timm.")
         config["mlp_ratio"] = spec.mlp_width // spec.width
-    own = {
+    own: dict[str, dict] = {
         "dinov2_with_registers": {"num_register_tokens": spec.variant.registers},
         "vit_mae": {"mask_ratio": 0.0},
         "siglip": {"vision_use_head": False},
