@@ -1,6 +1,8 @@
 """A small generated set, in COCO's and ADE20K's layouts: one red box on grey in each photo."""
 
 import json
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 from PIL import Image
@@ -36,11 +38,9 @@ def make_shapes(root):
 
 def _categories():
     """The configs' heads have COCO's 80 classes, and mmdet looks them up by name."""
-    try:
-        # isort: split
-        from mmdet.datasets import CocoDataset
-
-        import cmtmae_mm.compat.mmcv_ops  # noqa: F401
-    except ImportError:
+    if not find_spec("mmdet"):
         return []
+    import_module("cmtmae_mm.compat.mmcv_ops")
+    from mmdet.datasets import CocoDataset
+
     return [dict(id=id, name=name) for id, name in enumerate(CocoDataset.METAINFO["classes"], 1)]

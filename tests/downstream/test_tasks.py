@@ -213,7 +213,7 @@ def test_the_dist_launchers_run_a_downstream_task(configure, tmp_path):
     assert re.search(r"aAcc: \S+", tested)[0] == re.search(r"aAcc: \S+", trained)[0]
 
 
-def test_mistakes_are_named(configure, classes, trained, tmp_path):
+def test_mistakes_are_named(configure, classes, mini_run, tmp_path):
     other = shutil.copytree(classes, tmp_path / "other")
     (other / "val" / "cat").rename(other / "val" / "dog")
     mistakes = {
@@ -224,7 +224,7 @@ def test_mistakes_are_named(configure, classes, trained, tmp_path):
         "train_dataloader.batch_size": (64, "16 training images do not fill"),
         "data_root": (str(other), "has the class dog"),
         "val_dataloader.dataset.split": ("test", "no folder .*test"),
-        "load_from": (str(trained / "stage1" / "step_8.pth"), "does not fit ImageClassifier"),
+        "load_from": (str(next(mini_run.glob("stage1/*.pth"))), "does not fit ImageClassifier"),
     }
     for key, (value, cause) in mistakes.items():
         with pytest.raises(UserError, match=cause):

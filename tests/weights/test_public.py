@@ -186,3 +186,15 @@ def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
             with pytest.raises(UserError, match="the hub cannot be reached"):
                 load_encoder(name)
     assert not constants.HF_HUB_OFFLINE
+
+
+def test_onnx_holds_registers_and_a_resized_table(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    folder = public.save_transformers(tmp_path / "model", "dinov2_with_registers")
+    export_encoder(load_encoder(folder), "onnx", tmp_path / "onnx")
+    images, session = (
+        torch.randn(3, 3, 32, 32),
+        onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx"),
+    )
+    tokens = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    assert_tokens(tokens, public.transformers_forward(folder, images)[0])

@@ -5,6 +5,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ import torch
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.exports.common import timm_state
 from cmtmae_mm.weights.exports.timm_form import to_timm
 from cmtmae_mm.weights.exports.transformers_form import to_transformers, write_preprocessing
+from cmtmae_mm.weights.spec import EncoderWeights
 
 TOLERANCE = 1e-4
 Forward = Callable[[Tensor], Tensor]
@@ -53,7 +57,7 @@ def _to_onnx(encoder: Any, folder: Path) -> Forward:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         torch.onnx.export(
-            encoder,
+            _with_table_on_its_grid(encoder),
             (torch.zeros(2, 3, *encoder.spec.image_size),),
             folder / "model.onnx",
             input_names=["images"],
@@ -68,6 +72,13 @@ def _to_onnx(encoder: Any, folder: Path) -> Forward:
         folder / "model.onnx", providers=["CPUExecutionProvider"]
     )
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def _with_table_on_its_grid(encoder: Any) -> Any:
+    """So that the graph resizes nothing."""
+    spec = replace(encoder.spec, variant=replace(encoder.spec.variant, position_grid=None))
+    state = keys.from_timm(timm_state(encoder, spec.grid), keys.MMPRETRAIN)
+    return type(encoder)(EncoderWeights(spec, state))
 
 
 class Format(NamedTuple):
