@@ -77,6 +77,7 @@ def pretrain(
             stages, summary, chosen = plan(request, folder)
             request = replace(request, recipe=chosen)
             print(summary, flush=True)
+            (folder / VERDICT_FILE).unlink(missing_ok=True)
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
         for stage, config in enumerate(stages, 1):
             _save_in(folder, config, stage)

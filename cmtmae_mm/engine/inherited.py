@@ -63,7 +63,7 @@ def complete_pretraining(config: Config) -> None:
     if wraps and dataset.get("data_root") in (*SHIPPED_ROOTS, config.get("data_root")):
         dataset.pop("data_root", None)  # a wrapper's data sets have their own
     _take_top_level_preprocessor(config)
-    if type_name(dataset) == "ImageCrops":
+    if "data_root" in dataset or type_name(dataset) == "ImageCrops":
         _take_top_level_root(config, dataset)
 
 

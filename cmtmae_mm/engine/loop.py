@@ -48,7 +48,8 @@ class PretrainLoop(EpochBasedTrainLoop):
             raise UserError("PretrainLoop needs runner_type='mmpretrain.PretrainRunner'.")
         if max_epochs <= 0 or dataloader["batch_size"] < 1 or log_interval < 1:
             raise UserError("max_epochs, batch_size and log_interval must all be above zero.")
-        self.seed = derive_seed(runner.seed, runner.bare_model.stage)
+        # With `diff_rank_seed`, the ranks must still agree on the order. Their masks always differ.
+        self.seed = derive_seed(runner.ranks.gather(runner.seed)[0], runner.bare_model.stage)
         loader = StepLoader(dataloader, max_epochs, self.seed, runner)
         self.dataset, self.sampler = loader.dataset, loader.sampler
         super().__init__(runner, loader, math.ceil(self.sampler.steps / len(loader)), **validation)

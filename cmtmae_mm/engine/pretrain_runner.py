@@ -16,6 +16,7 @@ from cmtmae_mm.engine.hooks.finish import FinishHook
 from cmtmae_mm.engine.hooks.setup import stage1_source
 from cmtmae_mm.engine.hooks.stock import with_stock_hooks
 from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
+from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import check_unchanged, default_settings, run_settings
 from cmtmae_mm.errors import UserError
@@ -68,6 +69,23 @@ class PretrainRunner(StrictRunner):
     def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
         super().register_hooks(with_stock_hooks(default_hooks, custom_hooks), custom_hooks)
         self.register_hook(FinishHook())
+        for hook in self.hooks:
+            if getattr(hook, "save_optimizer", False) and not hook.save_param_scheduler:
+                raise UserError(
+                    "With save_param_scheduler=False a resumed run would restart its schedule. "
+                    "Remove it, or set save_optimizer=False too."
+                )
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if isinstance(optim_wrapper, dict):
+            check_stock_groups(optim_wrapper, self.bare_model)
+        return super().build_optim_wrapper(optim_wrapper)
+
+    def set_randomness(self, seed: int | None = None, **options: Any) -> None:
+        """The loop takes its seed before the run is resumed."""
+        if seed is None and checkpoints_in(folder := Path(self.work_dir)):
+            seed = read_pretraining(folder).content["meta"].get("seed")
+        super().set_randomness(seed, **options)
 
     def dump_config(self) -> None:
         """Waits until the run is accepted, so that a refused one leaves the saved config alone."""

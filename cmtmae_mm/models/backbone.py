@@ -17,7 +17,7 @@ from cmtmae_mm.compat.calling_runner import calling_runner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of, pretrained_in
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
-from cmtmae_mm.models.preprocessor import normalisation_mismatch
+from cmtmae_mm.models.preprocessor import Statistics, normalisation_mismatch, statistics_of
 from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
 from cmtmae_mm.models.variant import apply_variant
@@ -79,6 +79,7 @@ class CMTMAEViT(MAEViT):
         )
         self.grid, self.patch_size, self.with_cp = grid, patch_size, with_cp
         self.loaded_spec: EncoderSpec | None = None
+        self.statistics: Statistics | None = None  # of the model around it, once that is known
         self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
             if hasattr(module, "drop_prob"):
@@ -156,15 +157,17 @@ class CMTMAEViT(MAEViT):
         return self
 
     def init_weights(self) -> None:
+        runner = calling_runner()
+        preprocessor = runner and unwrapped(runner.model).data_preprocessor
         if self.init_cfg and not self.is_init:
             source, prefix = pretrained_in(self.init_cfg)
             weights = read_encoder(source, prefix)
             print_log(self.load_pretrained(weights, source), "current")
-            runner = calling_runner()
-            if runner and not getattr(runner, "checks_normalisation", False):
-                preprocessor = unwrapped(runner.model).data_preprocessor
-                if mismatch := normalisation_mismatch(weights.spec, preprocessor):
-                    warn(mismatch)
+            unchecked = runner and not getattr(runner, "checks_normalisation", False)
+            if unchecked and (mismatch := normalisation_mismatch(weights.spec, preprocessor)):
+                warn(mismatch)
+        if runner:
+            self.statistics = statistics_of(preprocessor)
         self.is_init = True
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
@@ -229,5 +232,6 @@ class CMTMAEViT(MAEViT):
 def _describe_state(vit: CMTMAEViT, state: dict, prefix: str, metadata: dict) -> None:
     """Every runner's checkpoint keeps a module's metadata, so any of them is an ENCODER."""
     loaded = vit.loaded_spec
-    spec = vit.spec(*((loaded.mean, loaded.std) if loaded else (IMAGENET_MEAN, IMAGENET_STD)))
+    known = (loaded.mean, loaded.std) if loaded else (IMAGENET_MEAN, IMAGENET_STD)
+    spec = vit.spec(*(vit.statistics or known))
     metadata["cmtmae"] = {"format_version": FORMAT_VERSION, "encoder": asdict(spec)}

@@ -13,7 +13,7 @@ from mmpretrain.registry import MODELS
 from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
-from cmtmae_mm.compat.calling_runner import calling_runner
+from cmtmae_mm.compat.calling_runner import calling_runner, under_flexible_runner
 from cmtmae_mm.errors import UserError, check_choice, check_share
 from cmtmae_mm.models.decoder import HEAD_NAMES
 from cmtmae_mm.models.encoder import load_encoder_into
@@ -104,6 +104,7 @@ class CMTMAE(BaseSelfSupervisor):
         if compile_blocks:
             for block in self._blocks():
                 block.compile(dynamic=False)
+        self.register_state_dict_pre_hook(_share_statistics)
         self.register_state_dict_post_hook(_describe_state)
 
     def forward(
@@ -232,6 +233,11 @@ class CMTMAE(BaseSelfSupervisor):
 
     def init_weights(self) -> None:
         """Under a runner, `SetupHook` loads stage 1, since only it can tell a resumed run."""
+        if under_flexible_runner():
+            raise UserError(
+                "FlexibleRunner would neither start stage 2 nor update the momentum encoder. "
+                "Use mmengine's Runner, or mmpretrain.PretrainRunner."
+            )
         if runner := calling_runner():
             runner.register_hook({"type": "mmpretrain.SetupHook"})
         if self.is_init:
@@ -245,7 +251,7 @@ class CMTMAE(BaseSelfSupervisor):
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
         """Takes an encoder file too. A missing momentum encoder is a copy of the student."""
         copy = f"{prefix}momentum_encoder.encoder."
-        if not prefix and "pos_embed" in state:
+        if not prefix and not any(name.startswith(("backbone.", "neck.")) for name in state):
             load_encoder_into(self, state, metadata)
             state.update(
                 {copy + name: state[f"backbone.{name}"] for name in keys.under(copy, state)}
@@ -265,3 +271,7 @@ class CMTMAE(BaseSelfSupervisor):
 
 def _describe_state(model: CMTMAE, state: dict, prefix: str, metadata: dict) -> None:
     metadata["cmtmae"] = model.describe()
+
+
+def _share_statistics(model: CMTMAE, prefix: str, keep_vars: bool) -> None:
+    model.backbone.statistics = model.data_preprocessor.statistics

@@ -56,7 +56,8 @@ class EncoderClassifier(ImageClassifier):
     """An `ImageClassifier` whose `pretrained` may be an encoder file or any checkpoint."""
 
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
-        if not prefix and not any(name.startswith("head.") for name in state):
+        whole = self.with_head and {"backbone", "head"} <= {n.partition(".")[0] for n in state}
+        if not prefix and not whole:
             load_encoder_into(self, state, metadata)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 

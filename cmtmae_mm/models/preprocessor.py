@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean and deviation of RGB in [0, 1]
+
 
 class Normalise(nn.Module):
     """From RGB in [0, `peak`] to a network's input. `mean` and `std` are of RGB in [0, 1]."""
@@ -103,6 +105,13 @@ class StockPreprocessor(BatchPreprocessor):
     def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:
         images = images if is_bgr == self.to_rgb else images.flip(1)
         return self.stock({"inputs": images, "data_samples": samples}, training)["inputs"]
+
+
+def statistics_of(preprocessor: Any) -> Statistics:
+    if isinstance(preprocessor, BatchPreprocessor):
+        return preprocessor.statistics
+    mean, std = (_statistics_of(preprocessor) / 255).round(decimals=8).tolist()
+    return tuple(mean), tuple(std)
 
 
 def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:

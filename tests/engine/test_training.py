@@ -213,3 +213,13 @@ def test_another_normalisation_is_refused_with_the_options_that_fix_it(
     advice = refused("train", tmp_path / "config.py").partition("Add ")[2].split()
     cmtmae("train", tmp_path / "config.py", *advice)
     assert read_encoder(tmp_path / "stage1").spec.std == (0.25,) * 3
+
+
+def test_teachers_at_other_scales_share_no_store(clip, photos, tmp_path):
+    fixed = {"train_dataloader.dataset.crops_per_image": 1, "train_cfg.max_epochs": 0.25}
+    for size, scale in ((32, 1), (16, 2)):
+        options = {"model.backbone.img_size": size, "model.target_generator.scale": scale}
+        config = run_config(clip, photos, tmp_path, options=fixed | options)
+        config.work_dir = str(tmp_path / str(size))
+        _, features = train(config).train_loop.dataset.store.read([0])
+        assert features.shape[1] == 1 + (size // 8) ** 2

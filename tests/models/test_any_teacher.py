@@ -103,3 +103,10 @@ def test_a_teacher_at_twice_the_resolution_is_averaged_back(clip):
     assert_close(pooled.attention[..., 4], fine.attention[..., cell].sum(-1))
     assert_close(pooled.all_features()[:, 5], fine.all_features()[:, 1 + cell].mean(1))
     assert_close(pooled.all_features()[:, 0], fine.all_features()[:, 0])
+
+
+def test_the_features_setting_leaves_the_map_alone(tmp_path):
+    name, pixels = str(public.save_transformers(tmp_path, "siglip")), torch.rand(2, 3, *SIZE)
+    normed, raw = (ViTTeacher(GRID, name, features)(pixels) for features in ("norm", "block"))
+    assert_close(raw.attention, normed.attention)
+    assert not torch.allclose(raw.all_features(), normed.all_features())

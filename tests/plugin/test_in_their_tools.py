@@ -264,3 +264,42 @@ def test_load_from_takes_a_url(clip, photos, trained, tmp_path, web):
     assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
     with pytest.raises(UserError, match=r"Could not download .*404"):
         load_encoder(f"{web}/absent.pth")
+
+
+def test_another_normalisation_is_recorded_and_resumed(clip, photos, tmp_path):
+    grey = dict(mean=[127.5] * 3, std=[127.5] * 3)
+    stock_train(example(1, clip, photos, tmp_path, {"data_preprocessor": grey}))
+    longer = {"data_preprocessor": grey, "train_cfg.max_epochs": 3, "resume": True}
+    assert stock_train(example(1, clip, photos, tmp_path, longer)).epoch == 3
+
+    classifier = example(1, clip, photos, tmp_path / "classifier")
+    classifier.pop("data_preprocessor")
+    classifier.optim_wrapper.pop("paramwise_cfg")
+    classifier.model = dict(
+        type="ImageClassifier",
+        data_preprocessor=grey,
+        backbone=dict(type="CMTMAEViT", arch=ARCH, img_size=32, patch_size=8, out_type="cls_token"),
+        head=dict(type="LinearClsHead", num_classes=2, in_channels=32),
+    )
+    stock_train(classifier)
+    spec = load_encoder(tmp_path / "classifier/stage1").spec
+    assert (*spec.mean, *spec.std) == pytest.approx([0.5] * 6)
+
+
+def test_the_flexible_runner_is_refused(clip, photos, tmp_path):
+    from mmengine.runner import FlexibleRunner
+
+    with pytest.raises(UserError, match="FlexibleRunner"):
+        FlexibleRunner.from_cfg(example(2, clip, photos, tmp_path)).train()
+
+
+def test_a_file_with_a_head_or_foreign_names_never_leaves_random_weights(mini_run, clip, tmp_path):
+    state = read_encoder(mini_run).state
+    head = {"head.weight": torch.ones(10, 192), "head.bias": torch.ones(10)}
+    torch.save(keys.to_timm(state, keys.MMPRETRAIN) | head, tmp_path / "timm.pth")
+    model = mmpretrain.get_model("cmtmae_vit-mini", pretrained=str(tmp_path / "timm.pth"))
+    assert_same_bits(model.backbone.state_dict(), state)
+
+    torch.save({"embeddings.cls_token": torch.ones(1)}, tmp_path / "foreign.pth")
+    with pytest.raises(UserError, match="holds no ViT"):
+        make_model(clip, init_cfg=dict(type="Pretrained", checkpoint=str(tmp_path / "foreign.pth")))

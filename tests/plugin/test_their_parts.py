@@ -399,6 +399,17 @@ def test_what_cannot_be_honoured_is_refused_by_name(configure, photos, tmp_path)
         "Accuracy, which needs class scores": validation(photos, dict(type="Accuracy")),
         "nekc": {"optim_wrapper.paramwise_cfg": dict(custom_keys={"nekc": dict(lr_mult=2)})},
         "no setting bias_lr_mult": {"optim_wrapper.paramwise_cfg": dict(bias_lr_mult=2)},
+        "no setting layer_decay": {
+            "optim_wrapper.constructor": "DefaultOptimWrapperConstructor",
+            "optim_wrapper.paramwise_cfg": dict(layer_decay=0.5),
+        },
+        "nekk": {
+            "optim_wrapper.constructor": "DefaultOptimWrapperConstructor",
+            "optim_wrapper.paramwise_cfg": dict(custom_keys={"nekk": dict(lr_mult=2)}),
+        },
+        "restart its schedule": {
+            "custom_hooks": [dict(type="CheckpointHook", save_param_scheduler=False)]
+        },
         "with_cp": {"activation_checkpointing": ["backbone"]},
         "Divide by 255": {"model.data_preprocessor.mean": [124, 116, 104]},
         "has Normalize": {
@@ -413,3 +424,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(configure, photos, tmp_path)
         with pytest.raises(UserError, match=cause):
             train(configure(options))
     assert not list(tmp_path.rglob("*.pth"))
+
+
+def test_a_run_without_a_seed_resumes_with_the_one_it_drew(configure):
+    with pytest.raises(Interrupted):
+        train(configure({"randomness.seed": None}), stop_at(3))
+    resumed = train(configure({"randomness.seed": None}))
+    unbroken = train(configure({"randomness.seed": int(resumed.seed)}, folder="unbroken"))
+    assert_same_bits(resumed.model.state_dict(), unbroken.model.state_dict())

@@ -198,3 +198,27 @@ def test_onnx_holds_registers_and_a_resized_table(tmp_path):
     )
     tokens = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
     assert_tokens(tokens, public.transformers_forward(folder, images)[0])
+
+
+def test_a_preprocessors_rescale_factor_counts(tmp_path):
+    file = public.save_transformers(tmp_path, "vit") / "preprocessor_config.json"
+    inputs = {"rescale_factor": 1 / 127.5, "image_mean": [1] * 3, "image_std": [2] * 3}
+    file.write_text(json.dumps(json.loads(file.read_text()) | inputs))
+    pixels = torch.tensor([0, 51, 255], dtype=torch.uint8).view(3, 1, 1)
+    assert_close(load_encoder(tmp_path).normalise(pixels), (pixels / 127.5 - 1) / 2)
+
+
+def test_a_named_file_is_not_replaced_by_its_neighbour(tmp_path):
+    torch.save({}, public.save_transformers(tmp_path, "vit") / "pytorch_model.bin")
+    with pytest.raises(UserError, match="in place of"):
+        load_encoder(tmp_path / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize("to", ["timm", "transformers"])
+def test_an_export_of_the_first_release_is_not_public(mini_run, tmp_path, to):
+    pytest.importorskip(to)
+    export_encoder(load_encoder(mini_run), to, tmp_path / "export")
+    config = json.loads((file := tmp_path / "export/config.json").read_text())
+    del config["cmtmae_family"]
+    file.write_text(json.dumps(config))
+    assert load_encoder(tmp_path / "export").spec.variant == load_encoder(mini_run).spec.variant

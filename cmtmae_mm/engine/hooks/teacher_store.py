@@ -58,7 +58,7 @@ def _identity(runner: Any) -> str:
     dataset, teacher = runner.train_loop.dataset, runner.bare_model.target_generator
     facts = (
         teacher.fingerprint,
-        teacher.img_size,
+        teacher.img_size if teacher.scale == 1 else (teacher.img_size, teacher.scale),
         teacher.features,
         precision_of(runner.optim_wrapper) == "bf16",
         dataset.files.fingerprint(),

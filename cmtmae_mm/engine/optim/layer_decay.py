@@ -11,6 +11,10 @@ from cmtmae_mm.errors import UserError, check_keys, some
 from cmtmae_mm.runtime.devices import unwrapped
 
 NO_WEIGHT_DECAY = ("cls_token", "reg_token", "mask_token", "pos_embed", "rel_pos")
+STOCK_OPTIONS = (
+    *("custom_keys", "bias_lr_mult", "bias_decay_mult", "norm_decay_mult", "flat_decay_mult"),
+    *("dwconv_decay_mult", "dcn_offset_lr_mult", "bypass_duplicate"),
+)
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
@@ -36,8 +40,7 @@ class LayerDecayConstructor:
     def __call__(self, model: nn.Module) -> OptimWrapper:
         groups, inner = defaultdict(list), unwrapped(model)
         named = {f".{name}": parameter for name, parameter in inner.named_parameters()}
-        if unused := [key for key in self.custom_keys if not any(key in name for name in named)]:
-            raise UserError(f"custom_keys has {some(unused)}, which is in no parameter's name.")
+        _check_matched(self.custom_keys, inner)
         for name, parameter in named.items():
             if parameter.requires_grad:
                 depth, depths = inner.backbone.get_layer_depth(name[1:], "backbone.")
@@ -59,3 +62,19 @@ class LayerDecayConstructor:
             for (lr_mult, decay_mult), parameters in groups.items()
         ]
         return OPTIM_WRAPPERS.build({**wrapper, "optimizer": OPTIMIZERS.build(optimizer)})
+
+
+def check_stock_groups(wrapper: dict, model: nn.Module) -> None:
+    """mmengine's constructor ignores what it does not know."""
+    if "DefaultOptimWrapperConstructor" in wrapper.get(
+        "constructor", "DefaultOptimWrapperConstructor"
+    ):
+        options = wrapper.get("paramwise_cfg") or {}
+        check_keys("DefaultOptimWrapperConstructor's paramwise_cfg", options, STOCK_OPTIONS)
+        _check_matched(options.get("custom_keys", {}), model)
+
+
+def _check_matched(custom_keys: dict, model: nn.Module) -> None:
+    names = [f".{name}" for name, _ in model.named_parameters()]
+    if unused := [key for key in custom_keys if not any(key in name for name in names)]:
+        raise UserError(f"custom_keys has {some(unused)}, which is in no parameter's name.")

@@ -63,8 +63,13 @@ class GeneralTower(nn.Module):
         self.is_timm = hasattr(self.network, "forward_features")
         if features == "block" and not self.is_timm:
             raise UserError(f"{model.name} gives no `block` features. Take the default, `norm`.")
+        self.before_pool: nn.Module = nn.Identity()
         if features == "block":
-            self.network.norm = nn.Identity()
+            self.before_pool, self.network.norm = self.network.norm, nn.Identity()
+        self.projection: nn.Module = nn.Identity()
+        if features == "projection" and isinstance(getattr(self.network, "head", None), nn.Linear):
+            norm = getattr(self.network, "fc_norm", nn.Identity())
+            self.projection = nn.Sequential(norm, self.network.head)
         try:
             self._fit(grid, model.antialias)
             with torch.no_grad():
@@ -102,7 +107,7 @@ class GeneralTower(nn.Module):
         rows = slice(1) if has_class or pooled else slice(prefix, None)
         variant = Variant(class_token=has_class, registers=prefix - has_class)
         attention = last.seen.weights(rows)[..., prefix:]
-        return stored_output(attention, without_registers(tokens, variant))
+        return stored_output(attention, self.projection(without_registers(tokens, variant)))
 
     def _tokens(self, images: Tensor) -> Tensor:
         network = self.network
@@ -112,5 +117,5 @@ class GeneralTower(nn.Module):
             return network(images, **options).last_hidden_state
         tokens = network.forward_features(images)
         if getattr(network, "attn_pool", None) is not None and network.cls_token is None:
-            network.attn_pool(tokens)
+            network.attn_pool(self.before_pool(tokens))
         return tokens

@@ -25,6 +25,9 @@ def public_name(source: str | Path) -> str | None:
     name = str(source).removeprefix("local-dir:")
     path = Path(name).expanduser()
     if path.is_file() and re.fullmatch(WEIGHTS_NAME, path.name):
+        preferred = path.with_name(path.name.replace("pytorch_model.bin", "model.safetensors"))
+        if preferred != path and preferred.exists():
+            raise UserError(f"{preferred.name} would be read in place of {path}. Give the folder.")
         path = path.parent
     if path.exists():
         described = any((path / config).is_file() for config in CONFIGS)

@@ -23,6 +23,8 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         for block in getattr(network, "blocks", ()):
             block.mlp.act = timm.layers.get_act_layer("quick_gelu")()
     size = getattr(getattr(network, "patch_embed", None), "img_size", None)
+    # The first release's exports name no family. timm's own configs all have `num_features`.
+    from_scratch = "model_args" in config and "num_features" not in config
     return PublicModel(
         name.removeprefix("hf-hub:").removeprefix("local-dir:"),
         network,
@@ -31,7 +33,7 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         tuple(inputs["std"]),
         tuple(size or inputs["input_size"][1:]),
         antialias=True,
-        family=config.get("cmtmae_family", family_of(network)),
+        family=config.get("cmtmae_family", None if from_scratch else family_of(network)),
     )
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,13 @@ def read_transformers(name: str, config: dict[str, Any]) -> PublicModel:
     plain = known and vision["hidden_act"] in _ACTIVATION_OF and not vision.get("use_swiglu_ffn")
     network = _as_timm(name, kind, vision) if plain else _as_it_is(name, kind)
     mean, std, size = _preprocessing(name)
-    antialias, family = kind == "dinov2_with_registers", config.get("cmtmae_family", kind)
+    # The first release's exports name no family, and lack what transformers always writes.
+    from_scratch = kind == "vit" and not config.keys() & {
+        "transformers_version",
+        "initializer_range",
+    }
+    family = config.get("cmtmae_family", None if from_scratch else kind)
+    antialias = kind == "dinov2_with_registers"
     size = size or to_2tuple(vision["image_size"])
     return PublicModel(name, network, "transformers", mean, std, size, antialias, family)
 
@@ -46,6 +53,9 @@ def _preprocessing(name: str) -> tuple[tuple, tuple, tuple[int, int] | None]:
         size = size.get("shortest_edge") or (size["height"], size["width"])
     normalised = inputs.get("do_normalize", True)
     mean, std = (inputs["image_mean"], inputs["image_std"]) if normalised else ([0] * 3, [1] * 3)
+    factor = inputs.get("rescale_factor", 1 / 255) if inputs.get("do_rescale", True) else 1
+    if not math.isclose(peak := 255 * factor, 1, rel_tol=1e-6):
+        mean, std = ([value / peak for value in values] for values in (mean, std))
     return tuple(mean), tuple(std), tuple(to_2tuple(size)) if size else None
 
 
