@@ -39,6 +39,7 @@ setup(
         "safetensors",
         "pillow>=11.3",  # the first with AVIF
         "matplotlib",
+        "pyyaml",
         "scikit-image",  # ships the demo's photos
         "setuptools<82",  # mim and `_base_ = "mmpretrain::..."` need its pkg_resources
         "tqdm",

@@ -2,8 +2,9 @@
 
 import sys
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 
-from cmtmae_mm.compat.installs import explain_import_failure
+from cmtmae_mm.compat.installs import EXTRAS, explain_import_failure
 
 # The OneDL forks print as they are imported, which would spoil `--json`.
 with explain_import_failure(), redirect_stdout(sys.stderr):
@@ -13,7 +14,7 @@ with explain_import_failure(), redirect_stdout(sys.stderr):
     from mmpretrain.apis import ModelHub
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
-    from cmtmae_mm.auto.pipeline import pretrain
+    from cmtmae_mm.api import embed, export, finetune, predict, pretrain, probe
     from cmtmae_mm.compat import iter_loop  # noqa: F401
     from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
@@ -22,7 +23,19 @@ with explain_import_failure(), redirect_stdout(sys.stderr):
     from cmtmae_mm.models.encoder import load_encoder
     from cmtmae_mm.weights import mmengine_loader  # noqa: F401
 
+    if any(map(find_spec, EXTRAS)):  # their modules cannot be imported without mmcv's operators
+        from cmtmae_mm.compat import mmcv_ops  # noqa: F401
+
 serve_old_paths()
 ModelHub.register_model_index(CONFIGS / "model-index.yml")
 
-__all__ = ["UserError", "load_encoder", "pretrain"]
+__all__ = [
+    "UserError",
+    "embed",
+    "export",
+    "finetune",
+    "load_encoder",
+    "predict",
+    "pretrain",
+    "probe",
+]

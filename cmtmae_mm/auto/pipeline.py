@@ -10,7 +10,7 @@ from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import Request, absolute, as_flags, as_source, read_record
 from cmtmae_mm.auto.verdict import Verdict, judge
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
@@ -20,9 +20,7 @@ from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.viz.report import add_verdict
 from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import checkpoints_in
-from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
-from cmtmae_mm.weights.public import public_name
 
 REQUEST_FILE, VERDICT_FILE = "request.json", "verdict.json"
 CARRY_OVER = " With --init, it can start from this one's weights."
@@ -48,15 +46,15 @@ def pretrain(
     `images=None` takes the sample photos. Bad input raises `UserError`.
     """
     request = Request(
-        images=_absolute(images),
+        images=None if images is None else absolute(images),
         model=model,
         recipe=recipe,
         teacher=teacher,
         epochs=epochs,
         batch_size=batch_size,
         image_size=None if image_size is None else list(to_2tuple(image_size)),
-        val=_absolute(val),
-        init=None if init is None else _as_source(init),
+        val=None if val is None else absolute(val),
+        init=None if init is None else as_source(init),
         devices=devices,
         seed=seed,
     )
@@ -65,9 +63,9 @@ def pretrain(
     results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
     with locked(folder):
         if _holds_a_run(folder):
-            saved = json.loads((folder / REQUEST_FILE).read_bytes())
+            saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
-            check_unchanged(_as_flags(saved), _as_flags(asdict(request)), folder, CARRY_OVER)
+            check_unchanged(as_flags(saved), as_flags(asdict(request)), folder, CARRY_OVER)
             if encoder.exists():
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
@@ -97,27 +95,9 @@ def pretrain(
 def verdict_of(folder: Path) -> Verdict:
     """Of a work folder whose stage 2 has ended. It is measured unless it was saved."""
     if (file := folder / VERDICT_FILE).exists():
-        return Verdict(**json.loads(file.read_bytes()))
-    request = json.loads((folder / REQUEST_FILE).read_bytes())
+        return Verdict(**read_record(file))
+    request = read_record(folder / REQUEST_FILE)
     return judge(folder, load_config(folder / "stage1.py"), request["init"], request["val"])
-
-
-def _as_source(encoder: str | Path) -> str | None:
-    """A hub name or a URL stays as it is."""
-    name = public_name(encoder)
-    remote = is_url(encoder) or (name and not Path(name).exists())
-    return str(encoder) if remote else _absolute(str(encoder).removeprefix("local-dir:"))
-
-
-def _absolute(path: str | Path | None) -> str | None:
-    return None if path is None else str(Path(path).expanduser().resolve())
-
-
-def _as_flags(request: dict) -> dict:
-    return {
-        "IMAGES" if name == "images" else f"--{name.replace('_', '-')}": value
-        for name, value in request.items()
-    }
 
 
 def _holds_a_run(folder: Path) -> bool:
@@ -125,7 +105,7 @@ def _holds_a_run(folder: Path) -> bool:
     saved = (folder / ENCODER_FILE).exists() or any(
         checkpoints_in(folder / stage) for stage in ("stage1", "stage2")
     )
-    if saved and not (folder / REQUEST_FILE).exists():
+    if (saved and not (folder / REQUEST_FILE).exists()) or (folder / "finetune.json").exists():
         raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
     return saved
 

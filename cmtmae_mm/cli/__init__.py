@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from mmengine.logging import MMLogger
 
-from cmtmae_mm.cli import configs, davis, encoder, pretrain
+from cmtmae_mm.cli import configs, davis, encoder, finetune, pretrain
 from cmtmae_mm.errors import Interrupted, UserError, first_line
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import keep_freed_memory
@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="cmtmae", description="Pre-train ViTs with CMT-MAE, and use them.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for group in (pretrain, encoder, davis, configs):
+    for group in (pretrain, finetune, encoder, davis, configs):
         group.add_commands(commands)
     options = vars(parser.parse_args(arguments))
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text

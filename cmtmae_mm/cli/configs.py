@@ -10,6 +10,7 @@ from mmengine.dist import is_main_process
 
 from cmtmae_mm.cli.common import add_command
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import has_bf16
@@ -34,6 +35,7 @@ def add_commands(commands: Any) -> None:
     testing.add_argument(
         "--out", type=Path, metavar="FILE.json", help="also write the metrics here"
     )
+    testing.add_argument("--show-dir", type=Path, metavar="DIR", help="draw the answers here")
 
 
 def train(
@@ -55,15 +57,18 @@ def train(
     _leave_group()
 
 
-def test(checkpoint: str, out: Path | None, **common: Any) -> None:
+def test(checkpoint: str, out: Path | None, show_dir: Path | None, **common: Any) -> None:
     """Evaluate a downstream checkpoint."""
     config = _configure(**common)
     if config.get("test_cfg") is None:
         raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
     config.load_from, config.resume = checkpoint, False
-    metrics = build_runner(config).test()
+    runner = build_runner(config)
+    if show_dir:
+        runner.register_hook(ShowHook(show_dir))
+    metrics = runner.test()
     if out and is_main_process():
-        write_text(out, json.dumps(metrics, default=float))
+        write_text(out, json.dumps(metrics, default=lambda value: value.tolist()))
     _leave_group()
 
 

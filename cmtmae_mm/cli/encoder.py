@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cmtmae_mm import api
 from cmtmae_mm.cli.common import (
     ENCODER_HELP,
     add_command,
@@ -16,14 +17,12 @@ from cmtmae_mm.cli.common import (
 from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation import embed as embedding
-from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.features import POOLS
-from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.exports import FORMATS, export_encoder
+from cmtmae_mm.weights.exports import FORMATS
 
 
 def add_commands(commands: Any) -> None:
@@ -48,8 +47,9 @@ def add_commands(commands: Any) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FILE.png")
 
     add = add_command(commands, export).add_argument
-    add("encoder", metavar="ENCODER", help=ENCODER_HELP)
+    add("source", metavar="ENCODER|MODEL", help=f"a fine-tuned model, {ENCODER_HELP}")
     add("--to", choices=FORMATS, required=True)
+    add("--encoder-only", action="store_true", help="leave out a fine-tuned model's head")
     add("-o", "--output", type=Path, required=True, metavar="DIR")
 
 
@@ -58,11 +58,9 @@ def probe(
 ) -> None:
     """Score an encoder by k-NN and a linear classifier."""
 
-    def compute() -> dict:
-        files = find_images(train), find_images(val)
-        return probes.probe(encoder_on_device(encoder, image_size), *files).as_json()
-
-    print_result(compute, as_json, _probe_table)
+    print_result(
+        lambda: api.probe(encoder, train, val, image_size=image_size), as_json, _probe_table
+    )
 
 
 def _probe_table(scores: dict) -> str:
@@ -98,7 +96,7 @@ def show(checkpoint: Path, images: list[Path], output: Path) -> None:
     print(f"Wrote {output}")
 
 
-def export(encoder: str, to: str, output: Path) -> None:
-    """Write an encoder for timm, transformers or ONNX Runtime."""
-    difference = export_encoder(load_encoder(encoder), to, output)
-    print(f"Wrote {output}. Its features differ from the encoder's by at most {difference:.1e}.")
+def export(output: Path, **options: Any) -> None:
+    """Write an encoder or a fine-tuned model for timm, transformers or ONNX Runtime."""
+    difference = api.export(output=output, **options)
+    print(f"Wrote {output}. Its outputs differ from the original's by at most {difference:.1e}.")

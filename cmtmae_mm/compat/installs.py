@@ -5,7 +5,9 @@ Can go when each import name has one distribution.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import metadata, util
+
+from cmtmae_mm.errors import UserError
 
 PROVIDERS = {
     "mmengine": ("mmengine", "mmengine-lite", "onedl-mmengine"),
@@ -22,6 +24,11 @@ def installed(*distributions: str) -> dict[str, str]:
     return {
         name: found.version for name in distributions for found in metadata.distributions(name=name)
     }
+
+
+def require(scope: str | None) -> None:
+    if scope in EXTRAS and not util.find_spec(scope):
+        raise UserError(f"This needs {scope}. In the checkout: pip install -e '.[{EXTRAS[scope]}]'")
 
 
 def clashes() -> list[str]:

@@ -1,6 +1,6 @@
 """Serve mmcv's NMS and RoIAlign from torchvision where its compiled operators are absent.
 
-Importing this module installs the stand-in; only the detection and segmentation configs do so.
+Importing this module installs the stand-in. The package does so if mmdet or mmseg is installed.
 Can go when full mmcv has wheels for current torch.
 """
 

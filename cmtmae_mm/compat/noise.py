@@ -10,6 +10,9 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Fail to import ``MultiScaleDeformableAttention``")
     import mmcv.cnn.bricks.transformer  # noqa: F401
 
+for advice in ("For binary segmentation, we suggest", "``build_loss`` would", "The draw is False"):
+    warnings.filterwarnings("ignore", advice, module="mmseg")
+
 
 def is_actionable(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))

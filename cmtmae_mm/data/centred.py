@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -22,7 +23,7 @@ class Batch(NamedTuple):
     images: Tensor  # uint8 (B, 3, height, width)
 
 
-def centre_crop(path: Path, size: tuple[int, int]) -> Tensor:
+def centre_crop(path: Path | Image.Image, size: tuple[int, int]) -> Tensor:
     box = partial(centre_box, aspect=size[1] / size[0], share=CROP_SHARE)
     return read_crop(path, size, box).permute(2, 0, 1)
 

@@ -44,12 +44,29 @@ def read_image(path: Path) -> Image.Image:
         return to_srgb.apply(picture) if to_srgb else picture
 
 
-def read_crop(path: Path, size: tuple[int, int], choose_box: Callable[[int, int], Box]) -> Tensor:
+def read_stored(path: Path) -> Image.Image:
+    """Upright, but with the values that the file holds, as a mask needs."""
+    with _opened(path) as image:
+        return _upright(image).copy()
+
+
+def measure(path: Path, decode: bool = True) -> tuple[int, int, bool]:
+    """The upright width and height, and whether EXIF turns it. Decoding also finds a cut file."""
+    with _opened(path) as image:
+        size, turned = _upright_size(image), _orientation(image) in _UPRIGHT
+        if decode:
+            image.draft(None, (1, 1))
+            image.load()
+        return *size, turned
+
+
+def read_crop(
+    path: Path | Image.Image, size: tuple[int, int], choose_box: Callable[[int, int], Box]
+) -> Tensor:
     """The box chosen for the picture's width and height, as uint8 (height, width, 3) of `size`."""
     with _opened(path) as image:
-        # A TIFF reports its upright size by itself.
-        sideways = image.format != "TIFF" and _orientation(image) in SIDEWAYS
-        width, height = image.size[::-1] if sideways else image.size
+        width, height = _upright_size(image)
+        sideways = _is_sideways(image)
         left, top, right, bottom = choose_box(width, height)
         needed = math.ceil(size[1] / (right - left)), math.ceil(size[0] / (bottom - top))
         image.draft(None, needed[::-1] if sideways else needed)  # JPEG decodes at 1/2, 1/4 or 1/8
@@ -66,7 +83,10 @@ def read_crop(path: Path, size: tuple[int, int], choose_box: Callable[[int, int]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | Image.Image) -> Iterator[Image.Image]:
+    if isinstance(path, Image.Image):
+        yield path.copy()
+        return
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
     try:  # Pillow warns above its limit, and refuses above twice that
         with warnings.catch_warnings():
@@ -92,12 +112,25 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
+def _is_sideways(image: Image.Image) -> bool:
+    """A TIFF reports its upright size by itself."""
+    return image.format != "TIFF" and _orientation(image) in SIDEWAYS
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    return (image.height, image.width) if _is_sideways(image) else image.size
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # this turns a TIFF upright, and clears its orientation
+    turn = _UPRIGHT.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
 def _upright_rgb(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
     """The picture, and the colour conversion that it still needs."""
-    image.load()  # this turns a TIFF upright, and clears its orientation
+    image = _upright(image)
     profile = image.info.get("icc_profile")
-    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
-        image = image.transpose(turn)
     if image.mode[0] in "IF":
         peak = 1 if image.mode == "F" else 65535
         levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / peak)

@@ -36,8 +36,13 @@ class ClassFolders(BaseDataset):
 
 @TRANSFORMS.register_module()
 class LoadAsDisplayed:
-    """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect."""
+    """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect.
+
+    An inferencer's array, which has no path, is left as it is.
+    """
 
     def __call__(self, results: dict) -> dict:
+        if results.get("img_path") is None:
+            return results
         image = np.ascontiguousarray(np.asarray(read_image(Path(results["img_path"])))[..., ::-1])
         return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}

@@ -1,8 +1,10 @@
 """Runners, the pre-training loop, hooks and optimisers."""
 
+from cmtmae_mm.engine.finetune_runner import FinetuneRunner
 from cmtmae_mm.engine.hooks.adapt import AdaptHook
 from cmtmae_mm.engine.hooks.checkpoint import StepCheckpointHook
 from cmtmae_mm.engine.hooks.damaged_images import DamagedImagesHook
+from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.engine.hooks.progress import ProgressHook
@@ -18,6 +20,8 @@ from cmtmae_mm.engine.runner import StrictRunner
 __all__ = [
     "AdaptHook",
     "DamagedImagesHook",
+    "FinetuneHook",
+    "FinetuneRunner",
     "GuardedOptimWrapper",
     "LayerDecayConstructor",
     "MomentumHook",

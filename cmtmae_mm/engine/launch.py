@@ -1,6 +1,5 @@
 """Runs a saved config, in this process or in several."""
 
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -13,18 +12,14 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-from cmtmae_mm.compat.installs import EXTRAS
+from cmtmae_mm.compat.installs import require
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.runtime.devices import cores
 
 
 def build_runner(config: Config) -> Runner:
-    scope = config.get("default_scope")
-    if scope in EXTRAS and not importlib.util.find_spec(scope):
-        raise UserError(
-            f"This config needs {scope}. In the checkout: pip install -e '.[{EXTRAS[scope]}]'"
-        )
+    require(config.get("default_scope"))
     return RUNNERS.build(config)
 
 

@@ -18,11 +18,12 @@ from cmtmae_mm.compat.restarts import fresh_store_options
 from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
+from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.preprocessor import normalisation_mismatch
+from cmtmae_mm.models.preprocessor import normalisation_mismatch, statistics_of
 from cmtmae_mm.runtime.devices import loader_workers, unwrapped
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
@@ -36,7 +37,7 @@ from cmtmae_mm.weights.strict import load_strictly
 class StrictRunner(Runner):
     """Runs every downstream config, and is the base of the pre-training runner."""
 
-    checks_normalisation = True
+    checks_normalisation = checks_labels = True
 
     def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
         # mmengine shares loggers and visualisers between runs of one name and second.
@@ -53,6 +54,11 @@ class StrictRunner(Runner):
     def complete(cls, config: Config) -> None:
         """Changes the config before anything is built from it."""
         complete_wrapper(config)
+        fit_to_labels(config)
+        if pipeline := (config.get("test_dataloader") or {}).get("dataset", {}).get("pipeline"):
+            config.test_pipeline = (
+                pipeline  # mmseg's `inference_model` reads it in the saved config
+            )
 
     @property
     def bare_model(self) -> Any:
@@ -148,6 +154,11 @@ class StrictRunner(Runner):
             return  # every tensor is about to be loaded, so the encoder file is not needed
         super()._init_model_weights()
         model = self.bare_model
+        for loop in filter(None, (self._train_loop, self._val_loop) if self.checks_labels else ()):
+            dataset = getattr(loop.dataloader, "dataset", None)
+            check_labels(dataset, model, slice(self.rank, None, self.world_size))
+        if isinstance(model.backbone, CMTMAEViT):
+            model.backbone.statistics = statistics_of(model.data_preprocessor)
         spec = getattr(model.backbone, "loaded_spec", None)
         if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
             raise UserError(mismatch)

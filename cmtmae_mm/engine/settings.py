@@ -34,6 +34,7 @@ PHRASES = {
     "seed": "the seed",
     "images_per_iteration": "the images per iteration",
     "accumulation": "the accumulation",
+    "label_list": "the list of labels",
 }
 # Format version 1 stored the phrases as keys.
 _RENAMED = {phrase: key for key, phrase in PHRASES.items()}

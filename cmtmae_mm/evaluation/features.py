@@ -1,13 +1,15 @@
 """Features of a folder's images."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.centred import centre_crop, centred_batches
+from cmtmae_mm.data.in_memory import each_image
 from cmtmae_mm.data.sources.folders import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
@@ -42,6 +44,18 @@ def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> 
             tokens = encoder(encoder.normalise(images.to(device)))
             yield Features(names, pool_tokens(tokens, pool, encoder.spec.variant).contiguous())
             bar.update(len(names))
+
+
+@torch.no_grad()
+def features_of(encoder: Encoder, images: Any, pool: str) -> Tensor:
+    """Of anything that `each_image` takes."""
+    crops, rows = (centre_crop(image, encoder.spec.image_size) for image in each_image(images)), []
+    while batch := list(islice(crops, 64)):
+        tokens = encoder(encoder.normalise(torch.stack(batch).to(encoder.normalise.mean.device)))
+        rows.append(pool_tokens(tokens, pool, encoder.spec.variant).contiguous())
+    if not rows:
+        raise UserError("There are no images to embed.")
+    return torch.cat(rows)
 
 
 def collect(batches: Iterator[Features]) -> Features:

@@ -24,7 +24,7 @@ from cmtmae_mm.models.variant import apply_variant
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
-from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.encoder_file import read_encoder, without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec, EncoderWeights, Variant
 from cmtmae_mm.weights.strict import load_strictly
@@ -42,6 +42,7 @@ class CMTMAEViT(MAEViT):
             and any of `Variant`'s keys. By default the encoder's, or `b`.
         patch_size: By default the encoder's, or 16.
         frozen: Train nothing, as in a linear probe.
+        frozen_blocks: Train neither the embeddings nor this many of the first blocks.
         learn_positions: Train the position table, as in fine-tuning.
         with_cp: Recompute activations in the backward pass to save memory.
     """
@@ -63,6 +64,7 @@ class CMTMAEViT(MAEViT):
         learn_positions: bool = False,
         with_cp: bool = False,
         init_cfg: dict | None = None,
+        frozen_blocks: int = 0,
     ) -> None:
         sizes, variant, patch_size = choose_architecture(arch, patch_size, init_cfg)
         img_size = tuple(to_2tuple(img_size))
@@ -91,6 +93,13 @@ class CMTMAEViT(MAEViT):
         self.register_state_dict_post_hook(_describe_state)
         if frozen:
             self.requires_grad_(False)
+        if not 0 <= frozen_blocks <= self.num_layers:
+            raise UserError(
+                f"frozen_blocks is {frozen_blocks}; there are {self.num_layers} blocks."
+            )
+        for name, parameter in self.named_parameters():
+            if frozen_blocks and self.get_layer_depth(name)[0] <= frozen_blocks:
+                parameter.requires_grad = False
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the `out_indices` blocks, for any size that the patch size divides."""
@@ -172,6 +181,8 @@ class CMTMAEViT(MAEViT):
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
         """Takes every encoder tensor, with positions resized to this grid. Returns a log line."""
+        if not weights.state.keys() <= self.state_dict().keys():
+            weights = without_task_parts(weights, source)
         spec, state = weights.spec, dict(weights.state)
         self.accept(spec, source)
         if "pos_embed" in state:

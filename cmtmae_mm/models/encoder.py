@@ -19,6 +19,16 @@ from cmtmae_mm.weights.encoder_file import encoder_in, read_encoder
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
 
 
+class CheckedNormalise(Normalise):
+    """Floats from 0 to 1 would give a black picture."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if images.is_floating_point() and images.numel() and not traced and 0 < images.max() < 1.5:
+            raise UserError("`normalise` takes values from 0 to 255. Multiply these by 255.")
+        return super().forward(images)
+
+
 class Encoder(nn.Module):
     """From normalised images (B, 3, height, width) to normed tokens (B, T, D).
 
@@ -39,7 +49,7 @@ class Encoder(nn.Module):
         self.backbone = CMTMAEViT(**spec.backbone_options())
         self.backbone.load_pretrained(weights, source)
         self.spec = self.backbone.spec(spec.mean, spec.std)
-        self.normalise = Normalise(spec.mean, spec.std)
+        self.normalise = CheckedNormalise(spec.mean, spec.std)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:

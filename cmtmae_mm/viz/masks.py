@@ -17,6 +17,10 @@ PALETTE = [
 ]
 
 
+def colours(classes: int) -> list[list[int]]:
+    return [PALETTE[3 * (number % 256) :][:3] for number in range(classes)]
+
+
 def palette_image(mask: np.ndarray) -> Image.Image:
     image = Image.fromarray(mask.astype(np.uint8))
     image.putpalette(PALETTE)

@@ -1,6 +1,7 @@
 """Reading anything that serves as an ENCODER, and writing our own encoder file."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from safetensors.torch import save
 
 from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.bare import from_bare_state
@@ -64,6 +66,16 @@ def encoder_in(content: dict[str, Any], path: Path, prefix: str | None = None) -
         return from_bare_state(state, path)
     check_version(header["format_version"], path)
     return EncoderWeights(EncoderSpec.of(header["encoder"]), state)
+
+
+def without_task_parts(weights: EncoderWeights, path: str | Path) -> EncoderWeights:
+    """Undoes what the fine-tuning and detection configs change in a backbone."""
+    state = weights.state
+    if "ln1.weight" not in state:  # the norm after the mean took the final one's place
+        state = {re.sub(r"^ln2\.", "ln1.", name): tensor for name, tensor in state.items()}
+    if tables := [name for name in state if ".rel_pos_" in name]:
+        warn(f"An encoder has no windows or relative positions; those of {path} are left out.")
+    return weights._replace(state={k: v for k, v in state.items() if k not in tables})
 
 
 def _under(prefix: str | None, state: keys.State, source: str | Path) -> keys.State:

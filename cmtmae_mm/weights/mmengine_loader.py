@@ -32,4 +32,7 @@ def _with_header(content: dict) -> dict:
         state: Any = OrderedDict(content["state_dict"])
         state._metadata = {**metadata, "": {**metadata.get("", {}), "cmtmae": header}}
         content["state_dict"] = state
+        if task := header.get("task"):
+            palette = [tuple(colour) for colour in task["palette"] or ()]
+            content["meta"]["dataset_meta"] = {"classes": task["classes"], "palette": palette}
     return content

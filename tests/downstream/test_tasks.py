@@ -17,6 +17,7 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.weights.encoder_file import read_encoder
+from tests.downstream import labelled
 from tests.downstream.shapes import make_shapes
 from tests.support import ROOT, run
 
@@ -260,3 +261,50 @@ def test_the_full_size_heads_fit_their_backbones(name, size):
         assert output.shape[:2] == (2, 150 if "ade20k" in name else 1000)
     assert model.backbone.out_indices[-1] == {"b": 11, "l": 23}[size]
     assert f"vit-{size}_stage2" in config.model.backbone.init_cfg.checkpoint
+
+
+@pytest.mark.parametrize(("task", "to"), [("linear", "transformers"), ("finetune", "timm")])
+def test_a_benchmark_checkpoint_exports_with_its_head(configure, task, to, tmp_path, cmtmae):
+    library = pytest.importorskip(to)
+    model = build_runner(configure(task, {"train_cfg.max_epochs": 1})).train().eval()
+    cmtmae("export", tmp_path / "epoch_1.pth", "--to", to, "-o", folder := tmp_path / "export")
+    images = torch.randn(2, 3, 64, 64)
+    if to == "timm":
+        logits = library.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
+    else:
+        logits = library.AutoModelForImageClassification.from_pretrained(folder)(images).logits
+    assert_close(logits, model(images), atol=1e-4, rtol=1e-3)
+
+
+def test_the_detection_config_takes_own_classes_without_masks(configure, tmp_path):
+    file = labelled.as_coco(tmp_path / "own", labelled.scenes(2))
+    data = dict(data_root=str(file.parent), ann_file=file.name, data_prefix=dict(img="images/"))
+    options = {f"{split}_dataloader.dataset": data for split in ("train", "val")}
+    options["val_evaluator.ann_file"] = str(file)
+    model = build_runner(configure("mask-rcnn", options)).train()
+    assert (type(model).__name__, model.roi_head.bbox_head.num_classes) == ("FasterRCNN", 2)
+    swapped = {"train_dataloader.dataset.metainfo": dict(classes=("=red", "blue $"))}
+    with pytest.raises(UserError, match="must follow the order"):
+        build_runner(configure("mask-rcnn", options | swapped))
+
+
+def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "own")
+    metainfo = dict(classes=("unused", "grey", "red"))
+    options = {"data_root": str(root), "train_dataloader.dataset.metainfo": metainfo}
+    runner = initialised(configure("upernet", options))
+    assert runner.model.decode_head.num_classes == runner.model.auxiliary_head.num_classes == 3
+    assert runner.val_dataloader.dataset[0]["data_samples"].gt_sem_seg.data.unique().tolist() == [
+        1,
+        2,
+    ]
+    white = np.uint8(255) * (np.array(Image.open(root / "annotations/training/1.png")) == 2)
+    for cause, mask in {
+        "black and white": white,
+        "outside": white // 50,
+        "is for": white[1:],
+    }.items():
+        for file in root.glob("annotations/training/*.png"):
+            Image.fromarray(mask).save(file)
+        with pytest.raises(UserError, match=rf"training/\d\.png.*{cause}"):
+            initialised(configure("upernet", options))

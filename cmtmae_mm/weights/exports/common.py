@@ -1,11 +1,31 @@
 """What the export formats share."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.positions import Grid, resize_positions
+
+Forward = Callable[[Tensor], Tensor]
+
+
+class Classifier(NamedTuple):
+    """A linear head on an encoder."""
+
+    classes: list[str]
+    pooling: str  # `token`, `mean`, or `mean_then_norm` with the final norm moved after the mean
+    weight: Tensor
+    bias: Tensor
+    crop_share: float | None  # None stretches the whole photo to the input size
+
+
+def labels_config(classes: Sequence[str]) -> dict[str, dict]:
+    numbers = {name: number for number, name in enumerate(classes)}
+    return {"id2label": dict(enumerate(classes)), "label2id": numbers}
 
 
 def write_json(path: Path, content: dict) -> None:

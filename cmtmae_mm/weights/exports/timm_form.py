@@ -1,15 +1,13 @@
 """A folder that `timm.create_model("local-dir:FOLDER")` loads."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.exports.common import timm_state, write_json
+from cmtmae_mm.weights.exports.common import Classifier, Forward, timm_state, write_json
 from cmtmae_mm.weights.spec import CROP_SHARE, Variant
 
 # A config cannot give an epsilon, so it names an architecture that has the nearest. Its
@@ -17,11 +15,11 @@ from cmtmae_mm.weights.spec import CROP_SHARE, Variant
 ARCHITECTURES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}
 
 
-def to_timm(encoder: Any, folder: Path) -> Callable[[Tensor], Tensor]:
+def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forward:
     import timm
 
     spec, variant = encoder.spec, encoder.spec.variant
-    config = {
+    config: dict[str, Any] = {
         "architecture": ARCHITECTURES[min(ARCHITECTURES, key=lambda eps: abs(eps - variant.eps))],
         "num_classes": 0,
         "cmtmae_family": variant.family,
@@ -46,13 +44,34 @@ def to_timm(encoder: Any, folder: Path) -> Callable[[Tensor], Tensor]:
             "classifier": "head",
         },
     }
-    write_json(folder / "config.json", config)
     state = timm_state(encoder, spec.grid)
     if variant.registers:  # timm gives them rows in the table
         first, patches = state["pos_embed"].tensor_split([int(variant.class_token)], dim=1)
         state["pos_embed"] = torch.cat([first, torch.zeros_like(state["reg_token"]), patches], 1)
+    if head:
+        _add_head(head, config, state)
+    write_json(folder / "config.json", config)
     save_file(state, folder / "model.safetensors")
-    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval().forward_features
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    return model if head else model.forward_features
+
+
+def _add_head(head: Classifier, config: dict[str, Any], state: keys.State) -> None:
+    labels = {"num_classes": len(head.classes), "label_names": head.classes}
+    crop = {
+        "crop_pct": head.crop_share or 1.0,
+        "crop_mode": "center" if head.crop_share else "squash",
+    }
+    pooling, norm_last = (
+        "token" if head.pooling == "token" else "avg",
+        head.pooling == "mean_then_norm",
+    )
+    config |= labels
+    config["pretrained_cfg"] |= labels | crop
+    config["model_args"] |= {"global_pool": pooling, "fc_norm": norm_last}
+    state |= {"head.weight": head.weight, "head.bias": head.bias}
+    if norm_last:
+        state |= {f"fc_norm.{part}": state.pop(f"norm.{part}") for part in ("weight", "bias")}
 
 
 def _variant_arguments(variant: Variant) -> dict[str, Any]:

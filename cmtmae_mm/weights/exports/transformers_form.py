@@ -1,6 +1,5 @@
 """A folder that `AutoModel.from_pretrained` loads, of the model type that the encoder came from."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,41 @@ from torch import Tensor
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.exports.common import timm_state, write_json
+from cmtmae_mm.weights.exports.common import (
+    Classifier,
+    Forward,
+    labels_config,
+    timm_state,
+    write_json,
+)
 from cmtmae_mm.weights.public.model_types import ACTIVATIONS, MODEL_TYPES
 from cmtmae_mm.weights.spec import CROP_SHARE, EncoderSpec, Variant
 
 TOWERS = ("clip", "siglip")  # the vision halves of image-text models
+# What each type's classifier can do. CLIP's leaves out the final norm.
+POOLINGS = {
+    **{"vit": ("token",), "siglip": ("mean",)},
+    **dict.fromkeys(("dinov2", "dinov2_with_registers"), ("token", "mean")),
+}
 
 
-def to_transformers(encoder: Any, folder: Path) -> Callable[[Tensor], Tensor]:
-    from transformers import AutoModel
+def to_transformers(encoder: Any, folder: Path, head: Classifier | None = None) -> Forward:
+    from transformers import AutoModel, AutoModelForImageClassification
 
     spec = encoder.spec
     kind, (rows, columns) = _model_type(spec.variant), spec.grid
+    kind = "vit" if head and kind == "vit_mae" else kind
     # DINOv2 resizes its table by itself, and only ViT holds one that is not square.
     resizes_alike = spec.variant.antialias == (kind == "dinov2_with_registers")
     own_table = (kind.startswith("dinov2") and resizes_alike) or (rows != columns and kind != "vit")
     grid = spec.position_grid if own_table else spec.grid
-    write_json(folder / "config.json", _config(spec, kind, grid))
-    write_preprocessing(spec, folder)
-    state = _state(timm_state(encoder, grid), kind, spec.width)
+    config, state = _config(spec, kind, grid), _state(timm_state(encoder, grid), kind, spec.width)
+    if head:
+        config, state = _with_head(head, kind, config, state)
+    write_json(folder / "config.json", config)
+    write_preprocessing(spec, folder, head.crop_share if head else CROP_SHARE)
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
-    model = AutoModel.from_pretrained(folder)
+    model = (AutoModelForImageClassification if head else AutoModel).from_pretrained(folder)
 
     def forward(images: Tensor) -> Tensor:
         options: dict[str, Any] = {}
@@ -39,11 +52,37 @@ def to_transformers(encoder: Any, folder: Path) -> Callable[[Tensor], Tensor]:
             options["interpolate_pos_encoding"] = True
         if kind == "vit_mae":  # it sorts the patches by this
             options["noise"] = torch.arange(rows * columns).expand(len(images), -1)
+        if head:
+            return model(images, **options).logits
         tokens = model(images, **options).last_hidden_state
         tower = getattr(model, "vision_model", model)
         return tower.post_layernorm(tokens) if kind == "clip" else tokens
 
     return forward
+
+
+def _with_head(
+    head: Classifier, kind: str, config: dict, state: keys.State
+) -> tuple[dict, keys.State]:
+    if head.pooling not in POOLINGS.get(kind, ()):
+        raise UserError(
+            f"transformers' classifier for {kind} pools its tokens in another way than this one. "
+            "Export --to timm or onnx."
+        )
+    weight, prefix = head.weight, MODEL_TYPES[kind].prefix
+    if kind.startswith("dinov2"):  # it joins the class token and the mean
+        halves = [weight, torch.zeros_like(weight)]
+        weight = torch.cat(halves if head.pooling == "token" else halves[::-1], dim=1)
+    name = MODEL_TYPES[kind].architecture.removesuffix("Model").removesuffix("Vision")
+    outer = {"architectures": [f"{name}ForImageClassification"], **labels_config(head.classes)}
+    if kind in TOWERS:
+        config = {
+            "model_type": kind,
+            "cmtmae_family": config["cmtmae_family"],
+            "vision_config": config,
+        }
+    state = {prefix + k.removeprefix(prefix): v for k, v in state.items() if "pooler" not in k}
+    return config | outer, state | {"classifier.weight": weight, "classifier.bias": head.bias}
 
 
 def _model_type(variant: Variant) -> str:
@@ -103,15 +142,16 @@ def _state(state: keys.State, kind: str, width: int) -> keys.State:
     return state
 
 
-def write_preprocessing(spec: EncoderSpec, folder: Path) -> None:
-    """In transformers' format: the same centre crop as `cmtmae embed` takes."""
+def write_preprocessing(spec: EncoderSpec, folder: Path, crop_share: float | None) -> None:
+    """In transformers' format: a centre crop, or else the whole photo."""
     height, width = spec.image_size
-    resized = {"height": round(height / CROP_SHARE), "width": round(width / CROP_SHARE)}
+    share = crop_share or 1
+    resized = {"height": round(height / share), "width": round(width / share)}
     config = {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": resized["height"]} if height == width else resized,
+        "size": {"shortest_edge": resized["height"]} if crop_share and height == width else resized,
         "resample": int(Image.Resampling.BICUBIC),
-        "do_center_crop": True,
+        "do_center_crop": bool(crop_share),
         "crop_size": {"height": height, "width": width},
         "rescale_factor": 1 / 255,
         "image_mean": spec.mean,

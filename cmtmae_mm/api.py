@@ -1,0 +1,72 @@
+"""The commands as functions. Bad input raises `UserError`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cmtmae_mm.auto.finetuning.pipeline import finetune
+from cmtmae_mm.auto.pipeline import pretrain
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.downstream.exporting import export_model
+from cmtmae_mm.downstream.predict import write_answers
+from cmtmae_mm.evaluation import probes
+from cmtmae_mm.evaluation.features import features_of
+from cmtmae_mm.models.encoder import Encoder, load_encoder
+from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.weights.exports import export_encoder
+from cmtmae_mm.weights.model_file import find_model, read_model
+from cmtmae_mm.weights.spec import EncoderWeights
+
+__all__ = ["embed", "export", "finetune", "predict", "pretrain", "probe"]
+
+Size = int | Sequence[int] | None
+
+
+def embed(
+    encoder: str | Path | Encoder, images: Any, *, pool: str = "mean", image_size: Size = None
+) -> np.ndarray:
+    """One row for each image, in order. A damaged file is an error.
+
+    Args:
+        images: A folder, or one or several paths, PIL images or arrays. An array is RGB or grey,
+            as (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
+    """
+    return features_of(_encoder(encoder, image_size), images, pool).cpu().numpy()
+
+
+def probe(
+    encoder: str | Path | Encoder, train: str | Path, val: str | Path, *, image_size: Size = None
+) -> dict[str, Any]:
+    """Returns what `cmtmae probe --json` prints."""
+    files = find_images(train), find_images(val)
+    return probes.probe(_encoder(encoder, image_size), *files).as_json()
+
+
+def predict(
+    model: str | Path, images: str | Path, output: str | Path, *, show: bool = False
+) -> Path:
+    """Returns the file or folder in `output` that holds the answers."""
+    return write_answers(read_model(model), find_images(images), Path(output), show)
+
+
+def export(
+    source: str | Path | Encoder, to: str, output: str | Path, *, encoder_only: bool = False
+) -> float:
+    """Of an ENCODER or a MODEL. Returns the largest difference from the original's outputs."""
+    if isinstance(source, Encoder):
+        source = Encoder(EncoderWeights(source.spec, source.backbone.state_dict()))  # on the CPU
+        return export_encoder(source, to, Path(output))
+    if not encoder_only and (model := find_model(source)):
+        return export_model(model, to, Path(output))
+    return export_encoder(load_encoder(source), to, Path(output))
+
+
+def _encoder(source: str | Path | Encoder, image_size: Size) -> Encoder:
+    if not isinstance(source, Encoder):
+        return load_encoder(source, image_size).to(best_device())
+    if image_size is None:
+        return source
+    weights = EncoderWeights(source.spec, source.backbone.state_dict())
+    return Encoder(weights, image_size=image_size).to(source.normalise.mean.device)

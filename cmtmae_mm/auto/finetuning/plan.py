@@ -1,0 +1,121 @@
+"""From a request and its labels to a config."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from cmtmae_mm.auto.finetuning.choices import Choices, choose
+from cmtmae_mm.auto.finetuning.labelled import Labelled
+from cmtmae_mm.auto.finetuning.recipes import LOAD, RECIPES, STOCK_LOAD, Recipe
+from cmtmae_mm.downstream.predictor import SCOPES
+from cmtmae_mm.errors import some
+from cmtmae_mm.runtime.devices import loader_workers
+from cmtmae_mm.weights.spec import EncoderSpec
+
+LAYER_DECAY, VALIDATIONS = 0.85, 8
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `cmtmae finetune`. Paths are absolute."""
+
+    task: str
+    encoder: str
+    train: str
+    val: str | None
+    epochs: int | None
+    batch_size: int | None
+    image_size: list[int] | None
+    devices: int
+    seed: int
+
+
+def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config, str]:
+    """The config, still without the work folder's paths, and a summary of it."""
+    given = request.image_size, request.batch_size, request.epochs, request.devices
+    choices = choose(request.task, start, labels, *given)
+    recipe = RECIPES[request.task](choices, labels)
+    recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
+    return _configure(request, choices, recipe), _summarise(request, choices, recipe, labels)
+
+
+def place_in(folder: Path, config: Config) -> None:
+    config.work_dir = str(folder / "training")
+    for loader, split in zip(LOADERS, ("train", "val", "val"), strict=True):
+        config[loader].dataset.ann_file = str(folder / f"labels/{split}.json")
+
+
+def _configure(request: Request, choices: Choices, recipe: Recipe) -> Config:
+    classifies, interval = request.task == "classify", math.ceil(choices.epochs / VALIDATIONS)
+    batch = choices.batch // request.devices
+    test_pipeline = [LOAD, *recipe.val] if classifies else [STOCK_LOAD, LOAD, *recipe.val]
+
+    def loader(pipeline: list[dict], training: bool) -> dict[str, Any]:
+        dataset = {"type": "mmengine.dataset.BaseDataset", "test_mode": not training}
+        return {
+            "batch_size": batch if training or classifies else 1,
+            "num_workers": loader_workers(request.devices),
+            "sampler": {"type": "DefaultSampler", "shuffle": training},
+            **({"collate_fn": {"type": "default_collate"}} if classifies else {}),
+            "dataset": dataset | {"pipeline": pipeline},
+        }
+
+    new_parts = [f".{name}." for name in recipe.model if name.endswith("head")]
+    new_parts += [] if classifies else [".neck."]
+    faster = {part: {"lr_mult": recipe.head_lr / recipe.lr} for part in new_parts}
+    config = {
+        "custom_imports": {"imports": ["cmtmae_mm"]},
+        "default_scope": SCOPES[request.task],
+        "runner_type": "mmpretrain.FinetuneRunner",
+        "model": recipe.model,
+        "train_dataloader": loader([LOAD, *recipe.train], True),
+        "val_dataloader": loader([LOAD, *recipe.val], False),
+        "test_dataloader": loader(test_pipeline, False),
+        "test_pipeline": test_pipeline,
+        "val_evaluator": recipe.evaluator,
+        "test_evaluator": recipe.evaluator,
+        "train_cfg": {"by_epoch": True, "max_epochs": choices.epochs, "val_interval": interval},
+        "val_cfg": {},
+        "test_cfg": {},
+        "optim_wrapper": {
+            # mmdet's and mmseg's losses have not been tried in bf16.
+            "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
+            "constructor": "mmpretrain.LayerDecayConstructor",
+            "optimizer": {"type": "AdamW", "lr": recipe.lr, "weight_decay": 0.05, "fused": True},
+            "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
+            "clip_grad": {"max_norm": 5.0},
+        },
+        "param_scheduler": {"type": "mmpretrain.WarmupCosineLR", "warmup": 0.1, "by_epoch": False},
+        "default_hooks": {
+            "checkpoint": {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 2},
+            "visualization": recipe.visualization_hook,
+        },
+        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.best}],
+        "visualizer": {"type": recipe.visualizer, "vis_backends": [{"type": "LocalVisBackend"}]},
+        "find_unused_parameters": not classifies,  # a batch may have no objects
+        "env_cfg": {"dist_cfg": {"backend": "nccl"}},
+        "randomness": {"seed": request.seed},
+        "resume": True,
+    }
+    return Config(config)
+
+
+def _summarise(request: Request, choices: Choices, recipe: Recipe, labels: Labelled) -> str:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    (height, width), depth = choices.spec.image_size, choices.spec.depth
+    origin = "in --val" if request.val else "held out"
+    lines = [
+        ("Model", f"{request.encoder} at {height}x{width} px, with {recipe.name}"),
+        ("Trained", f"the head and the last {depth - choices.frozen_blocks} of {depth} blocks"),
+        ("Classes", f"{len(labels.classes):,}: {some(labels.classes, 8)}"),
+        ("Photos", f"{len(labels.train):,} to train on, {len(labels.val):,} {origin}"),
+        ("Length", f"{choices.epochs} epochs, {choices.batch} photos a step"),
+        ("Device", f"{request.devices} x {device}"),
+        *(("Labels", note) for note in labels.notes),
+    ]
+    return "\n".join(f"{label:<9} {line}" for label, line in lines)

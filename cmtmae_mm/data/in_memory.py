@@ -1,0 +1,50 @@
+"""The images that a Python program hands over."""
+
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.errors import UserError
+
+CHANNELS = (1, 3, 4)
+
+
+def each_image(images: Any) -> Iterator[Path | Image.Image]:
+    """From a folder, or from one or several paths, PIL images or arrays."""
+    if isinstance(images, str | PathLike):
+        if (path := Path(images).expanduser()).is_dir():
+            files = find_images(path)
+            yield from map(files.path, range(len(files)))
+        else:
+            yield path
+    elif isinstance(images, Image.Image):
+        yield images
+    elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):
+        yield _picture(images.detach().cpu().numpy() if torch.is_tensor(images) else images)
+    elif isinstance(images, Iterable) and not isinstance(images, bytes):
+        for image in images:
+            yield from each_image(image)
+    else:
+        raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
+
+
+def _picture(array: Any) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] not in CHANNELS:
+        if len(array) not in CHANNELS:
+            raise UserError(f"An array of shape {array.shape} is no image; give a batch as a list.")
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    low, high = array.min(), array.max()
+    if not 0 <= low <= high <= 255:
+        raise UserError(f"An array has values from {low} to {high}; give 0 to 255, or 0.0 to 1.0.")
+    shares = array.dtype.kind in "fb" and high <= 1
+    return Image.fromarray(
+        (array.astype(np.float32) * (255 if shares else 1)).round().astype(np.uint8)
+    )

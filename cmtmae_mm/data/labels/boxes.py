@@ -1,0 +1,88 @@
+"""Boxes in any of the three formats, checked against their photos."""
+
+from itertools import cycle
+from pathlib import Path
+
+from cmtmae_mm.data.labels.coco import read_coco
+from cmtmae_mm.data.labels.objects import Annotated, Annotations
+from cmtmae_mm.data.labels.samples import Labels, Sample, check_size, photo_sample, read_each
+from cmtmae_mm.data.labels.voc import read_voc, xml_files
+from cmtmae_mm.data.labels.yolo import read_yolo
+from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
+
+
+def read_boxes(source: Path, classes: list[str] | None = None) -> Labels:
+    """`classes` are the training set's, when `source` is the validation set."""
+    photos, declared = _annotations(source)
+    classes = classes or sorted({*declared, *(o.name for each in photos for o in each.objects)})
+    numbers, empty = {name: number for number, name in enumerate(classes)}, []
+
+    def read(annotated: Annotated) -> Sample:
+        if unknown := {each.name for each in annotated.objects} - numbers.keys():
+            raise UserError(
+                f"{annotated.source} has the class {some(unknown)}, which --train lacks."
+            )
+        sample = _sample(annotated, numbers)
+        lost = len(annotated.objects) - len(sample["instances"])
+        empty.extend([f"{annotated.source} ({annotated.photo.name})"] * lost)
+        return sample
+
+    samples = read_each(sorted(photos, key=lambda each: each.photo), read)
+    if empty:
+        warn(f"Left out {len(empty):,} boxes without area inside their photo: {some(set(empty))}.")
+    instances = [instance for sample in samples for instance in sample["instances"]]
+    if all(instance["ignore_flag"] for instance in instances):
+        raise UserError(f"{source} holds no box with an area.")
+    if 0 < (bare := sum("mask" not in instance for instance in instances)) < len(instances):
+        warn(f"{bare:,} of the {len(instances):,} boxes in {source} have no mask, so none is used.")
+        for instance in instances:
+            instance.pop("mask", None)
+    return Labels(classes, samples)
+
+
+def has_masks(samples: list[Sample]) -> bool:
+    return any("mask" in instance for sample in samples for instance in sample.get("instances", ()))
+
+
+def _annotations(source: Path) -> Annotations:
+    if source.is_file():
+        return read_coco(source) if source.suffix.lower() == ".json" else read_voc(source)
+    if not source.is_dir():
+        raise UserError(f"There is no {source}. Give a COCO JSON, a VOC split or a YOLO folder.")
+    if xml_files(source):
+        return read_voc(source)
+    files = [*source.glob("[!.]*.json"), *source.glob("annotations/*.json")]
+    if not files or (source / "labels").is_dir():
+        return read_yolo(source)
+    if len(files) > 1:
+        raise UserError(f"{source} holds {some([file.name for file in files])}. Give one of them.")
+    return read_coco(files[0])
+
+
+def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
+    """Boxes are cut at the photo's edges, and those that are left without area are dropped."""
+    if not annotated.photo.is_file():
+        raise UserError(f"{annotated.source} is for {annotated.photo}, which does not exist.")
+    sample = photo_sample(annotated.photo)
+    if annotated.size:
+        check_size(sample, *annotated.size, annotated.source)
+    sides = sample["width"], sample["height"]
+
+    def in_pixels(points: list[float]) -> list[float]:
+        scales = cycle(sides if annotated.in_shares else [1])
+        return [round(value * scale, 2) for value, scale in zip(points, scales, strict=False)]
+
+    instances = []
+    for name, corners, ignored, mask in annotated.objects:
+        box = [
+            min(max(0.0, v), side) for v, side in zip(in_pixels(corners), 2 * sides, strict=True)
+        ]
+        if box[2] > box[0] and box[3] > box[1]:
+            instance = {"bbox": box, "bbox_label": numbers[name], "ignore_flag": int(ignored)}
+            if isinstance(mask, dict):
+                check_size(sample, *mask["size"][::-1], f"A mask in {annotated.source}")
+            elif mask:
+                mask = list(map(in_pixels, mask))
+            instances.append(instance | ({"mask": mask} if mask else {}))
+    return sample | {"instances": instances}

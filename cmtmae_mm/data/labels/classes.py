@@ -1,0 +1,35 @@
+"""One class for each photo, from folders or a table."""
+
+from pathlib import Path
+
+from cmtmae_mm.data.labels.class_folders import class_of
+from cmtmae_mm.data.labels.class_table import read_class_table
+from cmtmae_mm.data.labels.samples import Labels, numbers_among, photo_sample, read_each
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.errors import UserError, some
+
+
+def read_classes(source: Path, classes: list[str] | None = None) -> Labels:
+    """`classes` are the training set's, when `source` is the validation set."""
+    table = read_class_table(source) if source.is_file() else _from_folders(source)
+    own = sorted(set(table.values()))
+    if classes is None and len(own) < 2:
+        raise UserError(f"{source} has one class, {some(own)}; two are needed.")
+    numbers = numbers_among(classes or own, own, range(len(own)), source)
+    number_of = {own[old]: new for old, new in numbers.items()}
+    samples = read_each(
+        sorted(table), lambda path: photo_sample(path) | {"gt_label": number_of[table[path]]}
+    )
+    return Labels(classes or own, samples)
+
+
+def _from_folders(folder: Path) -> dict[Path, str]:
+    files, table = find_images(folder), {}
+    for name in files:
+        if (label := class_of(name)) is None:
+            raise UserError(
+                f"{files.root / name} is in no class folder. Put each image under "
+                f"{files.root}/CLASS/, or give a CSV of path and label."
+            )
+        table[files.root / name] = label
+    return table

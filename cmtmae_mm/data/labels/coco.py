@@ -1,0 +1,74 @@
+"""COCO's JSON, with any categories."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
+from cmtmae_mm.data.text import path_in, read_text
+from cmtmae_mm.errors import UserError, first_line
+
+
+def read_coco(file: Path) -> Annotations:
+    try:
+        return _read(json.loads(read_text(file)), file)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file} is no JSON: {first_line(error)}.") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"an entry lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"{file} is not in COCO's format: {cause}.") from None
+
+
+def _read(content: dict, file: Path) -> Annotations:
+    names = {str(each["id"]): str(each["name"]).strip() for each in content["categories"]}
+    images = {str(image["id"]): image for image in content["images"]}
+    if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
+        raise UserError(f"{file} gives two images or two categories one id.")
+    objects = defaultdict(list)
+    for index, entry in enumerate(content["annotations"]):
+        where = f"Annotation {entry.get('id', index)} in {file}"
+        for key, known in (("image_id", images), ("category_id", names)):
+            if str(entry[key]) not in known:
+                raise UserError(f"{where} has the {key} {entry[key]}, which the file lacks.")
+        if len(box := numbers(entry["bbox"], where)) != 4:
+            raise UserError(f"{where} has the bbox {box}; it takes x, y, width and height.")
+        corners = [box[0], box[1], box[0] + box[2], box[1] + box[3]]
+        name, crowd = names[str(entry["category_id"])], entry.get("iscrowd") in (1, "1")
+        objects[str(entry["image_id"])].append(Object(name, corners, crowd, _mask(entry, where)))
+    root = _photo_folder(file, [image["file_name"] for image in images.values()][:100])
+    photos = [
+        Annotated(path_in(root, image["file_name"]), str(file), objects[key], _size(image, file))
+        for key, image in images.items()
+    ]
+    return Annotations(photos, tuple(names.values()))
+
+
+def _size(image: dict, file: Path) -> tuple[float, float] | None:
+    width, height = numbers([image.get(side) or 0 for side in ("width", "height")], str(file))
+    return (width, height) if width and height else None
+
+
+def _mask(entry: dict, where: str) -> Any:
+    outline = entry.get("segmentation") or []
+    if isinstance(outline, dict):
+        return {"size": outline["size"], "counts": outline["counts"]}
+    polygons = outline if outline and isinstance(outline[0], list) else [outline]
+    return [numbers(p, where) for p in polygons if len(p) >= 6 and len(p) % 2 == 0] or None
+
+
+def _photo_folder(file: Path, names: list[str]) -> Path:
+    """The format does not say where the photos are. The usual places, most specific first."""
+    here, split = file.parent, file.stem.removeprefix("instances_")
+    places = [
+        root / part
+        for part in (split, f"images/{split}", "", "images", "data", "JPEGImages")
+        for root in (here, here.parent)
+    ]
+    found = {place: sum(path_in(place, name).is_file() for name in names) for place in places}
+    if not any(found.values()):
+        raise UserError(
+            f"{file} names {names[0] if names else 'no photo'}, which is not beside it, nor in a "
+            f"folder {split} or images beside or above it."
+        )
+    return max(places, key=found.__getitem__)

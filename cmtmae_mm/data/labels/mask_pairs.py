@@ -1,0 +1,66 @@
+"""Which mask belongs to which photo."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from cmtmae_mm.data.labels.samples import read_each
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.errors import UserError
+
+MASK_ENDING = re.compile(r"[_.-](mask|label|gt|seg)$", re.IGNORECASE)
+LAYOUTS = "Give a folder with images/ and masks/, or with a.png or a_mask.png beside each a.jpg."
+
+
+def find_pairs(folder: Path) -> list[tuple[Path, Path]]:
+    """Each photo with its mask."""
+    if (folder / "images").is_dir() and (folder / "masks").is_dir():
+        photos, masks = (_paths(folder / part) for part in ("images", "masks"))
+        roots = folder / "images", folder / "masks"
+    else:
+        everything, roots = _paths(folder), (folder, folder)
+        masks = [folder / name for name in masks_among(find_images(folder))]
+        photos = sorted(set(everything) - set(masks))
+        if not masks:
+            raise UserError(f"{folder} holds no masks. {LAYOUTS}")
+    stems = {_stem(photo.relative_to(roots[0])) for photo in photos}
+    groups: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+    for photo in photos:
+        groups[_stem(photo.relative_to(roots[0]))][0].append(photo)
+    for mask in masks:
+        stem = _stem(mask.relative_to(roots[1]))
+        groups[stem if stem in stems else MASK_ENDING.sub("", stem)][1].append(mask)
+    return sorted(read_each(groups.values(), lambda group: _pair(*group)))
+
+
+def masks_among(names: Iterable[str]) -> list[str]:
+    """Those that are named as another's mask: a.png or a_mask.png beside a.jpg."""
+    suffixes = defaultdict(list)
+    for name in names:
+        stem, _, suffix = name.rpartition(".")
+        suffixes[stem].append(suffix)
+    return [
+        f"{stem}.{suffix}"
+        for stem, own in suffixes.items()
+        for suffix in own
+        if (suffix.lower() == "png" and len(own) > 1)
+        or (MASK_ENDING.search(stem) and MASK_ENDING.sub("", stem) in suffixes)
+    ]
+
+
+def _paths(folder: Path) -> list[Path]:
+    return [folder / name for name in find_images(folder)]
+
+
+def _stem(name: PurePath) -> str:
+    return str(name.with_suffix(""))
+
+
+def _pair(photos: list[Path], masks: list[Path]) -> tuple[Path, Path]:
+    if not masks or not photos:
+        raise UserError(f"{(photos or masks)[0]} has no {'mask' if photos else 'photo'}.")
+    for rivals in (photos, masks):
+        if len(rivals) > 1:
+            raise UserError(f"{rivals[0]} and {rivals[1]} share one name. Keep one of them.")
+    return photos[0], masks[0]

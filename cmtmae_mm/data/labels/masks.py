@@ -1,0 +1,58 @@
+"""A class for each pixel."""
+
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from cmtmae_mm.data.labels.mask_pairs import find_pairs
+from cmtmae_mm.data.labels.mask_values import Scheme, Survey
+from cmtmae_mm.data.labels.samples import Sample, check_size, photo_sample, read_each
+from cmtmae_mm.data.text import read_lines
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.atomic import atomic_write
+
+NAMES_FILE = "classes.txt"
+
+
+def read_masks(folders: Sequence[Path]) -> tuple[Scheme, list[list[Sample]]]:
+    """What the masks of all the folders mean, and each folder's samples."""
+    pairs = [find_pairs(folder) for folder in folders]
+    for by_colour in (False, True):
+        survey = Survey(by_colour)
+        sets = [read_each(own, partial(_sample, survey)) for own in pairs]
+        if not survey.palettes_differ:
+            break
+    return _named(survey.scheme(), folders[0] / NAMES_FILE), sets
+
+
+def with_plain_mask(sample: Sample, scheme: Scheme, folder: Path) -> Sample:
+    """Writes its class numbers as mmseg reads them. The file's name follows from its content."""
+    mask = scheme.read(Path(sample["seg_map_path"]))
+    path = folder / f"{zlib.crc32(sample['img_path'].encode(errors='replace')):08x}"
+    path = path.with_name(f"{path.name}{zlib.crc32(mask.tobytes()):08x}.png")
+    if not path.exists():
+        with atomic_write(path) as partial_file:
+            Image.fromarray(mask).save(partial_file, "PNG", compress_level=1)
+    return sample | {"seg_map_path": str(path), "reduce_zero_label": False, "seg_fields": []}
+
+
+def _sample(survey: Survey, pair: tuple[Path, Path]) -> Sample:
+    photo, mask = pair
+    sample = photo_sample(photo)
+    check_size(sample, *survey.add(mask), mask)
+    return sample | {"seg_map_path": str(mask)}
+
+
+def _named(scheme: Scheme, file: Path) -> Scheme:
+    if not file.is_file():
+        return scheme
+    names = list(read_lines(file).values())
+    if len(set(names)) < max(len(names), len(scheme.classes)):
+        raise UserError(
+            f"{file} has {len(set(names))} different names, and the masks have "
+            f"{len(scheme.classes)} classes. Give one a line, starting with the lowest value's."
+        )
+    return scheme._replace(classes=names)

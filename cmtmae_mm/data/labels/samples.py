@@ -1,0 +1,74 @@
+"""What all label readers share."""
+
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from cmtmae_mm.data.decode import DamagedImage, measure
+from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.progress import Progress
+
+T = TypeVar("T")
+R = TypeVar("R")
+Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
+IGNORED = 255  # in a mask
+MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
+
+
+class Labels(NamedTuple):
+    classes: list[str]
+    samples: list[Sample]
+
+
+def photo_sample(path: Path) -> Sample:
+    if not path.is_file():
+        raise UserError(f"There is no photo {path}.")
+    width, height, turned = measure(path)
+    return {"img_path": os.path.abspath(path), "width": width, "height": height, "turned": turned}
+
+
+def check_size(sample: Sample, width: float, height: float, label: object) -> None:
+    own = sample["width"], sample["height"]
+    if (width, height) != own:
+        exif = sample["turned"] and (height, width) == own
+        raise UserError(
+            f"{label} is for {width:g}x{height:g} pixels, but {sample['img_path']} has "
+            f"{own[0]}x{own[1]}{' once it is turned by its EXIF orientation' * exif}. "
+            "Labels must be drawn on the photo as a viewer shows it."
+        )
+
+
+def read_each(items: Collection[T], read: Callable[[T], R]) -> list[R]:
+    """Goes through all before it complains. A few damaged photos are named and left out."""
+    results, complaints, damaged = [], [], []
+    for item in Progress(items, desc="Checking labels"):
+        try:
+            results.append(read(item))
+        except DamagedImage as error:
+            damaged.append(str(error))
+        except UserError as error:
+            complaints.append(str(error))
+    if not results or len(damaged) > max(5, MOST_DAMAGED * len(items)):
+        complaints, damaged = complaints + damaged, []
+    for complaint in (
+        *(f"Skipped: {reason}" for reason in damaged),
+        *complaints[1:MOST_COMPLAINTS],
+    ):
+        warn(complaint)
+    if more := complaints[1:]:
+        raise UserError(f"{complaints[0]}\n{len(more):,} more have a fault; the first are above.")
+    if complaints:
+        raise UserError(complaints[0])
+    return results
+
+
+def numbers_among(classes: list[str], own: list[str], used: Collection[int], source: Path) -> dict:
+    """From the numbers of the classes `own` in `source` to those of the training set."""
+    if unknown := {own[number] for number in used} - set(classes):
+        raise UserError(
+            f"{source} has the class {some(unknown)}, which --train lacks. "
+            f"Its classes are {some(classes, 8)}."
+        )
+    return {number: classes.index(own[number]) for number in set(used)}

@@ -1,0 +1,77 @@
+"""Pascal VOC's XML: a split file, a root, or a folder with each XML beside its photo."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
+from cmtmae_mm.data.labels.samples import read_each
+from cmtmae_mm.data.sources.folders import SUFFIXES, find_images
+from cmtmae_mm.data.text import path_in, read_lines
+from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def xml_files(root: Path) -> dict[str, Path]:
+    """By their names without the suffix."""
+    folder = _subfolder(root, "Annotations", "annotations")
+    names = (file.relative_to(folder) for file in sorted(folder.rglob("*.[xX][mM][lL]")))
+    shown = (name for name in names if not any(part.startswith(".") for part in name.parts))
+    return {str(name.with_suffix("")): folder / name for name in shown}
+
+
+def read_voc(source: Path) -> Annotations:
+    root = source if source.is_dir() else _root_above(source)
+    files, labels = find_images(_subfolder(root, "JPEGImages", "images")), xml_files(root)
+    photos = {name.rpartition(".")[0]: files.root / name for name in files}
+
+    def read(key: str) -> Annotated:
+        if key in labels:
+            return _read_xml(labels[key], photos.get(key), files.root)
+        if key not in photos:
+            raise UserError(f"{source} names {key}, which has no photo and no XML in {root}.")
+        warn(f"{photos[key]} has no XML, and is taken to show no object.")
+        return Annotated(photos[key], str(source), [])
+
+    if source.is_file():
+        return Annotations(read_each(dict.fromkeys(map(_key, read_lines(source).values())), read))
+    annotated = read_each(labels, read)
+    if unlabelled := {*photos.values()} - {each.photo for each in annotated}:
+        warn(f"Left out, for lack of an XML: {some([str(path) for path in unlabelled])}.")
+    return Annotations(annotated)
+
+
+def _key(line: str) -> str:
+    stem, dot, suffix = line.replace("\\", "/").rpartition(".")
+    return stem if dot + suffix.lower() in (*SUFFIXES, ".xml") else stem + dot + suffix
+
+
+def _subfolder(root: Path, *names: str) -> Path:
+    return next((root / name for name in names if (root / name).is_dir()), root)
+
+
+def _root_above(split: Path) -> Path:
+    for root in split.absolute().parents[:3]:
+        if _subfolder(root, "Annotations", "annotations") != root:
+            return root
+    raise UserError(f"{split} is taken for a VOC split file, but no Annotations is near it.")
+
+
+def _read_xml(file: Path, photo: Path | None, folder: Path) -> Annotated:
+    try:
+        tree = ElementTree.parse(file)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{file} is no XML: {error}.") from None
+    if tree.getroot().tag != "annotation":
+        raise UserError(f"{file} is not in VOC's format, whose outermost element is <annotation>.")
+    objects = []
+    for entry in tree.findall("object"):
+        if not (name := entry.findtext("name", "").strip()):
+            raise UserError(f"{file} has an object without a name.")
+        box = numbers([entry.findtext(f"bndbox/{corner}") for corner in CORNERS], str(file))
+        objects.append(Object(name, box, entry.findtext("difficult", "").strip() == "1"))
+    sides = [tree.findtext(f"size/{side}", "").strip() or 0 for side in ("width", "height")]
+    width, height = numbers(sides, str(file))
+    photo = photo or path_in(folder, tree.findtext("filename", "").strip() or file.stem)
+    return Annotated(photo, str(file), objects, (width, height) if width and height else None)

@@ -1,0 +1,96 @@
+"""What `cmtmae finetune` adds to a stock training loop."""
+
+import io
+import json
+import math
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmpretrain.registry import HOOKS
+
+from cmtmae_mm.data.sampler import seed_transforms
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.weights.model_file import write_model
+
+BEST_FILE, HISTORY_FILE = "best.safetensors", "history.json"
+
+
+@HOOKS.register_module()
+class FinetuneHook(Hook):
+    """Shows the progress, and keeps the history and the best epoch's model in the work folder.
+
+    Each epoch is seeded by its number, so a resumed run ends as an unbroken one does.
+
+    Args:
+        metric: The key of validation's results that is best when highest.
+        name, factor: What the metric is called, and what makes it a percentage.
+    """
+
+    priority = "BELOW_NORMAL"
+
+    def __init__(self, metric: str, name: str, factor: float = 1) -> None:
+        self.metric, self.name, self.factor = metric, name, factor
+        self._training, self._validating = ExitStack(), ExitStack()
+
+    def before_train(self, runner: Any) -> None:
+        self._file, loop = Path(runner.work_dir, HISTORY_FILE), runner.train_loop
+        saved = json.loads(self._file.read_bytes()) if self._file.exists() and runner.epoch else []
+        self.history: list[dict] = [row for row in saved if row["epoch"] <= runner.epoch]
+        # A checkpoint is written before its epoch's validation.
+        due = runner.epoch % loop.val_interval == 0 or runner.epoch == runner.max_epochs
+        if self.history and due and runner.val_loop and "score" not in self.history[-1]:
+            runner.val_loop.run()
+        bar = Progress(
+            desc="Training", total=runner.max_iters, initial=runner.iter, disable=runner.rank > 0
+        )
+        self._bar = self._training.enter_context(bar)
+
+    def before_train_epoch(self, runner: Any) -> None:
+        seed_transforms(runner.seed, runner.rank, runner.epoch)
+        self._losses: list[float] = []
+
+    def after_train_iter(self, runner: Any, *args: Any, outputs: dict, **kwargs: Any) -> None:
+        self._losses.append(loss := float(outputs["loss"].detach()))
+        if not math.isfinite(loss):
+            raise UserError(
+                "The loss is not finite. Lower optim_wrapper.optimizer.lr in config.py."
+            )
+        self._bar.set_postfix_str(f"epoch {runner.epoch + 1}, loss {loss:.3f}", refresh=False)
+        self._bar.update()
+
+    def after_train_epoch(self, runner: Any) -> None:
+        loss = sum(self._losses) / len(self._losses)
+        self.history.append({"epoch": runner.epoch + 1, "loss": loss})
+        self._save_history(runner)
+
+    def before_val_epoch(self, runner: Any) -> None:
+        self._validating.enter_context(redirect_stdout(io.StringIO()))  # pycocotools prints
+
+    def after_val_epoch(self, runner: Any, metrics: dict) -> None:
+        self._validating.close()
+        score = self.factor * float(metrics.get(self.metric, 0))  # absent if nothing is detected
+        best = all(score >= row.get("score", -1) for row in self.history)
+        if best and runner.rank == 0:
+            metainfo, state = runner.val_dataloader.dataset.metainfo, runner.bare_model.state_dict()
+            write_model(Path(runner.work_dir, BEST_FILE), runner.cfg.to_dict(), metainfo, state)
+        self.history[-1]["score"] = score
+        self._save_history(runner)
+        if runner.rank == 0:
+            Progress.write(
+                f"Epoch {runner.epoch}/{runner.max_epochs}: loss {self.history[-1]['loss']:.3f}, "
+                f"{self.name} {score:.1f}{', the best so far' * best}"
+            )
+            sys.stdout.flush()
+
+    def after_stop(self, runner: Any) -> None:
+        self._validating.close()
+        self._training.close()
+
+    def _save_history(self, runner: Any) -> None:
+        if runner.rank == 0:
+            write_text(self._file, json.dumps(self.history))

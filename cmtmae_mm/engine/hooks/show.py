@@ -1,0 +1,30 @@
+"""`test --show-dir`, alike for all three tasks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.hooks import Hook
+
+from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.downstream.predictor import SCOPES, Answer
+from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.weights.atomic import atomic_write
+
+
+class ShowHook(Hook):
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._count = folder, 0
+
+    def before_test(self, runner: Any) -> None:
+        task = next(task for task, scope in SCOPES.items() if scope == runner.cfg.default_scope)
+        self._task = TASKS[task](list(runner.test_dataloader.dataset.metainfo["classes"]))
+
+    def after_test_iter(self, runner: Any, *args: Any, outputs: list, **kwargs: Any) -> None:
+        for sample in outputs:
+            photo = read_image(path := Path(sample.img_path))
+            number = self._count * runner.world_size + runner.rank  # names may repeat
+            with atomic_write(self.folder / f"{number:05}_{path.stem}.jpg") as partial:
+                answer = Answer(number, photo.size, np.array(photo), sample.cpu())
+                self._task.draw(answer).save(partial, "JPEG", quality=90)
+            self._count += 1

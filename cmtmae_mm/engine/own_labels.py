@@ -1,0 +1,113 @@
+"""Fits the benchmark configs to a user's own classes, and checks their labels before training."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import DATASETS, DefaultScope
+
+from cmtmae_mm.data.decode import measure
+from cmtmae_mm.data.labels.mask_values import Survey
+from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
+from cmtmae_mm.data.pipelines import sections, type_name
+from cmtmae_mm.errors import UserError, some
+
+FINETUNE = "`cmtmae finetune` reads such labels as they are."
+
+
+def fit_to_labels(config: Config) -> None:
+    """Acts where a stock data set would refuse the classes, or find none of its own."""
+    dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
+    if (kind := type_name(dataset)) not in ("CocoDataset", "ADE20KDataset"):
+        return
+    with DefaultScope.overwrite_default_scope(config.get("default_scope")):
+        usual = DATASETS.get(kind).METAINFO["classes"]
+    metainfo = dict(dataset.get("metainfo") or {})
+    file = Path(dataset.get("data_root") or "", dataset.get("ann_file", ""))
+    if kind == "CocoDataset" and file.is_file():
+        metainfo |= _fit_to_coco(config, file, metainfo.get("classes"), usual)
+    if set(classes := metainfo.get("classes", ())) <= set(usual):
+        return
+    for section in sections([config[key] for key in config if key.endswith("_dataloader")]):
+        if type_name(section) == kind:
+            section["metainfo"] = {**metainfo, **(section.get("metainfo") or {})}
+            section["type"] = kind.replace("ADE20K", "BaseSeg")
+    for section in sections(config.model):
+        if section.get("num_classes") == len(usual):
+            section["num_classes"] = len(classes)
+
+
+def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+        names = [category["name"] for category in content["categories"]]
+        has_masks = any(entry.get("segmentation") for entry in content["annotations"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{file} is not a JSON file in COCO's format.") from None
+    classes = list(given or (usual if set(names) <= set(usual) else names))
+    # CocoDataset numbers the classes in the file's order, whatever `metainfo` says.
+    present = [name for name in names if name in classes]
+    if given and classes[: len(present)] != present:
+        raise UserError(f"metainfo.classes must follow the order in {file}: {', '.join(present)}.")
+    if not has_masks and type_name(config.model) == "MaskRCNN":
+        drop_mask_head(config.model)
+        for section in sections([config[k] for k in config if k.endswith(("loader", "evaluator"))]):
+            if section.get("with_mask"):
+                section["with_mask"] = False
+            if type_name(section) == "CocoMetric":
+                section["metric"] = "bbox"
+    return {"classes": tuple(classes)}
+
+
+def drop_mask_head(model: Any) -> None:
+    model["type"] = "FasterRCNN"
+    model["data_preprocessor"]["pad_mask"] = False
+    del model["roi_head"]["mask_head"], model["roi_head"]["mask_roi_extractor"]
+
+
+def check_labels(dataset: Any, model: Any, share: slice) -> None:
+    """Of this `share` of a segmentation or detection data set's samples."""
+    if not hasattr(dataset, "get_data_info"):
+        return
+    indices, survey = range(len(dataset))[share], Survey()
+    if hasattr(model, "decode_head"):
+        read_each(indices, lambda index: _check_mask(dataset.get_data_info(index), survey))
+        if survey.pixels:
+            _check_values(survey, dataset.get_data_info(0), model.decode_head.num_classes)
+    elif hasattr(model, "roi_head"):
+        masks = model.roi_head.with_mask and not getattr(dataset, "test_mode", False)
+        read_each(indices, lambda index: _check_boxes(dataset.get_data_info(index), masks))
+
+
+def _photo(info: Sample) -> Sample:
+    try:
+        width, height, turned = measure(Path(info["img_path"]), decode=False)
+    except UserError as error:  # a stock data set cannot skip it
+        raise UserError(str(error)) from None
+    return {"img_path": info["img_path"], "width": width, "height": height, "turned": turned}
+
+
+def _check_mask(info: Sample, survey: Survey) -> None:
+    if mask := info.get("seg_map_path"):
+        check_size(_photo(info), *survey.add(Path(mask)), mask)
+
+
+def _check_values(survey: Survey, info: Sample, classes: int) -> None:
+    if survey.is_black_and_white():
+        raise UserError(
+            f"The masks, such as {survey.first_in[max(survey.pixels)]}, are black and white, and "
+            f"mmseg would ignore their white.\n{FINETUNE}"
+        )
+    known = info.get("label_map") or range(classes + bool(info.get("reduce_zero_label")))
+    if wrong := [value for value in survey.pixels if value not in known and value != IGNORED]:
+        raise UserError(
+            f"{survey.first_in[wrong[0]]} has a value outside the head's {classes} classes; "
+            f"the masks have {some(list(map(str, wrong)))}.\n{FINETUNE}"
+        )
+
+
+def _check_boxes(info: Sample, masks: bool) -> None:
+    check_size(_photo(info), info["width"], info["height"], "The annotation")
+    if masks and any("mask" not in instance for instance in info["instances"]):
+        raise UserError(f"A box of {info['img_path']} has no mask, while others do.\n{FINETUNE}")

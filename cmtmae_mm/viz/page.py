@@ -1,0 +1,52 @@
+"""The parts of a self-contained HTML page."""
+
+import base64
+import io
+from collections.abc import Iterable
+from html import escape
+from pathlib import Path
+
+from PIL import Image
+
+from cmtmae_mm.weights.atomic import write_text
+
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1160px;
+       margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+th { text-align: left; padding-right: 1.5rem; white-space: nowrap; vertical-align: top }
+pre { background: #eef3f8; padding: .8rem 1rem; white-space: pre-wrap }
+img { max-width: 100% }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5rem }
+.pairs { display: grid; grid-template-columns: repeat(auto-fill, minmax(500px, 1fr)); gap: 1.5rem }
+.pairs img { width: 49% }
+figure { margin: 0 } h3 { margin: 0; font-size: 1rem } figcaption, .note { color: #555 }
+.warning { background: #fde8e6; border-left: 4px solid #c0392b; padding: .6rem 1rem }
+"""
+
+
+def write_page(path: Path, title: str, body: str) -> None:
+    page = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>{STYLE}</style>
+<h1>{title}</h1>
+{body}
+</html>
+"""
+    write_text(path, page)
+
+
+def items(lines: Iterable[str]) -> str:
+    return "".join(f"<li>{escape(line)}</li>" for line in lines)
+
+
+def embedded(content: bytes, kind: str, description: str) -> str:
+    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return f'<img alt="{escape(description)}" src="{source}">'
+
+
+def picture(image: Image.Image, kind: str, description: str) -> str:
+    image.save(content := io.BytesIO(), kind)
+    return embedded(content.getvalue(), kind, description)

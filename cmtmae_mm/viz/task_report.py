@@ -1,0 +1,89 @@
+"""One self-contained HTML page about a fine-tuned model."""
+
+import io
+import warnings
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from mmpretrain.evaluation import ConfusionMatrix
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from cmtmae_mm.viz.page import embedded, items, picture, write_page
+
+MOST_CLASSES, PICTURE_SIZE = 25, (640, 640)
+CURVES = {"loss": "Training loss", "score": "Validation score, %"}
+
+
+class Mistake(NamedTuple):
+    name: str
+    truth: Image.Image
+    answer: Image.Image
+
+
+class TaskReport(NamedTuple):
+    scores: str
+    notes: list[str]
+    history: list[dict[str, float]]
+    classes: list[str]
+    confusion: Tensor
+    mistakes: list[Mistake]
+
+
+def write_task_report(path: Path, report: TaskReport) -> None:
+    curves = "".join(
+        f"<figure><h3>{title}</h3>{_svg(_curve(report.history, key), title)}</figure>"
+        for key, title in CURVES.items()
+    )
+    mistakes = "".join(
+        f"<figure>{_photo(truth, 'The label')} {_photo(answer, 'The answer')}"
+        f"<figcaption>{escape(name)}</figcaption></figure>"
+        for name, truth, answer in report.mistakes
+    )
+    body = f"""<pre>{escape(report.scores)}</pre>
+<p class="note">The epoch was chosen on these same photos, which flatters its scores a little.</p>
+<ul>{items(report.notes)}</ul>
+<h2>Curves</h2>
+<div class="charts">{curves}</div>
+<h2>Confusion matrix</h2>
+<p class="note">It counts photos, pixels, or boxes with a score of 0.5 and an IoU of 0.5, for the
+{MOST_CLASSES} most frequent classes at most.</p>
+{_confusion(report.confusion, report.classes)}
+<h2>The worst mistakes</h2>
+<p class="note">The label is on the left, and the answer on the right.</p>
+<div class="pairs">{mistakes or "There are none."}</div>"""
+    write_page(path, "CMT-MAE fine-tuning report", body)
+
+
+def _curve(history: list[dict[str, float]], key: str) -> Figure:
+    figure = Figure(figsize=(4.4, 2.6))
+    axes, rows = figure.subplots(), [row for row in history if key in row]
+    axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-")
+    axes.set_xlabel("epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _confusion(counts: Tensor, classes: list[str]) -> str:
+    shown = (counts.sum(0) + counts.sum(1)).argsort(descending=True)[:MOST_CLASSES].sort().values
+    names = [[*classes, "(nothing)"][index] for index in shown]
+    with plt.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of missing glyphs
+        figure = ConfusionMatrix.plot(counts[shown][:, shown], True, "Blues", names, False, False)
+        figure.set_size_inches(2 * [min(11, 2.5 + 0.6 * len(names))])
+        plt.close(figure)
+        return _svg(figure, "The confusion matrix")
+
+
+def _svg(figure: Figure, description: str) -> str:
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None}, bbox_inches="tight")
+    return embedded(svg.getvalue(), "svg+xml", description)
+
+
+def _photo(image: Image.Image, description: str) -> str:
+    return picture(ImageOps.contain(image, PICTURE_SIZE), "jpeg", description)
