@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 DETECTION = ["mmdet==3.3.0"]
 SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex"]
 EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
+HEIF = ["pillow-heif"]  # not by default, since its wheels are under the GPL
 DEVELOPMENT = [
     "scipy",
     "pytest",
@@ -38,6 +39,8 @@ setup(
         "huggingface_hub",
         "safetensors",
         "pillow>=11.3",  # the first with AVIF
+        "tifffile",
+        "imagecodecs",
         "matplotlib",
         "pyyaml",
         "scikit-image",  # ships the demo's photos
@@ -48,7 +51,8 @@ setup(
         "det": DETECTION,
         "seg": SEGMENTATION,
         "export": EXPORT,
-        "dev": DETECTION + SEGMENTATION + EXPORT + DEVELOPMENT,
+        "heif": HEIF,
+        "dev": DETECTION + SEGMENTATION + EXPORT + HEIF + DEVELOPMENT,
     },
     entry_points={"console_scripts": ["cmtmae = cmtmae_mm.cli:main"]},
 )

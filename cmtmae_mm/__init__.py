@@ -15,7 +15,7 @@ with explain_import_failure(), redirect_stdout(sys.stderr):
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
     from cmtmae_mm.api import embed, export, finetune, predict, pretrain, probe
-    from cmtmae_mm.compat import iter_loop  # noqa: F401
+    from cmtmae_mm.compat import iter_loop, text_files  # noqa: F401
     from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
     from cmtmae_mm.errors import UserError

@@ -8,7 +8,8 @@ import numpy as np
 
 from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.sources.gather import Images, gather
 from cmtmae_mm.downstream.exporting import export_model
 from cmtmae_mm.downstream.predict import write_answers
 from cmtmae_mm.evaluation import probes
@@ -17,38 +18,76 @@ from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.exports import export_encoder
 from cmtmae_mm.weights.model_file import find_model, read_model
-from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.spec import EncoderWeights, Reading
 
 __all__ = ["embed", "export", "finetune", "predict", "pretrain", "probe"]
 
 Size = int | Sequence[int] | None
+Patterns = Sequence[str] | None
+Bands = Sequence[int] | None
+Range = Sequence[float] | None
 
 
 def embed(
-    encoder: str | Path | Encoder, images: Any, *, pool: str = "mean", image_size: Size = None
+    encoder: str | Path | Encoder,
+    images: Any,
+    *,
+    pool: str = "mean",
+    image_size: Size = None,
+    fit: str | None = None,
+    exclude: Patterns = None,
+    bands: Bands = None,
+    range: Range = None,
 ) -> np.ndarray:
     """One row for each image, in order. A damaged file is an error.
 
     Args:
-        images: A folder, or one or several paths, PIL images or arrays. An array is RGB or grey,
-            as (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
+        images: Any IMAGES, or one or several PIL images or arrays. An array is RGB or grey, as
+            (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
     """
-    return features_of(_encoder(encoder, image_size), images, pool).cpu().numpy()
+    if exclude:
+        files = gather(images, exclude)
+        images = [files.source(index) for index, _ in enumerate(files)]
+    given = Reading.of({"bands": bands, "range": range, "fit": fit})
+    return features_of(_encoder(encoder, image_size), images, pool, given).cpu().numpy()
 
 
 def probe(
-    encoder: str | Path | Encoder, train: str | Path, val: str | Path, *, image_size: Size = None
+    encoder: str | Path | Encoder,
+    train: str | Path,
+    val: str | Path,
+    *,
+    image_size: Size = None,
+    fit: str | None = None,
+    exclude: Patterns = None,
+    bands: Bands = None,
+    range: Range = None,
 ) -> dict[str, Any]:
     """Returns what `cmtmae probe --json` prints."""
-    files = find_images(train), find_images(val)
-    return probes.probe(_encoder(encoder, image_size), *files).as_json()
+    given = Reading.of({"bands": bands, "range": range, "fit": fit})
+    first, second = gather(train, exclude), gather(val, exclude)
+    loaded = _encoder(encoder, image_size)
+    second.reading = with_reading(first, loaded.spec.reading, given).reading
+    if first.note:
+        print(first.summary())
+    return probes.probe(loaded, first, second).as_json() | {"seen": 100 * second.seen}
 
 
 def predict(
-    model: str | Path, images: str | Path, output: str | Path, *, show: bool = False
+    model: str | Path,
+    images: Images,
+    output: str | Path,
+    *,
+    show: bool = False,
+    exclude: Patterns = None,
+    bands: Bands = None,
+    range: Range = None,
 ) -> Path:
     """Returns the file or folder in `output` that holds the answers."""
-    return write_answers(read_model(model), find_images(images), Path(output), show)
+    given, saved = Reading.of({"bands": bands, "range": range}), read_model(model)
+    files = with_reading(gather(images, exclude), saved.reading, given)
+    print(files.summary())
+    return write_answers(saved, files, Path(output), show)
 
 
 def export(

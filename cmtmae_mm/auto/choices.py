@@ -12,10 +12,8 @@ from cmtmae_mm.auto import adapting
 from cmtmae_mm.auto.request import Request
 from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, masks_per_image, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
-from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import grid_of
+from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.runtime.devices import has_bf16
 from cmtmae_mm.weights.spec import EncoderSpec
 
@@ -38,8 +36,8 @@ class Choices(NamedTuple):
     crops_per_image: int | None
 
 
-def choose(request: Request, start: EncoderSpec | None, work_dir: Path) -> Choices:
-    images = found = len(find_images(request.images) if request.images else sample_photos())
+def choose(request: Request, start: EncoderSpec | None, found: int, work_dir: Path) -> Choices:
+    images = found
     recipe = request.recipe or ("adapt" if start and start.variant.family else DEFAULT_RECIPE)
     name = request.model or _choose_model(images, start.width if start else None)
     size = SIZES[name]
@@ -49,7 +47,7 @@ def choose(request: Request, start: EncoderSpec | None, work_dir: Path) -> Choic
     usual = {key: config.model.backbone[key] for key in ("img_size", "patch_size")}
     backbone = start.backbone_options() if start else dict(usual)
     backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
-    grid = grid_of(backbone["img_size"], backbone["patch_size"])
+    grid = chosen_grid(backbone["img_size"], backbone["patch_size"])
 
     masks = masks_per_image(config)
     batch = _choose_batch(images, size.largest_batch // masks, request.devices)

@@ -10,24 +10,29 @@ from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import Request, absolute, as_flags, as_source, read_record
+from cmtmae_mm.auto.request import Request, absolute, as_flags, as_list, as_source, read_record
 from cmtmae_mm.auto.verdict import Verdict, judge
+from cmtmae_mm.data.sources.gather import Images, as_paths
+from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import locked
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.viz.report import add_verdict
-from cmtmae_mm.weights.atomic import atomic_write, write_text
-from cmtmae_mm.weights.checkpoints import checkpoints_in
-from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.weights.checkpoints import checkpoints_in, read_weights_file
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder, write_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
 
 REQUEST_FILE, VERDICT_FILE = "request.json", "verdict.json"
+WRITTEN = ("stage1.py", "stage2.py", "report.html", "finetune.json", VERDICT_FILE, LISTING_FILE)
 CARRY_OVER = " With --init, it can start from this one's weights."
 
 
 def pretrain(
-    images: str | Path | None,
+    images: Images | None,
     work_dir: str | Path,
     *,
     model: str | None = None,
@@ -40,13 +45,17 @@ def pretrain(
     init: str | Path | None = None,
     devices: int = 1,
     seed: int = 0,
+    exclude: Sequence[str] | None = None,
+    bands: Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
 ) -> Path:
     """Does what `cmtmae pretrain` does, and returns the encoder file's path.
 
     `images=None` takes the sample photos. Bad input raises `UserError`.
     """
+    sources = [] if images is None else list(map(absolute, as_paths(images)))
     request = Request(
-        images=None if images is None else absolute(images),
+        images=sources if len(sources) > 1 else next(iter(sources), None),
         model=model,
         recipe=recipe,
         teacher=teacher,
@@ -57,6 +66,9 @@ def pretrain(
         init=None if init is None else as_source(init),
         devices=devices,
         seed=seed,
+        exclude=as_list(exclude),
+        bands=as_list(bands),
+        range=as_list(range),
     )
     folder = Path(work_dir).expanduser().resolve()
     encoder = folder / ENCODER_FILE
@@ -66,17 +78,21 @@ def pretrain(
             saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
             check_unchanged(as_flags(saved), as_flags(asdict(request)), folder, CARRY_OVER)
-            if encoder.exists():
+            if _is_whole(encoder):
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
             print(f"Resuming the run in {folder}")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
         else:
-            stages, summary, chosen = plan(request, folder)
+            stages, summary, chosen, listing = plan(request, folder)
             request = replace(request, recipe=chosen)
             print(summary, flush=True)
-            (folder / VERDICT_FILE).unlink(missing_ok=True)
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
+            for name in (VERDICT_FILE, LISTING_FILE):
+                (folder / name).unlink(missing_ok=True)
+            if listing:
+                listing.save(folder / LISTING_FILE)
+            del listing  # each stage reads it
         for stage, config in enumerate(stages, 1):
             _save_in(folder, config, stage)
         if not checkpoints_in(folder / "stage2"):
@@ -86,8 +102,9 @@ def pretrain(
         verdict = verdict_of(folder)
         write_text(folder / VERDICT_FILE, json.dumps(verdict._asdict(), indent=1))
         add_verdict(folder / "report.html", verdict.lines)
-        with atomic_write(encoder) as partial:
-            shutil.copyfile(folder / "stage2" / ENCODER_FILE, partial)
+        spec, state = read_encoder(folder / "stage2")
+        reading = replace(spec.reading, fit=verdict.fit)
+        write_encoder(encoder, EncoderWeights(replace(spec, reading=reading), state))
     print("", *verdict.lines, results, sep="\n")
     return encoder
 
@@ -97,7 +114,21 @@ def verdict_of(folder: Path) -> Verdict:
     if (file := folder / VERDICT_FILE).exists():
         return Verdict(**read_record(file))
     request = read_record(folder / REQUEST_FILE)
-    return judge(folder, load_config(folder / "stage1.py"), request["init"], request["val"])
+    return judge(
+        folder,
+        load_config(folder / "stage1.py"),
+        request["init"],
+        request["val"],
+        request.get("exclude"),
+    )
+
+
+def _is_whole(encoder: Path) -> bool:
+    try:
+        return encoder.exists() and bool(read_weights_file(encoder))
+    except UserError as error:
+        warn(f"{error} It is written again.")
+        return False
 
 
 def _holds_a_run(folder: Path) -> bool:
@@ -105,7 +136,8 @@ def _holds_a_run(folder: Path) -> bool:
     saved = (folder / ENCODER_FILE).exists() or any(
         checkpoints_in(folder / stage) for stage in ("stage1", "stage2")
     )
-    if (saved and not (folder / REQUEST_FILE).exists()) or (folder / "finetune.json").exists():
+    taken = saved or any((folder / name).exists() for name in WRITTEN)
+    if taken and not (folder / REQUEST_FILE).exists():
         raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
     return saved
 
@@ -113,6 +145,8 @@ def _holds_a_run(folder: Path) -> bool:
 def _save_in(folder: Path, config: Config, stage: int) -> None:
     config.work_dir = str(folder / f"stage{stage}")
     config.default_hooks.monitor.report = str(folder / "report.html")
+    if (folder / LISTING_FILE).exists():
+        config.train_dataloader.dataset.listing = str(folder / LISTING_FILE)
     if stage == 2:
         config.pop("stage1_from", None)  # where the first release wrote it
         config.model.stage1_from = str(folder / "stage1")

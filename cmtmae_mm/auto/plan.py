@@ -11,11 +11,13 @@ from cmtmae_mm.auto.adapting import GENTLEST_RISE, WARMUP, teacher_scale
 from cmtmae_mm.auto.choices import Choices, choose
 from cmtmae_mm.auto.request import Request
 from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.data.sources.listing import Listing, list_images
+from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import has_bf16, loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
-from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
 STEPS_WORTH_COMPILING = 2000
 SMALL_FOLDER = 50_000
@@ -25,14 +27,25 @@ class Plan(NamedTuple):
     stages: list[Config]
     summary: str
     recipe: str
+    listing: Listing | None  # the sample photos have none
 
 
 def plan(request: Request, work_dir: Path) -> Plan:
     request.check()
     start = read_encoder(request.init).spec if request.init else None
-    choices = choose(request, start, work_dir)
+    given = _reading(request, start)
+    listing = list_images(request.images, request.exclude, given) if request.images else None
+    choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)
     stages = [_configure(stage, request, choices, start) for stage in (1, 2)]
-    return Plan(stages, _summarise(request, choices, stages), choices.recipe)
+    stages[0].default_hooks.progress.later_steps = choices.steps
+    return Plan(stages, _summarise(request, choices, stages), choices.recipe, listing)
+
+
+def _reading(request: Request, start: EncoderSpec | None) -> Reading:
+    """The start's bands and range hold unless others are given. A type's range is a default."""
+    known = start.reading if start else Reading()
+    kept = Reading(known.bands, known.range if isinstance(known.range, tuple) else None)
+    return kept.overridden(Reading.of(vars(request)))
 
 
 def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpec | None) -> Config:
@@ -58,6 +71,11 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
             and bool(shutil.which("cc")),
         }
     )
+    reading = _reading(request, start)
+    options = {"exclude": request.exclude, "bands": reading.bands, "range": reading.range}
+    config.train_dataloader.dataset.update({k: v for k, v in options.items() if v})
+    if request.exclude:
+        config.default_hooks.monitor.exclude = request.exclude
     model = config.model
     model.backbone.update(choices.backbone)
     # The learning rate goes with the masked crops in a step.

@@ -1,7 +1,6 @@
 """The arguments of `cmtmae pretrain`, checked, and what `finetune` shares with them."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,23 @@ from typing import Any
 import torch
 
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.runtime.devices import cores
 from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.public import public_name
+from cmtmae_mm.weights.spec import Reading
 
 POSITIONAL = ("images", "task", "encoder")
+LIMITS = {"epochs": (1e-5, 1_000_000), "batch_size": (1, 65_536)}
+MOST_CPU_PROCESSES = 8  # or one for each core
 
 
 @dataclass(frozen=True)
 class Request:
     """The user's wishes; None leaves the choice to `plan`. Paths are absolute."""
 
-    images: str | None
+    images: str | list[str] | None
     model: str | None
     recipe: str | None
     teacher: str | None
@@ -32,6 +35,9 @@ class Request:
     init: str | None
     devices: int
     seed: int
+    exclude: list[str] | None = None
+    bands: list[int] | None = None
+    range: list[float] | None = None
 
     def check(self) -> None:
         check_choice("--model", self.model or "mini", SIZES)
@@ -40,14 +46,19 @@ class Request:
             raise UserError("--recipe adapt continues from trained weights. Add --init ENCODER.")
         check_numbers(self)
         if self.val:
-            find_images(self.val)
+            gather(self.val)
 
 
 def check_numbers(request: Any) -> None:
     """Those that `pretrain` and `finetune` share."""
-    for name in ("epochs", "batch_size", "devices"):
-        if (value := getattr(request, name)) is not None and not 0 < value < math.inf:
-            raise UserError(f"--{name.replace('_', '-')} is {value}; it must be above zero.")
+    devices = max(MOST_CPU_PROCESSES, cores(), torch.cuda.device_count())
+    for name, (least, most) in (LIMITS | {"devices": (1, devices)}).items():
+        if (value := getattr(request, name)) is not None and not least <= value <= most:
+            raise UserError(
+                f"--{name.replace('_', '-')} is {value}; it must be above zero, from {least:g} "
+                f"to {most:,}."
+            )
+    Reading.of(vars(request))
     if not 0 <= request.seed < 2**32:
         raise UserError(f"--seed is {request.seed}; it must lie between 0 and {2**32 - 1}.")
     if 0 < (gpus := torch.cuda.device_count()) < request.devices:
@@ -67,6 +78,11 @@ def absolute(path: str | Path) -> str:
     return str(Path(path).expanduser().resolve())
 
 
+def as_list(values: Any) -> Any:
+    """As JSON gives it back."""
+    return [values] if isinstance(values, str) else list(values) if values else None
+
+
 def as_flags(request: dict) -> dict:
     """Under the names that the command's help has."""
     return {
@@ -78,6 +94,6 @@ def as_flags(request: dict) -> dict:
 def read_record(path: Path) -> dict[str, Any]:
     """A JSON file of a work folder."""
     try:
-        return json.loads(path.read_bytes())
-    except ValueError:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or choose another --work-dir.") from None

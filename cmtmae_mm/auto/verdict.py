@@ -1,6 +1,7 @@
 """Was the run worth it? k-NN on the held-out images, for the start, the teacher and the result."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from cmtmae_mm.data.centred import centred_batches
 from cmtmae_mm.data.labels.class_folders import classes_of, has_class_folders, labels_of
-from cmtmae_mm.data.sources.folders import ImageFiles, find_images
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.features import Features, collect, stream_features
 from cmtmae_mm.evaluation.probes import Labelled, knn_guesses
@@ -41,11 +43,14 @@ class Verdict(NamedTuple):
     teacher: float | None = None
     result: float | None = None
     error: float | None = None
+    fit: str | None = None  # `whole`, if that did better than the usual crop
 
 
-def judge(folder: Path, first: Config, init: str | None, val: str | None) -> Verdict:
+def judge(
+    folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None
+) -> Verdict:
     """For the work folder of both stages, whose stage 1 has the config `first`."""
-    if not val or not has_class_folders(files := find_images(val)):
+    if not val or not has_class_folders(files := gather(val, exclude)):
         return Verdict(list(UNLABELLED))
     classes = classes_of(files)
     files = files.spread(GPU_IMAGES if torch.cuda.is_available() else CPU_IMAGES)
@@ -54,18 +59,28 @@ def judge(folder: Path, first: Config, init: str | None, val: str | None) -> Ver
         labels = torch.tensor(labels_of(features.names, classes))
         return knn_guesses(Labelled(features.values.cpu(), labels)) == labels
 
-    def score(encoder: Encoder) -> Tensor:
-        return correct(collect(stream_features(encoder.to(best_device()), files)))
+    def by_fit(encoder: Encoder) -> dict[str | None, Features]:
+        """The usual crop comes first, and so wins a tie."""
+        encoder.spec, found = replace(encoder.spec, reading=spec.reading), {}
+        for fit in (None, "whole"):
+            files.reading = replace(spec.reading, fit=fit)
+            found[fit] = collect(stream_features(encoder.to(best_device()), files))
+        return found
 
-    encoder = load_encoder(folder / "stage2").to(best_device())
-    spec, features = encoder.spec, collect(stream_features(encoder, files))
-    result, counts = correct(features), torch.tensor(labels_of(features.names, classes)).bincount()
+    def score(encoder: Encoder) -> Tensor:
+        return max(map(correct, by_fit(encoder).values()), key=_percent)
+
+    spec = (encoder := load_encoder(folder / "stage2")).spec
+    features = by_fit(encoder)
+    results = {fit: correct(own) for fit, own in features.items()}
+    result = results[fit := max(results, key=lambda fit: _percent(results[fit]))]
+    counts = torch.tensor(labels_of(features[fit].names, classes)).bincount()
     try:
         start = score(_start(first, init, spec))
         teacher = build_part("target_generator", first.model.target_generator, grid=spec.grid)
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
-        return Verdict([f"k-NN is {_percent(result):.1f}%."], result=_percent(result))
+        return Verdict([f"k-NN is {_percent(result):.1f}%."], result=_percent(result), fit=fit)
     share, count = _percent(result), len(result)
     figures = {
         "majority": 100 * int(counts.max()) / count,
@@ -82,6 +97,8 @@ def judge(folder: Path, first: Config, init: str | None, val: str | None) -> Ver
         f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {sizes[1]} px",
         f"  {share:5.1f}%  the result, at {sizes[0]} px",
         compare(result, start),
+        f"The result has {_percent(results[None]):.1f}% with the centre crop and "
+        f"{_percent(results['whole']):.1f}% with the whole image, and records the better.",
     ]
     if share < figures["start"]:
         halfway = folder / "stage1" / ENCODER_FILE
@@ -92,7 +109,7 @@ def judge(folder: Path, first: Config, init: str | None, val: str | None) -> Ver
         }
         best = max(saved, key=saved.__getitem__)
         lines.append(f"The best saved encoder is {best}, with {saved[best]:.1f}%.")
-    return Verdict(lines, **figures)
+    return Verdict(lines, **figures, fit=fit)
 
 
 def compare(result: Tensor, start: Tensor) -> str:

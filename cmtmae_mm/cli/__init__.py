@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from mmengine.logging import MMLogger
@@ -16,6 +16,10 @@ from cmtmae_mm.runtime.devices import keep_freed_memory
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--range -1:88` is a value
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {message}\nSee `{self.prog} --help`.\n")
 

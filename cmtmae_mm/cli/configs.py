@@ -15,6 +15,7 @@ from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import has_bf16
 from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.weights.outputs import check_replaceable
 
 
 def add_commands(commands: Any) -> None:
@@ -62,6 +63,8 @@ def test(checkpoint: str, out: Path | None, show_dir: Path | None, **common: Any
     config = _configure(**common)
     if config.get("test_cfg") is None:
         raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
+    if out:
+        check_replaceable(out, "test")
     config.load_from, config.resume = checkpoint, False
     runner = build_runner(config)
     if show_dir:

@@ -4,25 +4,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.PngImagePlugin import PngInfo
 
 from cmtmae_mm import api
 from cmtmae_mm.cli.common import (
     ENCODER_HELP,
+    IMAGES_HELP,
     add_command,
     add_image_size,
     add_json_flag,
+    add_reading,
     encoder_on_device,
     print_result,
 )
-from cmtmae_mm.data.centred import centre_crop
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.fits import fit_image
+from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import embed as embedding
 from cmtmae_mm.evaluation.features import POOLS
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
 from cmtmae_mm.weights.exports import FORMATS
+from cmtmae_mm.weights.outputs import SOFTWARE, check_replaceable
+from cmtmae_mm.weights.spec import Reading
+
+MOST_ROWS = 64
 
 
 def add_commands(commands: Any) -> None:
@@ -31,19 +41,24 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--train", required=True, metavar="DIR", help="class folders to learn from")
     parser.add_argument("--val", required=True, metavar="DIR", help="class folders to score")
     add_image_size(parser, "the encoder's")
+    add_reading(parser, fit=True)
     add_json_flag(parser)
 
     parser = add_command(commands, embed)
     add_image_size(parser, "the encoder's")
+    add_reading(parser, fit=True)
     add = parser.add_argument
     add("encoder", metavar="ENCODER", help=ENCODER_HELP)
-    add("images", metavar="IMAGES", help="any folder of images")
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
     add("-o", "--output", type=Path, required=True, metavar="FILE.npz")
     add("--pool", choices=POOLS, default="mean", help="which tokens to keep (default: mean)")
 
-    add = add_command(commands, show).add_argument
+    parser = add_command(commands, show)
+    add_image_size(parser, "the model's")
+    add_reading(parser, fit=True)
+    add = parser.add_argument
     add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint or a work folder")
-    add("images", type=Path, nargs="+", metavar="IMAGE")
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
     add("-o", "--output", type=Path, required=True, metavar="FILE.png")
 
     add = add_command(commands, export).add_argument
@@ -53,14 +68,9 @@ def add_commands(commands: Any) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR")
 
 
-def probe(
-    encoder: str, train: str, val: str, image_size: tuple[int, int] | None, as_json: bool
-) -> None:
+def probe(as_json: bool, **options: Any) -> None:
     """Score an encoder by k-NN and a linear classifier."""
-
-    print_result(
-        lambda: api.probe(encoder, train, val, image_size=image_size), as_json, _probe_table
-    )
+    print_result(lambda: api.probe(**options), as_json, _probe_table)
 
 
 def _probe_table(scores: dict) -> str:
@@ -70,7 +80,8 @@ def _probe_table(scores: dict) -> str:
         [
             "k-NN top-1    {knn:.1f}%\nLinear top-1  {linear:.1f}%".format_map(scores),
             "Balanced      {balanced:.1f}%  the linear mean over the classes".format_map(scores),
-            "Majority      {majority:.1f}%  always the largest class\n".format_map(scores),
+            "Majority      {majority:.1f}%  always the largest class".format_map(scores),
+            "Seen          {seen:.0f}%  of the images' area\n".format_map(scores),
             f"{'Class':<{width}}{'Images':>8}{'k-NN':>8}{'Linear':>8}",
             *(row(name, width=width, **own) for name, own in scores["per_class"].items()),
         ]
@@ -78,22 +89,44 @@ def _probe_table(scores: dict) -> str:
 
 
 def embed(
-    encoder: str, images: str, output: Path, pool: str, image_size: tuple[int, int] | None
+    encoder: str,
+    images: list[str],
+    output: Path,
+    pool: str,
+    exclude: list[str] | None,
+    **options: Any,
 ) -> None:
-    """Write the features of a folder's images."""
-    files = find_images(images)
-    print(files.summary())
-    shape = embedding.embed(encoder_on_device(encoder, image_size), files, output, pool)
-    print(f"Wrote features of shape {shape} to {output}")
+    """Write the features of images."""
+    check_replaceable(output, "embed")
+    files, loaded = gather(images, exclude), encoder_on_device(encoder, options["image_size"])
+    print(with_reading(files, loaded.spec.reading, Reading.of(options)).summary(), flush=True)
+    shape = embedding.embed(loaded, files, output, pool)
+    print(f"Wrote features of shape {shape} to {output}. They saw {files.seen:.0%} of the images.")
 
 
-def show(checkpoint: Path, images: list[Path], output: Path) -> None:
+def show(
+    checkpoint: Path, images: list[str], output: Path, exclude: list[str] | None, **options: Any
+) -> None:
     """Draw attention, mask, error and features for some images."""
-    model = load_model(checkpoint).to(best_device())
-    crops = torch.stack([centre_crop(path, model.input_size) for path in images])
+    check_replaceable(output, "show")
+    files = gather(images, exclude)
+    if any(files.path(index).resolve() == output.resolve() for index in range(len(files))):
+        raise UserError(f"{output} is one of the images. Choose another -o.")
+    if len(files) > MOST_ROWS:
+        raise UserError(f"These are {len(files):,} images, and `show` draws {MOST_ROWS} at most.")
+    model = load_model(checkpoint, options["image_size"]).to(best_device())
+    finished = checkpoint.is_dir() and (checkpoint / ENCODER_FILE).is_file()  # it has the best fit
+    known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
+    reading = with_reading(files, known, Reading.of(options)).reading
+    fitted = [fit_image(files.source(i), model.input_size, reading) for i in range(len(files))]
+    (info := PngInfo()).add_text("Software", SOFTWARE)
     with atomic_write(output) as partial:
-        draw_panels(model, crops).save(partial, "PNG")
-    print(f"Wrote {output}")
+        tiles = torch.cat([each.tiles for each in fitted])[:MOST_ROWS]
+        draw_panels(model, tiles).save(partial, "PNG", pnginfo=info)
+    seen = sum(each.seen for each in fitted) / len(fitted)
+    print(
+        f"{files.summary()}\nWrote {output}, with {len(tiles)} rows and {seen:.0%} of the images."
+    )
 
 
 def export(output: Path, **options: Any) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 from cmtmae_mm import api
 from cmtmae_mm.cli.common import (
     ENCODER_HELP,
+    IMAGES_HELP,
     add_command,
     add_image_size,
     add_json_flag,
+    add_reading,
     output_to_stderr,
 )
 
@@ -32,11 +34,13 @@ def add_commands(commands: Any) -> None:
     add_image_size(parser, "by the hardware, in the photos' shape")
     add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
     add("--seed", type=int, default=0, metavar="N")
+    add_reading(parser)
     add_json_flag(parser)
 
-    add = add_command(commands, predict).add_argument
+    add_reading(parser := add_command(commands, predict))
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a finished finetune work folder, or its model.safetensors")
-    add("images", metavar="IMAGES", help="any folder of images")
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
     add("-o", "--output", type=Path, required=True, metavar="DIR")
     add("--show", action="store_true", help="also draw the answers on the photos")
 

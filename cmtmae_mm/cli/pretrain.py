@@ -10,9 +10,11 @@ from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.auto.verdict import FIGURES
 from cmtmae_mm.cli.common import (
     ENCODER_HELP,
+    IMAGES_HELP,
     add_command,
     add_image_size,
     add_json_flag,
+    add_reading,
     output_to_stderr,
 )
 
@@ -25,7 +27,7 @@ def add_commands(commands: Any) -> None:
 
     parser = add_command(commands, pretrain)
     add = parser.add_argument
-    add("images", metavar="IMAGES", help="any folder of images")
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
     add("--model", choices=SIZES, help="default: by the hardware and the number of images")
     add("--recipe", choices=RECIPES, help="default: adapt from a public --init, otherwise fast")
@@ -37,6 +39,7 @@ def add_commands(commands: Any) -> None:
     add("--init", metavar="ENCODER", help=f"start from {ENCODER_HELP}")
     add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
     add("--seed", type=int, default=0, metavar="N")
+    add_reading(parser)
     add_json_flag(parser)
 
     add = add_command(commands, doctor).add_argument

@@ -16,9 +16,18 @@ def centre_box(width: int, height: int, aspect: float, share: float = 1.0) -> Bo
 
 
 def random_box(
-    width: int, height: int, aspect: float, area: tuple[float, float], random: Random
+    width: int,
+    height: int,
+    aspect: float,
+    area: tuple[float, float],
+    random: Random,
+    as_released: bool = False,
 ) -> Box:
-    """MAE's random resized crop around `aspect`. torchvision's takes no generator of its own."""
+    """MAE's random resized crop around `aspect`. torchvision's takes no generator of its own.
+
+    Where that finds no room, as in a strip, `area` is a share of the largest box that fits. A run
+    of format version 1 keeps its centred box there.
+    """
     for _ in range(10):
         pixels = width * height * random.uniform(*area)
         ratio = aspect * MAX_STRETCH ** random.uniform(-1, 1)
@@ -27,4 +36,8 @@ def random_box(
             left, top = random.uniform(0, 1 - across), random.uniform(0, 1 - down)
             return left, top, left + across, top + down
     nearest = min(max(width / height, aspect / MAX_STRETCH), aspect * MAX_STRETCH)
-    return centre_box(width, height, nearest)
+    if as_released:
+        return centre_box(width, height, nearest)
+    margin_x, margin_y, _, _ = centre_box(width, height, nearest, math.sqrt(random.uniform(*area)))
+    left, top = random.uniform(0, 2 * margin_x), random.uniform(0, 2 * margin_y)
+    return left, top, left + 1 - 2 * margin_x, top + 1 - 2 * margin_y

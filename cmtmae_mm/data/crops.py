@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from cmtmae_mm.data.boxes import random_box
-from cmtmae_mm.data.decode import read_crop
+from cmtmae_mm.data.decode import DamagedImage, read_crop
 from cmtmae_mm.data.sampler import Draw
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.gather import Images
+from cmtmae_mm.data.sources.listing import own_listing
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.spec import Reading
 
 
 @DATASETS.register_module()
@@ -30,17 +32,19 @@ class ImageCrops(Dataset):
     Under a stock loader or wrapper it gives one sample at a time, as a stock pipeline would.
 
     Args:
-        data_root: Any folder of images; None gives the sample photos.
+        data_root: Any IMAGES, as the commands take them; None gives the sample photos.
         size: Height and width. `PretrainRunner` supplies the model's.
         area: The range of the crop's share of the picture.
         crops_per_image: Give each image only this many fixed crops, whatever the seed, so that
             the teacher's outputs can be stored (fast recipe). `views`, its old name, wins.
         max_images: Use no more than this many, evenly spaced.
+        exclude, bands, range: As the commands' options.
+        listing: A saved list of these images. `PretrainRunner` supplies the run's own.
     """
 
     def __init__(
         self,
-        data_root: str | None,
+        data_root: Images | None,
         size: tuple[int, int] | None = None,
         area: tuple[float, float] = (0.2, 1.0),
         flip: bool = True,
@@ -48,6 +52,10 @@ class ImageCrops(Dataset):
         seed: int = 0,
         crops_per_image: int | None = None,
         max_images: int | None = None,
+        exclude: Sequence[str] | None = None,
+        bands: Sequence[int] | None = None,
+        range: Sequence[float] | str | None = None,
+        listing: str | None = None,
     ) -> None:
         crops_per_image = crops_per_image if views is ... else views
         if size is None:
@@ -58,7 +66,11 @@ class ImageCrops(Dataset):
             raise UserError(
                 f"dataset.crops_per_image is {crops_per_image}; it must be 1 or more, or None."
             )
-        self.files = sample_photos() if data_root is None else find_images(data_root)
+        given = Reading.of({"bands": bands, "range": range})
+        self.listing = (
+            None if data_root is None else own_listing(data_root, exclude, given, listing)
+        )
+        self.files = self.listing.files if self.listing else sample_photos()
         if max_images is not None:
             self.files = self.files.spread(max_images)
         self.size, self.area, self.flip = (size[0], size[1]), (area[0], area[1]), flip
@@ -76,7 +88,7 @@ class ImageCrops(Dataset):
     def __getitem__(self, draws: Any) -> dict[str, Any]:
         if not isinstance(draws, Integral):
             return self._batch(draws)
-        pixels = self._crop(Draw(int(draws), np.random.randint(2**31)))
+        pixels = self.crop(Draw(int(draws), np.random.randint(2**31)))
         sample = DataSample(metainfo=self.get_data_info(int(draws)))
         return {"inputs": pixels.permute(2, 0, 1).flip(0), "data_samples": sample}
 
@@ -88,17 +100,28 @@ class ImageCrops(Dataset):
 
     def _batch(self, draws: Sequence[Draw]) -> dict[str, Any]:
         """RGB `inputs` (B, 3, height, width), why each `damaged` file failed, and `teacher`."""
-        used, crops, damaged = load_or_substitute(self._crop, draws, len(self))
+        used, crops, damaged = load_or_substitute(self._stored_crop, draws, len(self))
         batch = {"inputs": torch.stack(crops).permute(0, 3, 1, 2), "damaged": damaged}
-        if self.store and (fixed := self.crops_per_image):
-            rows = [image * fixed + visit % fixed for image, visit in used]
-            return {**batch, "teacher": self.store.read(rows)}
+        if self.store:
+            return {**batch, "teacher": self.store.read(list(map(self._row, used)))}
         return batch
 
-    def _crop(self, draw: Draw) -> Tensor:
+    def _row(self, draw: Draw) -> int:
+        fixed = self.crops_per_image or 1
+        return draw.image * fixed + draw.visit % fixed
+
+    def _stored_crop(self, draw: Draw) -> Tensor:
+        pixels = self.crop(draw)
+        if self.store and self.store.is_hole(self._row(draw)):
+            path = self.files.path(draw.image)
+            raise DamagedImage(f"{path} could not be read when the teacher's outputs were stored.")
+        return pixels
+
+    def crop(self, draw: Draw) -> Tensor:
         image, visit = draw
         crop = visit % self.crops_per_image if self.crops_per_image else f"{self.seed}/{visit}"
         random = Random(f"{image}/{crop}")
-        box = partial(random_box, aspect=self.size[1] / self.size[0], area=self.area, random=random)
-        pixels = read_crop(self.files.path(image), self.size, box)
+        aspect, old = self.size[1] / self.size[0], self.files.as_released
+        box = partial(random_box, aspect=aspect, area=self.area, random=random, as_released=old)
+        pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
         return pixels.flip(1) if self.flip and random.random() < 0.5 else pixels

@@ -5,19 +5,22 @@ import math
 import struct
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
+from cmtmae_mm.data.bands import MAX_PIXELS, Samples, read_samples, samples_of
 from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.weights.spec import Reading
 
-MAX_PIXELS = 420_000_000  # the largest multi-shot cameras write 400 million
+MAX_TEXT = 64 * 2**20  # of a PNG's text or colour profile
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 SIDEWAYS = (5, 6, 7, 8)
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites the tags, which fails on odd ones.
@@ -38,38 +41,69 @@ class DamagedImage(UserError):
     """A file that gives no picture."""
 
 
-def read_image(path: Path) -> Image.Image:
-    with _opened(path) as image:
-        picture, to_srgb = _upright_rgb(image)
+class Member(NamedTuple):
+    """A file within a tar shard."""
+
+    shard: Path
+    name: str
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.shard}/{self.name}"
+
+
+Source = Path | Member | Image.Image
+AS_STORED = Reading()
+
+
+def read_image(source: Source, reading: Reading = AS_STORED) -> Image.Image:
+    with _opened(source, reading.bands) as content:
+        picture, to_srgb = _upright_rgb(_with_8_bits(content, reading, source))
         return to_srgb.apply(picture) if to_srgb else picture
 
 
 def read_stored(path: Path) -> Image.Image:
     """Upright, but with the values that the file holds, as a mask needs."""
-    with _opened(path) as image:
-        return _upright(image).copy()
+    with _decoding(path) as file:
+        return _upright(Image.open(file, formats=FORMATS)).copy()
 
 
-def measure(path: Path, decode: bool = True) -> tuple[int, int, bool]:
+def measure(source: Source, decode: bool = True) -> tuple[int, int, bool]:
     """The upright width and height, and whether EXIF turns it. Decoding also finds a cut file."""
-    with _opened(path) as image:
-        size, turned = _upright_size(image), _orientation(image) in _UPRIGHT
+    with _opened(source) as content:
+        if isinstance(content, Samples):
+            (height, width, _), turn = content.values.shape, content.orientation
+            return (height, width, True) if turn in SIDEWAYS else (width, height, turn in _UPRIGHT)
+        size, turned = _upright_size(content), _orientation(content) in _UPRIGHT
         if decode:
-            image.draft(None, (1, 1))
-            image.load()
+            content.draft(None, (1, 1))
+            content.load()
         return *size, turned
 
 
+def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | None:
+    """All those that are data, if the file is deeper than 8 bits."""
+    with _opened(source, bands) as content:
+        if not isinstance(content, Samples):
+            return None
+        values = content.chosen(bands, source)
+        return values[content.valid(values)] if content.is_deep else None
+
+
 def read_crop(
-    path: Path | Image.Image, size: tuple[int, int], choose_box: Callable[[int, int], Box]
+    source: Source,
+    size: tuple[int, int],
+    choose_box: Callable[[int, int], Box],
+    reading: Reading = AS_STORED,
 ) -> Tensor:
     """The box chosen for the picture's width and height, as uint8 (height, width, 3) of `size`."""
-    with _opened(path) as image:
-        width, height = _upright_size(image)
-        sideways = _is_sideways(image)
-        left, top, right, bottom = choose_box(width, height)
+    with _opened(source, reading.bands) as content:
+        image = _with_8_bits(content, reading, source)
+        left, top, right, bottom = choose_box(*_upright_size(image))
         needed = math.ceil(size[1] / (right - left)), math.ceil(size[0] / (bottom - top))
-        image.draft(None, needed[::-1] if sideways else needed)  # JPEG decodes at 1/2, 1/4 or 1/8
+        if image.format in ("JPEG", "MPO"):  # decodes at 1/2, 1/4 or 1/8
+            image.draft(None, needed[::-1] if _is_sideways(image) else needed)
         picture, to_srgb = _upright_rgb(image)
         x, y = int(left * picture.width), int(top * picture.height)
         far = max(x + 1, round(right * picture.width)), max(y + 1, round(bottom * picture.height))
@@ -82,27 +116,68 @@ def read_crop(
     return pixels
 
 
+def _with_8_bits(content: Image.Image | Samples, reading: Reading, name: object) -> Image.Image:
+    return content.picture(reading, name) if isinstance(content, Samples) else content
+
+
 @contextmanager
-def _opened(path: Path | Image.Image) -> Iterator[Image.Image]:
-    if isinstance(path, Image.Image):
-        yield path.copy()
+def _opened(
+    source: Source, bands: tuple[int, ...] | None = None
+) -> Iterator[Image.Image | Samples]:
+    """An ordinary file is not decoded yet."""
+
+    def sorted_out(image: Image.Image) -> Image.Image | Samples:
+        return samples_of(_upright(image)) if bands or image.mode[0] in "IF" else image
+
+    if isinstance(source, Image.Image):
+        yield sorted_out(source.copy())
         return
-    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
-    try:  # Pillow warns above its limit, and refuses above twice that
-        with warnings.catch_warnings():
+    with _decoding(source) as file:
+        samples = read_samples(file, bool(bands))
+        yield samples or sorted_out(Image.open(file, formats=_formats()))
+
+
+@contextmanager
+def _decoding(source: Path | Member) -> Iterator[IO[bytes]]:
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    # Pillow warns above its limit of pixels, and refuses above twice that.
+    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
+    try:
+        with warnings.catch_warnings(), _bytes_of(source) as file:
             warnings.simplefilter("ignore")
-            with Image.open(path, formats=FORMATS) as image:
-                yield image
+            if not file.read(1):
+                raise DamagedImage(f"{source} is empty.")
+            file.seek(0)
+            yield file
+    except UserError:
+        raise
     except Image.DecompressionBombError:
-        raise DamagedImage(f"{path} has more than {MAX_PIXELS:,} pixels.") from None
+        raise DamagedImage(f"{source} has more than {MAX_PIXELS:,} pixels.") from None
     except UnidentifiedImageError:
-        cause = "is not a picture in a known format" if path.stat().st_size else "is empty"
-        raise DamagedImage(f"{path} {cause}.") from None
+        raise DamagedImage(f"{source} is not a picture in a known format.") from None
     except Exception as error:  # decoders raise all kinds on damaged data
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise DamagedImage(f"{path} cannot be read: {cause}.") from error
+        raise DamagedImage(f"{source} cannot be read: {cause}.") from error
     finally:
-        Image.MAX_IMAGE_PIXELS = pillow_limit
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
+
+
+def _bytes_of(source: Path | Member) -> IO[bytes]:
+    if not isinstance(source, Member):
+        return open(source, "rb")
+    with source.shard.open("rb") as file:
+        file.seek(source.offset)
+        return io.BytesIO(file.read(source.size))
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    with suppress(ImportError):  # an extra, since its wheels are under the GPL
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        return *FORMATS, "HEIF"
+    return FORMATS
 
 
 def _orientation(image: Image.Image) -> int:
@@ -131,11 +206,7 @@ def _upright_rgb(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTran
     """The picture, and the colour conversion that it still needs."""
     image = _upright(image)
     profile = image.info.get("icc_profile")
-    if image.mode[0] in "IF":
-        peak = 1 if image.mode == "F" else 65535
-        levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 / peak)
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-    elif image.has_transparency_data:
+    if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     elif image.mode == "CMYK" and (inks_to_srgb := _to_srgb(profile, "CMYK")):
         return inks_to_srgb.apply(image), None

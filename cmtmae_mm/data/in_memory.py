@@ -9,21 +9,19 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.decode import Member, Source
+from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
 
 CHANNELS = (1, 3, 4)
 
 
-def each_image(images: Any) -> Iterator[Path | Image.Image]:
-    """From a folder, or from one or several paths, PIL images or arrays."""
+def each_image(images: Any) -> Iterator[Source]:
+    """From any IMAGES, or from one or several paths, PIL images or arrays."""
     if isinstance(images, str | PathLike):
-        if (path := Path(images).expanduser()).is_dir():
-            files = find_images(path)
-            yield from map(files.path, range(len(files)))
-        else:
-            yield path
-    elif isinstance(images, Image.Image):
+        files = gather(Path(images))
+        yield from map(files.source, range(len(files)))
+    elif isinstance(images, Image.Image | Member):
         yield images
     elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):
         yield _picture(images.detach().cpu().numpy() if torch.is_tensor(images) else images)
@@ -41,6 +39,8 @@ def _picture(array: Any) -> Image.Image:
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
+    if array.ndim == 2 and array.dtype == np.uint16 and array.max() > 255:
+        return Image.fromarray(array)  # the data set's range applies
     low, high = array.min(), array.max()
     if not 0 <= low <= high <= 255:
         raise UserError(f"An array has values from {low} to {high}; give 0 to 255, or 0.0 to 1.0.")

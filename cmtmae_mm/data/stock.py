@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from cmtmae_mm.data.decode import DamagedImage
 from cmtmae_mm.data.sampler import Draw, seed_transforms
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.errors import UserError, first_line
 

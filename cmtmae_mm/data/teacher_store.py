@@ -20,8 +20,33 @@ class TeacherStore:
         self.folder, self.rows = folder, rows
 
     def missing(self) -> list[range]:
-        chunks = (range(row, min(row + CHUNK, self.rows)) for row in range(0, self.rows, CHUNK))
-        return [chunk for chunk in chunks if not self._file(chunk.start).exists()]
+        """The chunks whose files are absent or cut."""
+        _mapped.cache_clear()  # another process may have replaced some
+        return [chunk for chunk in self._chunks() if not self._is_whole(chunk)]
+
+    def holes(self) -> list[int]:
+        """The rows whose images could not be read. Their attention is NaN."""
+        _mapped.cache_clear()
+        firsts = (_mapped(self._file(chunk.start))["f0"][:, 0, 0] for chunk in self._chunks())
+        return np.flatnonzero(np.isnan(np.concatenate([*firsts]))).tolist()
+
+    def is_hole(self, row: int) -> bool:
+        return bool(np.isnan(_mapped(self._file(row))[row % CHUNK][0][0, 0]))
+
+    def fill_hole(self, row: int, attention: Tensor, features: Tensor) -> None:
+        records = np.load(file := self._file(row))
+        records[row % CHUNK] = attention.float().cpu().numpy(), features.half().cpu().numpy()
+        with atomic_write(file) as partial, partial.open("wb") as opened:
+            np.save(opened, records)
+
+    def _chunks(self) -> list[range]:
+        return [range(row, min(row + CHUNK, self.rows)) for row in range(0, self.rows, CHUNK)]
+
+    def _is_whole(self, chunk: range) -> bool:
+        try:
+            return len(_mapped(self._file(chunk.start))) == len(chunk)
+        except (OSError, ValueError, EOFError):
+            return False
 
     def write(self, chunk: range, attention: Tensor, features: Tensor) -> None:
         parts = attention.float().cpu().numpy(), features.half().cpu().numpy()

@@ -1,5 +1,6 @@
 """Labelled images for the linear probe and fine-tuning."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmpretrain.registry import DATASETS, TRANSFORMS
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.weights.spec import Reading
 
 
 @DATASETS.register_module()
@@ -38,11 +40,16 @@ class ClassFolders(BaseDataset):
 class LoadAsDisplayed:
     """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect.
 
-    An inferencer's array, which has no path, is left as it is.
+    An inferencer's array, which has no path, is left as it is. `bands` and `range` are the
+    commands' options; without a range, each file has its type's.
     """
+
+    def __init__(self, bands: Sequence[int] | None = None, range: Any = None) -> None:
+        self.reading = Reading.of({"bands": bands, "range": range})
 
     def __call__(self, results: dict) -> dict:
         if results.get("img_path") is None:
             return results
-        image = np.ascontiguousarray(np.asarray(read_image(Path(results["img_path"])))[..., ::-1])
+        picture = read_image(Path(results["img_path"]), self.reading)
+        image = np.ascontiguousarray(np.asarray(picture)[..., ::-1])
         return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}

@@ -12,7 +12,7 @@ from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.encoder import load_encoder
-from cmtmae_mm.weights.exports import FORMATS, write_checked
+from cmtmae_mm.weights.exports import FORMATS, warn_of_reading, write_checked
 from cmtmae_mm.weights.exports.common import Classifier
 from cmtmae_mm.weights.exports.onnx_form import write_graph
 from cmtmae_mm.weights.model_file import TaskModel
@@ -46,6 +46,7 @@ def export_model(saved: TaskModel, to: str, folder: Path) -> float:
             f"{what}. Run it with `cmtmae predict`, or add --encoder-only for its encoder."
         )
     network, encoder = Logits(Predictor(saved).model).eval(), load_encoder(saved.source)
+    warn_of_reading(saved.reading)
     share = _crop_share(saved.pipeline)
 
     def write(draft: Path) -> Any:

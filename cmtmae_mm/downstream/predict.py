@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.downstream.predictor import Answer, Predictor
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.errors import UserError
@@ -20,14 +20,15 @@ def write_answers(model: TaskModel, files: ImageFiles, folder: Path, show: bool)
     taken = [folder / name for name in OUTPUTS if (folder / name).exists()]
     if taken and not (folder / WORK_FOLDER_MARK).exists():
         raise UserError(f"{taken[0]} exists, and `predict` did not write it. Choose another -o.")
-    if any(files.root.resolve().is_relative_to(path.resolve()) for path in taken):
+    inputs = {files.path(index).parent for index in range(len(files))}
+    if any(place.resolve().is_relative_to(path.resolve()) for path in taken for place in inputs):
         raise UserError(f"The answers would replace the images in {files.root}. Choose another -o.")
     predictor, task = Predictor(model), TASKS[model.task](model.classes)
     predictor.model.to(best_device())
 
     def answers() -> Iterator[Answer]:
         answer = None
-        for answer in predictor.answers([files.path(index) for index in range(len(files))]):
+        for answer in predictor.answers([*map(files.source, range(len(files)))], files.reading):
             if show:
                 name = files[answer.number]
                 name += "" if name.endswith(".jpg") else ".jpg"

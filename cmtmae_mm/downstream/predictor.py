@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +13,14 @@ from mmengine.registry import MODELS, DefaultScope
 from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.compat.installs import require
-from cmtmae_mm.data.decode import DamagedImage, measure, read_crop
+from cmtmae_mm.data.decode import DamagedImage, Source, measure, read_crop
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.model_file import TaskModel
+from cmtmae_mm.weights.spec import Reading
 from cmtmae_mm.weights.strict import load_strictly
 
 SCOPES = {"classify": "mmpretrain", "segment": "mmseg", "detect": "mmdet"}
@@ -66,12 +66,11 @@ class Predictor:
         load_strictly(self.model, saved.state, saved.source)
 
     @torch.no_grad()
-    def answers(self, paths: Sequence[Path]) -> Iterator[Answer]:
+    def answers(self, paths: Sequence[Source], reading: Reading | None = None) -> Iterator[Answer]:
         """In order. A damaged photo is named and left out."""
         planes = {"classify": 128, "segment": len(self.saved.classes), "detect": MASKS_AT_ONCE}
-        photos = _Photos(
-            paths, self.pipeline, min(MOST_PIXELS, MOST_VALUES // planes[self.saved.task])
-        )
+        most_pixels = min(MOST_PIXELS, MOST_VALUES // planes[self.saved.task])
+        photos = _Photos(paths, self.pipeline, most_pixels, reading or self.saved.reading)
         batch_size = 16 if self.saved.task == "classify" else 1
         loader = DataLoader(photos, batch_size, num_workers=loader_workers(), collate_fn=list)
         with Progress(desc="Predicting", total=len(paths)) as progress:
@@ -86,7 +85,10 @@ class Predictor:
 
 
 class _Photos(Dataset):
-    def __init__(self, paths: Sequence[Path], pipeline: Compose, most_pixels: int) -> None:
+    def __init__(
+        self, paths: Sequence[Source], pipeline: Compose, most_pixels: int, reading: Reading
+    ) -> None:
+        self.reading = reading
         self.paths, self.pipeline, self.most_pixels = paths, pipeline, most_pixels
 
     def __len__(self) -> int:
@@ -98,7 +100,9 @@ class _Photos(Dataset):
             width, height, _ = measure(self.paths[index], decode=False)
             share = min(1, math.sqrt(self.most_pixels / (width * height)))
             shape = math.ceil(share * height), math.ceil(share * width)
-            photo = read_crop(self.paths[index], shape, lambda *_: (0, 0, 1, 1)).numpy()
+            photo = read_crop(
+                self.paths[index], shape, lambda *_: (0, 0, 1, 1), self.reading
+            ).numpy()
         except DamagedImage as error:
             return str(error)
         loaded = {"img": photo[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}

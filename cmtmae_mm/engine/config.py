@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel holds the configs inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.with_name("configs")
 
+_OWN_PATHS = ("report", "stage1_from", "listing", "ann_file")
 _RUNNER_KEYS = {
     *("work_dir", "load_from", "resume", "launcher", "randomness", "experiment_name", "log_level"),
     *("custom_hooks", "custom_imports", "visualizer", "log_processor", "auto_scale_lr", "compile"),
@@ -35,16 +36,31 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
         raise UserError(f"Could not read {path}: {first_line(error)}.") from error
     if "model" not in config:
         raise UserError(f"{path} defines no model. Inherit a shipped config through `_base_`.")
+    _follow_folder(config, path.absolute())
     if unknown := {key.split(".")[0] for key in options} - {*config.keys(), *_RUNNER_KEYS}:
         raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
     if "data_root" in options:
-        _move_data(config, str(options["data_root"]))
+        several = isinstance(options["data_root"], list | tuple)
+        _move_data(config, options["data_root"] if several else str(options["data_root"]))
     config.merge_from_dict(options)
     config.setdefault("work_dir", f"work_dirs/{path.stem}")
     return config
 
 
-def _move_data(config: Config, new: str) -> None:
+def _follow_folder(config: Config, file: Path) -> None:
+    """A config that `pretrain` or `finetune` saved keeps to its work folder, if that is copied."""
+    here, written = file.parent, Path(config.get("work_dir", "")).parent
+    parts = [config._cfg_dict, *sections([*config.values()])]
+    places = [(part, key) for part in parts for key in _OWN_PATHS if part.get(key)]
+    places = [(s, key) for s, key in places if Path(str(s[key])).is_relative_to(written)]
+    saved = any((here / name).exists() for name in ("request.json", "finetune.json"))
+    if saved and places and written.is_absolute():
+        config.work_dir = str(here / Path(config.work_dir).name)
+        for section, key in places:
+            section[key] = str(here / Path(section[key]).relative_to(written))
+
+
+def _move_data(config: Config, new: Any) -> None:
     old = config.data_root
     for section in sections(
         [config[key] for key in config if key.endswith(("loader", "evaluator"))]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmpretrain.registry import RUNNERS
 
@@ -17,6 +18,15 @@ class FinetuneRunner(StrictRunner):
 
     checks_labels = False  # `finetune` has
 
+    @classmethod
+    def complete(cls, config: Config) -> None:
+        """The saved config has no `resume`, since a test script would apply it to the weights."""
+        super().complete(config)
+        config.setdefault("resume", not config.get("load_from"))
+
+    def dump_config(self) -> None:
+        """`finetune` has saved it."""
+
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
         Console(is_main=self.rank == 0).replace_stream_of(logger)
@@ -27,9 +37,10 @@ class FinetuneRunner(StrictRunner):
         return bool(self._load_from or (self._resume and checkpoints_in(Path(self.work_dir))))
 
     def load_or_resume(self) -> None:
-        if self._continues and not self._load_from and not self._has_loaded:
+        if self._load_from:
+            super().load_or_resume()
+        elif self._continues and not self._has_loaded:
             self.resume(str(read_checkpoint(Path(self.work_dir), resumable=True).path))
-        super().load_or_resume()
 
     def train(self) -> Any:
         try:

@@ -94,7 +94,12 @@ class PretrainLoop(EpochBasedTrainLoop):
 
     def _run_step(self, index: int) -> None:
         runner, started = self.runner, time.perf_counter()
-        batch = next(self._stream)
+        try:
+            batch = next(self._stream)
+        except UserError:  # the images have gone
+            if self._iter > self._first:
+                runner.save_alone(self._iter)
+            raise
         self._seconds["data"] += time.perf_counter() - started
         damaged = batch.data["damaged"]
         torch.manual_seed(derive_seed(self.seed, runner.rank, self._iter))

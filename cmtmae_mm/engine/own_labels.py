@@ -1,11 +1,11 @@
 """Fits the benchmark configs to a user's own classes, and checks their labels before training."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.registry import DATASETS, DefaultScope
 
 from cmtmae_mm.data.decode import measure
 from cmtmae_mm.data.labels.mask_values import Survey
@@ -13,16 +13,16 @@ from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.errors import UserError, some
 
+LIBRARIES = {"CocoDataset": "mmdet", "ADE20KDataset": "mmseg"}
 FINETUNE = "`cmtmae finetune` reads such labels as they are."
 
 
 def fit_to_labels(config: Config) -> None:
     """Acts where a stock data set would refuse the classes, or find none of its own."""
     dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
-    if (kind := type_name(dataset)) not in ("CocoDataset", "ADE20KDataset"):
+    if (kind := type_name(dataset)) not in LIBRARIES:
         return
-    with DefaultScope.overwrite_default_scope(config.get("default_scope")):
-        usual = DATASETS.get(kind).METAINFO["classes"]
+    usual = getattr(import_module(f"{LIBRARIES[kind]}.datasets"), kind).METAINFO["classes"]
     metainfo = dict(dataset.get("metainfo") or {})
     file = Path(dataset.get("data_root") or "", dataset.get("ann_file", ""))
     if kind == "CocoDataset" and file.is_file():

@@ -12,6 +12,7 @@ from mmpretrain.registry import MODELS, RUNNERS
 from torch import nn
 
 from cmtmae_mm.data.pipelines import type_name
+from cmtmae_mm.data.sources.listing import AS_RELEASED, LISTING_FILE
 from cmtmae_mm.engine.hooks.finish import FinishHook
 from cmtmae_mm.engine.hooks.setup import stage1_source
 from cmtmae_mm.engine.hooks.stock import with_stock_hooks
@@ -64,7 +65,21 @@ class PretrainRunner(StrictRunner):
         built: Any = super().build_model(model)
         for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
             supply_size(loader, built.input_size)
+        if type_name(dataset := (self._train_dataloader or {}).get("dataset", {})) == "ImageCrops":
+            dataset["listing"] = self._saved_listing(dataset.get("listing"))
         return built
+
+    def _saved_listing(self, given: str | None) -> str | None:
+        """The run's own list of images, or stage 1's. A run of format version 1 has none."""
+        own, first = Path(self.work_dir), stage1_source(self.cfg, self.cfg.model.get("stage1_from"))
+        if given and Path(given).is_file():
+            return given
+        for folder in (own, *([Path(first)] if first else [])):
+            if folder.is_dir() and checkpoints_in(folder):
+                if (folder / LISTING_FILE).is_file():
+                    return str(folder / LISTING_FILE)
+                return AS_RELEASED if read_pretraining(folder).run["format_version"] == 1 else None
+        return None
 
     def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
         super().register_hooks(with_stock_hooks(default_hooks, custom_hooks), custom_hooks)
@@ -117,6 +132,8 @@ class PretrainRunner(StrictRunner):
         elif given:
             (self.resume if self._resume else self.load_checkpoint)(given)
         super().dump_config()
+        if self.rank == 0 and (listing := getattr(self.train_loop.dataset, "listing", None)):
+            listing.save(folder / LISTING_FILE)
 
     def _read_checkpoint(self, source: str) -> dict:
         checkpoint = read_pretraining(local_path(source), resumable=self._resume)
@@ -149,11 +166,15 @@ class PretrainRunner(StrictRunner):
 
     def save_step(self, step: int) -> None:
         """On every rank: writes the state after `step` optimiser steps, unless a hook has."""
+        self.save_alone(step)
+        self.ranks.wait()
+
+    def save_alone(self, step: int) -> None:
+        """Without waiting for the other ranks, which may have stopped."""
         if step != self._saved_step:
             self.save_checkpoint(
                 self.work_dir, f"step_{step}.pth", meta={"iter": step, "epoch": self.epoch}
             )
-        self.ranks.wait()
 
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Any hook's checkpoint gets the entries that docs/formats.md lists."""

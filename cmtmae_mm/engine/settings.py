@@ -16,7 +16,7 @@ Settings = dict[str, Any]
 # These change only speed or memory, or say where things are found.
 _FREE = {
     *("with_cp", "compile_blocks", "accumulative_counts", "data_root", "fused", "init_cfg"),
-    *("stage1_from", "defer_check"),
+    *("stage1_from", "defer_check", "listing"),
 }
 # The teacher's fingerprint covers these.
 _TEACHER_SOURCE = ("type", "name", "model_name", "pretrained", "quick_gelu", "mean", "std")

@@ -1,22 +1,26 @@
 """Features of a folder's images."""
 
+import statistics
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from cmtmae_mm.data.centred import centre_crop, centred_batches
+from cmtmae_mm.data.fits import Fitted, fit_image, fitted_batches
 from cmtmae_mm.data.in_memory import each_image
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.runtime.devices import loader_workers
-from cmtmae_mm.weights.spec import Variant
+from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.weights.spec import Reading, Variant
 
 POOLS = ("mean", "cls", "patches")
+BATCH = 64
+MOSTLY_CUT = 0.38  # the centre crop keeps this share of a 2:1 image
 
 
 class Features(NamedTuple):
@@ -34,28 +38,49 @@ def pool_tokens(tokens: Tensor, pool: str, variant: Variant) -> Tensor:
     return patches.mean(1) if pool == "mean" else patches
 
 
-@torch.no_grad()
 def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> Iterator[Features]:
-    """Batch by batch, from centre crops at the encoder's own size."""
-    device = encoder.normalise.mean.device
-    batches = centred_batches(files, encoder.spec.image_size, workers=loader_workers())
-    with tqdm(total=len(files), unit="img", leave=False, disable=None) as bar:
-        for names, images in batches:
-            tokens = encoder(encoder.normalise(images.to(device)))
-            yield Features(names, pool_tokens(tokens, pool, encoder.spec.variant).contiguous())
-            bar.update(len(names))
+    """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
+    reading, size = encoder.spec.reading.overridden(files.reading), encoder.spec.image_size
+    seen: list[float] = []
+    with Progress(desc="Features", total=len(files)) as progress:
+        for batch in fitted_batches(files, size, reading, BATCH, loader_workers()):
+            yield Features(list(batch), _features(encoder, list(batch.values()), pool))
+            seen += (fitted.seen for fitted in batch.values())
+            progress.update(len(batch))
+    files.seen = statistics.fmean(seen)
+    _warn_if_cut(seen)
+
+
+def features_of(encoder: Encoder, images: Any, pool: str, given: Reading) -> Tensor:
+    """Of anything that `each_image` takes."""
+    sources = list(each_image(images))
+    if not sources:
+        raise UserError("There are no images to embed.")
+    reading = reading_for(sources, encoder.spec.reading, given)[0]
+    rows, seen = [], []
+    for start in range(0, len(sources), BATCH):
+        fitted = [fit_image(s, encoder.spec.image_size, reading) for s in sources[start:][:BATCH]]
+        rows.append(_features(encoder, fitted, pool))
+        seen += [each.seen for each in fitted]
+    _warn_if_cut(seen)
+    return torch.cat(rows)
 
 
 @torch.no_grad()
-def features_of(encoder: Encoder, images: Any, pool: str) -> Tensor:
-    """Of anything that `each_image` takes."""
-    crops, rows = (centre_crop(image, encoder.spec.image_size) for image in each_image(images)), []
-    while batch := list(islice(crops, 64)):
-        tokens = encoder(encoder.normalise(torch.stack(batch).to(encoder.normalise.mean.device)))
-        rows.append(pool_tokens(tokens, pool, encoder.spec.variant).contiguous())
-    if not rows:
-        raise UserError("There are no images to embed.")
-    return torch.cat(rows)
+def _features(encoder: Encoder, images: list[Fitted], pool: str) -> Tensor:
+    """An image's tiles are averaged."""
+    parts = torch.cat([image.tiles for image in images]).split(BATCH)
+    tokens = (encoder(encoder.normalise(part.to(encoder.normalise.mean.device))) for part in parts)
+    values = torch.cat([pool_tokens(each, pool, encoder.spec.variant) for each in tokens])
+    return torch.stack([own.mean(0) for own in values.split([len(i.tiles) for i in images])])
+
+
+def _warn_if_cut(seen: list[float]) -> None:
+    if cut := sum(share < MOSTLY_CUT for share in seen):
+        warn(
+            f"The centre crop leaves out most of {cut:,} of the {len(seen):,} images. "
+            "--fit tiles or --fit whole sees all of them."
+        )
 
 
 def collect(batches: Iterator[Features]) -> Features:

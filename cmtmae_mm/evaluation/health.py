@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cmtmae_mm.data.centred import centred_batches
 from cmtmae_mm.data.labels.class_folders import class_of, labels_of
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.evaluation.features import Features, collect
 from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
 from cmtmae_mm.models import CMTMAE

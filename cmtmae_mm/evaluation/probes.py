@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.evaluation.features import collect, stream_features
 from cmtmae_mm.models.encoder import Encoder
 

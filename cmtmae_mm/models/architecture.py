@@ -12,6 +12,7 @@ from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import VARIANT_KEYS, Variant
 
 MINI = {"embed_dims": 192, "num_layers": 4, "num_heads": 3, "feedforward_channels": 768}
+MOST_PATCHES = 128**2
 ARCHITECTURES = {**MAEViT.arch_zoo, "mini": MINI}
 
 
@@ -52,6 +53,16 @@ def pretrained_in(init_cfg: Any) -> tuple[str, str | None]:
         )
     check_keys("init_cfg", init_cfg, ("type", "checkpoint", "prefix", "map_location"))
     return init_cfg["checkpoint"], init_cfg.get("prefix")
+
+
+def chosen_grid(size: Sequence[int], patch_size: int) -> Grid:
+    """Of an `--image-size`."""
+    if (patches := size[0] * size[1] // patch_size**2) > MOST_PATCHES:
+        raise UserError(
+            f"The image size {size[0]}x{size[1]} has {patches:,} patches; "
+            f"the limit is {MOST_PATCHES:,}. Choose a smaller one."
+        )
+    return grid_of(size, patch_size)
 
 
 def grid_of(size: Sequence[int], patch_size: int) -> Grid:

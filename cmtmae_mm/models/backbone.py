@@ -26,7 +26,14 @@ from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
 from cmtmae_mm.weights.encoder_file import read_encoder, without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
-from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec, EncoderWeights, Variant
+from cmtmae_mm.weights.spec import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    EncoderSpec,
+    EncoderWeights,
+    Reading,
+    Variant,
+)
 from cmtmae_mm.weights.strict import load_strictly
 
 
@@ -82,6 +89,7 @@ class CMTMAEViT(MAEViT):
         self.grid, self.patch_size, self.with_cp = grid, patch_size, with_cp
         self.loaded_spec: EncoderSpec | None = None
         self.statistics: Statistics | None = None  # of the model around it, once that is known
+        self.reading: Reading | None = None  # of the data that it is trained on, likewise
         self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
             if hasattr(module, "drop_prob"):
@@ -237,6 +245,7 @@ class CMTMAEViT(MAEViT):
             mean=tuple(mean),
             std=tuple(std),
             variant=replace(self.variant, family=family),
+            reading=self.reading or (self.loaded_spec.reading if self.loaded_spec else Reading()),
         )
 
 

@@ -12,7 +12,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import grid_of
+from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.preprocessor import Normalise, normalisation_mismatch
 from cmtmae_mm.weights.encoder_file import encoder_in, read_encoder
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
         super().__init__()
         spec = weights.spec
         if image_size is not None:
-            spec = spec.on_grid(grid_of(to_2tuple(image_size), spec.patch_size))
+            spec = spec.on_grid(chosen_grid(to_2tuple(image_size), spec.patch_size))
         self.backbone = CMTMAEViT(**spec.backbone_options())
         self.backbone.load_pretrained(weights, source)
         self.spec = self.backbone.spec(spec.mean, spec.std)

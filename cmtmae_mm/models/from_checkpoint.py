@@ -6,17 +6,20 @@ from typing import Any
 from mmpretrain.registry import MODELS
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.weights.checkpoints import read_pretraining
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
 
 
-def load_model(source: Path) -> CMTMAE:
+def load_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMAE:
     checkpoint = read_pretraining(source)
     config: dict[str, Any] = {**checkpoint.run["model"], "compile_blocks": False, "init_cfg": None}
     # The record describes the encoder whole, so the one that it started from is not needed.
     spec = EncoderSpec.of(checkpoint.run["encoder"])
+    if image_size:
+        spec = spec.on_grid(chosen_grid(image_size, spec.patch_size))
     config["backbone"] = {**config["backbone"], **spec.backbone_options(), "init_cfg": None}
     config["data_preprocessor"] = {"mean": spec.mean, "std": spec.std}
     _check_types(config, checkpoint.path)
@@ -24,7 +27,11 @@ def load_model(source: Path) -> CMTMAE:
     teacher, recorded = model.target_generator, checkpoint.run["teacher"]
     if teacher and teacher.fingerprint != recorded["fingerprint"]:
         raise UserError(f"The teacher {teacher.name} has changed since {checkpoint.path} was made.")
-    load_strictly(model, checkpoint.content["state_dict"], checkpoint.path)
+    state = checkpoint.content["state_dict"]
+    if image_size:  # the decoder's table is fixed, so it is made anew
+        state["neck.decoder_pos_embed"] = model.neck.decoder_pos_embed
+    load_strictly(model, state, checkpoint.path)
+    model.backbone.reading = spec.reading
     return model.eval()
 
 

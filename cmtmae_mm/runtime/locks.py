@@ -19,6 +19,7 @@ class FolderInUse(UserError):
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """The lock ends with the process, however it dies, and forked workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
+    before = set(os.listdir(folder))
     descriptor = os.open(folder / WORK_FOLDER_MARK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
@@ -27,6 +28,16 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
             raise FolderInUse(
                 f"Another run is using {folder}. Wait for it, or choose another --work-dir."
             ) from None
-        yield
+        try:
+            yield
+        except (UserError, OSError):
+            # The mark hides a folder's images, so it stays only where the run has the folder.
+            if (
+                WORK_FOLDER_MARK not in before
+                and not wait
+                and (before or len(os.listdir(folder)) == 1)
+            ):
+                (folder / WORK_FOLDER_MARK).unlink(missing_ok=True)
+            raise
     finally:
         os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from cmtmae_mm.weights.checkpoints import (
 )
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
+from cmtmae_mm.weights.spec import Reading
 
 MODEL_FILE = "model.safetensors"
 TASK_OF = {
@@ -38,11 +40,21 @@ class TaskModel(NamedTuple):
     def task(self) -> str:
         return TASK_OF[self.model["type"]]
 
+    @property
+    def reading(self) -> Reading:
+        return reading_in(self.pipeline)
+
+
+def reading_in(pipeline: list[dict[str, Any]]) -> Reading:
+    return Reading.of(next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {}))
+
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
     labels = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
     header = (header_of(state) or {}) | {"task": labels | _essentials(config)}
+    reading = reading_in(header["task"]["pipeline"]).overridden(Reading(fit="whole"))
+    header["encoder"] = header["encoder"] | {"reading": asdict(reading)}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     with atomic_write(path) as partial:
         partial.write_bytes(save(tensors, metadata={"cmtmae": json.dumps(header)}))

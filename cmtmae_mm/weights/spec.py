@@ -1,8 +1,10 @@
 """What describes an encoder, whatever file it came from."""
 
+import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.positions import Grid
 
@@ -10,6 +12,8 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
 USUAL_HEAD_WIDTH = 64
+FITS = ("crop", "whole", "tiles")
+BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,34 @@ VARIANT_KEYS = tuple(_DEFAULTS)
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How files become an encoder's input. None leaves the choice to the files."""
+
+    bands: tuple[int, ...] | None = None  # one or three, counted from 1
+    range: tuple[float, float] | str | None = None  # of files deeper than 8 bits, or BY_TYPE
+    fit: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
+            raise UserError(f"--bands is {self.bands}; give three bands or one, counted from 1.")
+        if self.range not in (None, BY_TYPE) and not _is_range(self.range):
+            raise UserError(f"--range is {self.range}; give LOW:HIGH, with LOW below HIGH.")
+        if self.fit is not None:
+            check_choice("--fit", self.fit, FITS)
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Reading":
+        return cls(**_tuples({name: options.get(name) for name in ("bands", "range", "fit")}))
+
+    def overridden(self, given: "Reading") -> "Reading":
+        return replace(self, **{k: v for k, v in asdict(given).items() if v is not None})
+
+
+def _is_range(pair: Any) -> bool:
+    return isinstance(pair, tuple) and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf
+
+
+@dataclass(frozen=True)
 class EncoderSpec:
     """`heads` is None where the file does not say. `mean` and `std` are of RGB in [0, 1]."""
 
@@ -63,15 +95,26 @@ class EncoderSpec:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     variant: Variant = Variant()
+    reading: Reading = Reading()
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":
-        """From `asdict`'s form, as files hold it. Format version 1 has no variant."""
-        return cls(**{**_tuples(stored), "variant": Variant.of(stored.get("variant", {}))})
+        """From `asdict`'s form, as files hold it. Format version 1 lacks the last two."""
+        reading = Reading.of(stored.get("reading", {"range": BY_TYPE, "fit": "crop"}))
+        parts: dict[str, Any] = {
+            "variant": Variant.of(stored.get("variant", {})),
+            "reading": reading,
+        }
+        return cls(**_tuples(stored) | parts)
 
     @property
     def image_size(self) -> tuple[int, int]:
         return self.grid[0] * self.patch_size, self.grid[1] * self.patch_size
+
+    @property
+    def crop_share(self) -> float | None:
+        """None where the whole image is stretched to the input size."""
+        return None if self.reading.fit == "whole" else CROP_SHARE
 
     @property
     def position_grid(self) -> Grid:

@@ -12,7 +12,8 @@ from cmtmae_mm.engine.config import load_config
 @pytest.fixture
 def planned(monkeypatch, tmp_path):
     def call(images, recipe, devices=1, memory=None, free_disk=1000):
-        monkeypatch.setattr("cmtmae_mm.auto.choices.find_images", lambda folder: range(images))
+        listing = SimpleNamespace(files=range(images))
+        monkeypatch.setattr("cmtmae_mm.auto.plan.list_images", lambda *given: listing)
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_disk * GIB))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(memory))
         if memory:

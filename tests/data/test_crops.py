@@ -3,6 +3,7 @@ from itertools import chain
 from random import Random
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from torchvision.transforms import RandomResizedCrop
 from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.data.boxes import random_box
 from cmtmae_mm.data.sampler import Draw, StepSampler
+from cmtmae_mm.data.sources.listing import AS_RELEASED
 
 small = st.integers(1, 4)
 
@@ -76,3 +78,24 @@ def test_the_whole_area_without_flips_is_the_picture(tmp_path):
     assert share_unchanged(area=(1, 1), flip=False) == 1
     assert 0.25 < share_unchanged(area=(1, 1)) < 0.75
     assert share_unchanged(area=(0.2, 0.5), flip=False) == 0
+
+
+@given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0.5, 2))
+def test_crops_reach_every_part_of_any_shape(width, height, aspect):
+    random, covered = Random(0), np.zeros((20, 20), bool)
+    for _ in range(400):
+        left, top, right, bottom = 20 * np.array(
+            random_box(width, height, aspect, (0.2, 1), random)
+        )
+        covered[int(top) : int(np.ceil(bottom)), int(left) : int(np.ceil(right))] = True
+    assert covered.all()
+
+
+def test_a_released_run_keeps_its_crops_of_a_strip(tmp_path):
+    Image.linear_gradient("L").resize((20, 500)).save(tmp_path / "strip.png")
+    draws = [Draw(0, visit) for visit in range(40)]
+    for listing, lowest, highest in ((AS_RELEASED, 127, 128), (None, 15, 240)):
+        levels = (
+            ImageCrops(tmp_path, (8, 8), listing=listing)[draws]["inputs"].float().mean((1, 2, 3))
+        )
+        assert [levels.min(), levels.max()] == pytest.approx([lowest, highest], abs=15)

@@ -20,7 +20,7 @@ def touch(root, *names):
 def test_an_untidy_folder(tmp_path):
     odd = os.fsdecode(b"latin\xe9.png")
     images = ["A.JPG", odd, "x.jpg/inner.Tiff", "été [2020] (1)/猫 1.WebP"]
-    others = [".a.jpg", ".git/b.jpg", "__MACOSX/c.jpg", "notes.txt", "d.HEIC", "README"]
+    others = [".a.jpg", ".git/b.jpg", "__MACOSX/c.jpg", "notes.txt", "d.CR2", "README"]
     root = touch(tmp_path / "root", *images, *others, f"run/{WORK_FOLDER_MARK}", "run/panel.png")
     touch(tmp_path, "outside/e.gif", "sibling/f.gif")
     links = {"loop": root, "up": tmp_path, "twice": root / "x.jpg", "z": tmp_path / "outside"}
@@ -32,7 +32,7 @@ def test_an_untidy_folder(tmp_path):
     assert files.passed_over == {
         "hidden": 3,
         ".txt": 1,
-        ".heic": 1,
+        ".cr2": 1,
         ".jpg": 1,
         "without a suffix": 1,
         "broken links": 2,
@@ -48,8 +48,8 @@ def test_packed_names_come_back_unchanged(names):
 def test_no_folder_and_no_images_are_named(tmp_path):
     with pytest.raises(UserError, match=r"no folder .*absent"):
         find_images(tmp_path / "absent")
-    with pytest.raises(UserError, match=r"0 images .*\(1 \.heic\)"):
-        find_images(touch(tmp_path, "a.heic"))
+    with pytest.raises(UserError, match=r"0 images .*\(1 \.cr2\)"):
+        find_images(touch(tmp_path, "a.cr2"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from ablation.runs import saved_scores
-from cmtmae_mm.data.sources.folders import ImageFiles, find_images
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.evaluation.davis.videos import list_videos
 from cmtmae_mm.weights.atomic import write_text

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from cmtmae_mm.data.sources.folders import ImageFiles, find_images
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
 
 

@@ -8,7 +8,7 @@ import torch
 
 from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import grid_of
+from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import EncoderSpec
 
@@ -55,7 +55,7 @@ def choose(
 ) -> Choices:
     gpu = torch.cuda.is_available()
     budget, photos = (ON_GPU if gpu else ON_CPU)[task], len(labels.train)
-    grid = grid_of(image_size, start.patch_size) if image_size else _grid(budget, labels, start)
+    grid = chosen_grid(image_size, start.patch_size) if image_size else _grid(budget, labels, start)
     if min(grid) < FEWEST_PATCHES:
         raise UserError(f"--image-size must be {FEWEST_PATCHES * start.patch_size} or more.")
     frozen = round(budget.frozen * start.depth)

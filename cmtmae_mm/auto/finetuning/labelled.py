@@ -11,6 +11,7 @@ from cmtmae_mm.data.labels.mask_values import Scheme
 from cmtmae_mm.data.labels.masks import read_masks, with_plain_mask
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import hold_out, without
+from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.atomic import write_text
@@ -41,17 +42,20 @@ class Labelled(NamedTuple):
             write_text(folder / f"{split}.json", json.dumps(content))
 
 
-def read_labelled(task: str, train: Path, val: Path | None, seed: int, folder: Path) -> Labelled:
+def read_labelled(
+    task: str, train: Path, val: Path | None, seed: int, exclude: list[str] | None, folder: Path
+) -> Labelled:
     """`folder` gets the masks as plain class numbers."""
-    notes = []
+    notes, left_out = [], Excluded(exclude or (), train if train.is_dir() else train.parent)
     if task == "segment":
-        scheme, sets = read_masks([train, val] if val else [train])
+        scheme, sets = read_masks([train, val] if val else [train], left_out.file)
         classes, sets = scheme.classes, [_plain(samples, scheme, folder) for samples in sets]
         notes.append(scheme.note)
     else:
         read = read_classes if task == "classify" else read_boxes
-        classes, samples = read(train)
-        sets = [samples, read(val, classes).samples] if val else [samples]
+        classes, samples = read(train, None, left_out.file)
+        sets = [samples, read(val, classes, left_out.file).samples] if val else [samples]
+    left_out.warn_of_unused()
     if task != "classify" and (turned := sum(s["turned"] for samples in sets for s in samples)):
         notes.append(
             f"{turned:,} photos are turned by their EXIF orientation. Their labels are taken to "

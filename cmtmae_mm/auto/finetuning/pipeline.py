@@ -14,7 +14,14 @@ from mmengine.utils import to_2tuple
 from cmtmae_mm.auto.finetuning.labelled import Labelled, read_labelled
 from cmtmae_mm.auto.finetuning.plan import Request, place_in, plan
 from cmtmae_mm.auto.finetuning.results import describe, score_and_report
-from cmtmae_mm.auto.request import absolute, as_flags, as_source, check_numbers, read_record
+from cmtmae_mm.auto.request import (
+    absolute,
+    as_flags,
+    as_list,
+    as_source,
+    check_numbers,
+    read_record,
+)
 from cmtmae_mm.compat.installs import require
 from cmtmae_mm.downstream.predictor import SCOPES
 from cmtmae_mm.engine.config import load_config
@@ -44,13 +51,25 @@ def finetune(
     image_size: int | Sequence[int] | None = None,
     devices: int = 1,
     seed: int = 0,
+    exclude: Sequence[str] | None = None,
+    bands: Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
 ) -> dict[str, Any]:
     """Does what `cmtmae finetune` does, and returns what its `--json` prints."""
     check_choice("The task", task, SCOPES)
     require(SCOPES[task])
     size = None if image_size is None else list(to_2tuple(image_size))
     sources = as_source(encoder), absolute(train), absolute(val) if val else None
-    request = Request(task, *sources, epochs, batch_size, size, devices, seed)
+    request = Request(
+        task,
+        *sources,
+        epochs,
+        batch_size,
+        size,
+        devices,
+        seed,
+        *map(as_list, (exclude, bands, range)),
+    )
     check_numbers(request)
     folder = Path(absolute(work_dir))
     _refuse_other_contents(folder)
@@ -75,9 +94,15 @@ def _begin(request: Request, folder: Path) -> None:
     """Until something has been saved, nothing can be lost and the settings may change."""
     start = read_encoder(request.encoder).spec
     before = read_record(folder / REQUEST_FILE) if (folder / REQUEST_FILE).exists() else {}
-    write_text(folder / REQUEST_FILE, json.dumps(before))
-    labels = _labels(request, folder)
-    config, summary = plan(request, start, labels)
+    write_text(folder / REQUEST_FILE, json.dumps(before))  # the masks are about to be written
+    try:
+        labels = _labels(request, folder)
+        config, summary = plan(request, start, labels)
+    except UserError:
+        if not before:
+            shutil.rmtree(folder / "labels", ignore_errors=True)
+            (folder / REQUEST_FILE).unlink()
+        raise
     record = asdict(request) | {"labels": labels.fingerprint()}
     if record == before and (folder / CONFIG_FILE).exists():  # it may have been edited
         config = load_config(folder / CONFIG_FILE)
@@ -102,7 +127,7 @@ def _continue(request: Request, folder: Path) -> None:
 
 def _labels(request: Request, folder: Path) -> Labelled:
     sources = Path(request.train), Path(request.val) if request.val else None
-    return read_labelled(request.task, *sources, request.seed, folder / "labels")
+    return read_labelled(request.task, *sources, request.seed, request.exclude, folder / "labels")
 
 
 def _run(config: Config, labels: Labelled, devices: int, folder: Path) -> None:

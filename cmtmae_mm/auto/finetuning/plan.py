@@ -1,7 +1,7 @@
 """From a request and its labels to a config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from mmengine.config import Config
 from cmtmae_mm.auto.finetuning.choices import Choices, choose
 from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.finetuning.recipes import LOAD, RECIPES, STOCK_LOAD, Recipe
+from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import SCOPES
 from cmtmae_mm.errors import some
 from cmtmae_mm.runtime.devices import loader_workers
-from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
 LAYER_DECAY, VALIDATIONS = 0.85, 8
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -33,6 +34,9 @@ class Request:
     image_size: list[int] | None
     devices: int
     seed: int
+    exclude: list[str] | None = None
+    bands: list[int] | None = None
+    range: list[float] | None = None
 
 
 def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config, str]:
@@ -41,7 +45,10 @@ def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config
     choices = choose(request.task, start, labels, *given)
     recipe = RECIPES[request.task](choices, labels)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
-    return _configure(request, choices, recipe), _summarise(request, choices, recipe, labels)
+    photos = [Path(sample["img_path"]) for sample in labels.train]
+    reading, note = reading_for(photos, start.reading, Reading.of(asdict(request)))
+    summary = _summarise(request, choices, recipe, labels) + (note and f"\n{'Values':<9} {note}")
+    return _configure(request, choices, recipe, reading), summary
 
 
 def place_in(folder: Path, config: Config) -> None:
@@ -50,10 +57,11 @@ def place_in(folder: Path, config: Config) -> None:
         config[loader].dataset.ann_file = str(folder / f"labels/{split}.json")
 
 
-def _configure(request: Request, choices: Choices, recipe: Recipe) -> Config:
+def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Reading) -> Config:
+    load = LOAD | {"bands": reading.bands, "range": reading.range}
     classifies, interval = request.task == "classify", math.ceil(choices.epochs / VALIDATIONS)
     batch = choices.batch // request.devices
-    test_pipeline = [LOAD, *recipe.val] if classifies else [STOCK_LOAD, LOAD, *recipe.val]
+    test_pipeline: list = [load, *recipe.val] if classifies else [STOCK_LOAD, load, *recipe.val]
 
     def loader(pipeline: list[dict], training: bool) -> dict[str, Any]:
         dataset = {"type": "mmengine.dataset.BaseDataset", "test_mode": not training}
@@ -73,8 +81,8 @@ def _configure(request: Request, choices: Choices, recipe: Recipe) -> Config:
         "default_scope": SCOPES[request.task],
         "runner_type": "mmpretrain.FinetuneRunner",
         "model": recipe.model,
-        "train_dataloader": loader([LOAD, *recipe.train], True),
-        "val_dataloader": loader([LOAD, *recipe.val], False),
+        "train_dataloader": loader([load, *recipe.train], True),
+        "val_dataloader": loader([load, *recipe.val], False),
         "test_dataloader": loader(test_pipeline, False),
         "test_pipeline": test_pipeline,
         "val_evaluator": recipe.evaluator,
@@ -100,7 +108,6 @@ def _configure(request: Request, choices: Choices, recipe: Recipe) -> Config:
         "find_unused_parameters": not classifies,  # a batch may have no objects
         "env_cfg": {"dist_cfg": {"backend": "nccl"}},
         "randomness": {"seed": request.seed},
-        "resume": True,
     }
     return Config(config)
 

@@ -5,16 +5,24 @@ from pathlib import Path
 
 from cmtmae_mm.data.labels.coco import read_coco
 from cmtmae_mm.data.labels.objects import Annotated, Annotations
-from cmtmae_mm.data.labels.samples import Labels, Sample, check_size, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import (
+    Labels,
+    LeftOut,
+    Sample,
+    check_size,
+    photo_sample,
+    read_each,
+)
 from cmtmae_mm.data.labels.voc import read_voc, xml_files
 from cmtmae_mm.data.labels.yolo import read_yolo
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
 
-def read_boxes(source: Path, classes: list[str] | None = None) -> Labels:
+def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut = None) -> Labels:
     """`classes` are the training set's, when `source` is the validation set."""
     photos, declared = _annotations(source)
+    photos = [each for each in photos if not (left_out and left_out(each.photo))]
     classes = classes or sorted({*declared, *(o.name for each in photos for o in each.objects)})
     numbers, empty = {name: number for number, name in enumerate(classes)}, []
 
@@ -81,7 +89,9 @@ def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
         if box[2] > box[0] and box[3] > box[1]:
             instance = {"bbox": box, "bbox_label": numbers[name], "ignore_flag": int(ignored)}
             if isinstance(mask, dict):
-                check_size(sample, *mask["size"][::-1], f"A mask in {annotated.source}")
+                check_size(
+                    sample, mask["size"][1], mask["size"][0], f"A mask in {annotated.source}"
+                )
             elif mask:
                 mask = list(map(in_pixels, mask))
             instances.append(instance | ({"mask": mask} if mask else {}))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, some
 
 

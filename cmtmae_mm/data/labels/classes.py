@@ -4,17 +4,20 @@ from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.data.labels.class_table import read_class_table
-from cmtmae_mm.data.labels.samples import Labels, numbers_among, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import Labels, LeftOut, numbers_among, photo_sample, read_each
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError, some
 
 
-def read_classes(source: Path, classes: list[str] | None = None) -> Labels:
+def read_classes(
+    source: Path, classes: list[str] | None = None, left_out: LeftOut = None
+) -> Labels:
     """`classes` are the training set's, when `source` is the validation set."""
     table = read_class_table(source) if source.is_file() else _from_folders(source)
+    table = {path: name for path, name in table.items() if not (left_out and left_out(path))}
     own = sorted(set(table.values()))
-    if classes is None and len(own) < 2:
-        raise UserError(f"{source} has one class, {some(own)}; two are needed.")
+    if len(own) < (1 if classes else 2):
+        raise UserError(f"{source} has too few classes: {some(own) or None}. Training needs two.")
     numbers = numbers_among(classes or own, own, range(len(own)), source)
     number_of = {own[old]: new for old, new in numbers.items()}
     samples = read_each(

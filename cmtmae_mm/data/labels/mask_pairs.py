@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from cmtmae_mm.data.labels.samples import read_each
+from cmtmae_mm.data.labels.samples import LeftOut, read_each
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
 
-MASK_ENDING = re.compile(r"[_.-](mask|label|gt|seg)$", re.IGNORECASE)
+MASK_WORDS = ("mask", "label", "gt", "seg")
+MASK_ENDING = re.compile(rf"[_.-]({'|'.join(MASK_WORDS)})$", re.IGNORECASE)
 LAYOUTS = "Give a folder with images/ and masks/, or with a.png or a_mask.png beside each a.jpg."
 
 
-def find_pairs(folder: Path) -> list[tuple[Path, Path]]:
+def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]]:
     """Each photo with its mask."""
     if (folder / "images").is_dir() and (folder / "masks").is_dir():
         photos, masks = (_paths(folder / part) for part in ("images", "masks"))
@@ -31,7 +32,10 @@ def find_pairs(folder: Path) -> list[tuple[Path, Path]]:
     for mask in masks:
         stem = _stem(mask.relative_to(roots[1]))
         groups[stem if stem in stems else MASK_ENDING.sub("", stem)][1].append(mask)
-    return sorted(read_each(groups.values(), lambda group: _pair(*group)))
+    kept = [g for g in groups.values() if not (left_out and any(map(left_out, g[0] or g[1])))]
+    if not kept:
+        raise UserError(f"--exclude leaves no photo in {folder}.")
+    return sorted(read_each(kept, lambda group: _pair(*group)))
 
 
 def masks_among(names: Iterable[str]) -> list[str]:

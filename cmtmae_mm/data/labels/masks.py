@@ -9,7 +9,7 @@ from PIL import Image
 
 from cmtmae_mm.data.labels.mask_pairs import find_pairs
 from cmtmae_mm.data.labels.mask_values import Scheme, Survey
-from cmtmae_mm.data.labels.samples import Sample, check_size, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import LeftOut, Sample, check_size, photo_sample, read_each
 from cmtmae_mm.data.text import read_lines
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import atomic_write
@@ -17,9 +17,11 @@ from cmtmae_mm.weights.atomic import atomic_write
 NAMES_FILE = "classes.txt"
 
 
-def read_masks(folders: Sequence[Path]) -> tuple[Scheme, list[list[Sample]]]:
+def read_masks(
+    folders: Sequence[Path], left_out: LeftOut = None
+) -> tuple[Scheme, list[list[Sample]]]:
     """What the masks of all the folders mean, and each folder's samples."""
-    pairs = [find_pairs(folder) for folder in folders]
+    pairs = [find_pairs(folder, left_out) for folder in folders]
     for by_colour in (False, True):
         survey = Survey(by_colour)
         sets = [read_each(own, partial(_sample, survey)) for own in pairs]

@@ -13,6 +13,7 @@ from cmtmae_mm.runtime.progress import Progress
 T = TypeVar("T")
 R = TypeVar("R")
 Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
+LeftOut = Callable[[Path], bool] | None
 IGNORED = 255  # in a mask
 MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
 

@@ -1,72 +1,54 @@
 """The images in a folder, as it is."""
 
-import hashlib
 import os
-from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
+from cmtmae_mm.runtime.log import warn
 
+HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif"),
-    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm"),
+    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", *HEIF_SUFFIXES),
 }
 
 
-class ImageFiles(Sequence[str]):
-    """Paths relative to `root`, in a fixed order.
-
-    They are packed into two flat buffers. A list of strings would be copied into every forked
-    worker as its reference counts change.
-    """
-
-    def __init__(self, root: Path, names: Iterable[str]) -> None:
-        self.root = root
-        self.passed_over: Counter[str] = Counter()
-        self._text, self._ends = bytearray(), array("q", [0])
-        for name in names:
-            self._text += os.fsencode(name)
-            self._ends.append(len(self._text))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> str:  # type: ignore[override]
-        index = range(len(self))[index]
-        return os.fsdecode(bytes(self._text[self._ends[index] : self._ends[index + 1]]))
-
-    def path(self, index: int) -> Path:
-        return self.root / self[index]
-
-    def fingerprint(self) -> str:
-        return f"{len(self)} files, {hashlib.sha256(self._text).hexdigest()[:8]}"
-
-    def spread(self, limit: int) -> "ImageFiles":
-        """At most `limit` of the files, evenly spaced."""
-        count = min(limit, len(self))
-        return ImageFiles(self.root, (self[i * len(self) // count] for i in range(count)))
-
-    def summary(self) -> str:
-        others = ", ".join(f"{count:,} {kind}" for kind, count in self.passed_over.most_common(6))
-        line = f"{len(self):,} images in {self.root}"
-        return f"{line}; passed over {self.passed_over.total():,} ({others})" if others else line
-
-
 def find_images(folder: str | Path) -> ImageFiles:
-    """Every image below `folder`. Links are followed, and each folder is entered once."""
-    root, passed_over = Path(folder).expanduser(), Counter[str]()
-    if not root.is_dir():
-        raise UserError(f"There is no folder {root}. Give the folder that holds the images.")
-    entered = {_identity(above) for above in (root, *root.resolve().parents)}
-    files = ImageFiles(root, _walk(str(root), "", entered, passed_over))
-    files.passed_over = passed_over
+    """Every image below `folder`."""
+    files = ImageFiles(Path(folder).expanduser())
+    if not files.root.is_dir():
+        raise UserError(f"There is no folder {files.root}. Give the folder that holds the images.")
+    for name in walk(files.root, files.passed_over, readable_suffixes()):
+        files.append(name)
+    return check_found(files)
+
+
+def readable_suffixes() -> set[str]:
+    return SUFFIXES if find_spec("pillow_heif") else SUFFIXES - HEIF_SUFFIXES
+
+
+def check_found(files: ImageFiles) -> ImageFiles:
+    if heif := sum(files.passed_over[suffix] for suffix in HEIF_SUFFIXES):
+        warn(f"Passed over {heif:,} HEIC files. To read them: pip install pillow-heif")
     if not files:
-        kinds = some([suffix[1:] for suffix in SUFFIXES], len(SUFFIXES))
+        kinds = some([suffix[1:] for suffix in readable_suffixes()], len(SUFFIXES))
         raise UserError(f"Found {files.summary()}. The suffixes read are {kinds}.")
     return files
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def walk(root: Path, passed_over: Counter[str], suffixes: Collection[str]) -> Iterator[str]:
+    """Relative names. Links are followed, and each folder is entered once."""
+    entered = {_identity(above) for above in (root, *root.resolve().parents)}
+    return _walk(str(root), "", entered, passed_over, suffixes)
 
 
 def _identity(folder: str | Path) -> tuple[int, int]:
@@ -75,19 +57,23 @@ def _identity(folder: str | Path) -> tuple[int, int]:
 
 
 def _walk(
-    folder: str, prefix: str, entered: set[tuple[int, int]], passed_over: Counter[str]
+    folder: str,
+    prefix: str,
+    entered: set[tuple[int, int]],
+    passed_over: Counter[str],
+    suffixes: Collection[str],
 ) -> Iterator[str]:
     names, subfolders = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             suffix, link = os.path.splitext(entry.name)[1].lower(), entry.is_symlink()
-            if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            if is_hidden(entry.name):
                 passed_over["hidden"] += 1
             elif link and not os.path.exists(entry.path):
                 passed_over["broken links"] += 1
             elif entry.is_dir():
                 subfolders.append((link, entry.name))
-            elif suffix in SUFFIXES and entry.is_file():
+            elif suffix in suffixes and entry.is_file():
                 names.append(entry.name)
             else:
                 passed_over[suffix or "without a suffix"] += 1
@@ -100,4 +86,4 @@ def _walk(
             passed_over["work folders"] += 1
         elif (identity := _identity(path)) not in entered:
             entered.add(identity)
-            yield from _walk(path, f"{prefix}{name}/", entered, passed_over)
+            yield from _walk(path, f"{prefix}{name}/", entered, passed_over, suffixes)

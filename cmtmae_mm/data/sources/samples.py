@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from cmtmae_mm.data.sources.folders import ImageFiles
+from cmtmae_mm.data.sources.files import ImageFiles
 
 PHOTOS = (
     "astronaut.png",

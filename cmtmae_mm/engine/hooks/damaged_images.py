@@ -14,14 +14,23 @@ ALWAYS_TOLERATED = 5
 class DamagedImagesHook(PretrainHook):
     """The run stops once more than `max_share` of the files, and more than five, are damaged."""
 
+    priority = "LOWEST"  # the step is complete, and can be saved
+
     def __init__(self, max_share: float = 0.1) -> None:
         self.max_share = max_share
 
+    def before_train(self, runner: Any) -> None:
+        if self._too_many(runner.train_loop):  # they stopped the run, and may be back now
+            runner.train_loop.damaged.clear()
+
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        loop = runner.train_loop
-        if len(loop.damaged) > max(ALWAYS_TOLERATED, self.max_share * len(loop.dataset)):
+        if self._too_many(loop := runner.train_loop):
+            runner.save_step(runner.iter + 1)
             raise UserError(
                 f"{len(loop.damaged):,} of the {len(loop.dataset):,} images cannot be read, more "
-                f"than {self.max_share:.0%}. They are named above.\n"
+                f"than {self.max_share:.0%}. They are named above, and the run is saved.\n"
                 "Replace them and run again, or remove them and start in a new --work-dir."
             )
+
+    def _too_many(self, loop: Any) -> bool:
+        return len(loop.damaged) > max(ALWAYS_TOLERATED, self.max_share * len(loop.dataset))

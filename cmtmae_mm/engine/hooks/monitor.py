@@ -1,5 +1,7 @@
 """Is it working? Measurements between steps, and the report."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ import torch
 from mmpretrain.registry import HOOKS
 
 from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.fits import Unreadable
 from cmtmae_mm.data.labels.class_folders import has_class_folders
-from cmtmae_mm.data.sources.folders import ImageFiles, find_images
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.evaluation import health
@@ -28,6 +32,7 @@ class MonitorHook(PretrainHook):
         images: How many images the feature statistics and the held-out loss use.
         knn_images: How many k-NN uses.
         report: Where to write; by default `report.html` in the work folder.
+        exclude: Patterns of held-out images to leave out.
     """
 
     priority = "LOW"
@@ -39,12 +44,15 @@ class MonitorHook(PretrainHook):
         images: int = 256,
         knn_images: int = 5000,
         report: str | None = None,
+        exclude: Sequence[str] | None = None,
     ) -> None:
-        self.val = find_images(val_root) if val_root else None
+        self.val = gather(val_root, exclude) if val_root else None
         self.labelled = self.val is not None and has_class_folders(self.val)
         self.times, self.images, self.knn_images, self.report = times, images, knn_images, report
 
     def before_train(self, runner: Any) -> None:
+        if self.val:
+            self.val.reading = self._files(runner.train_loop).reading
         if runner.iter == 0:
             self._monitor(runner, 0)
 
@@ -52,13 +60,17 @@ class MonitorHook(PretrainHook):
         step, steps = runner.iter + 1, runner.max_iters
         if step * self.times // steps > runner.iter * self.times // steps:
             self._monitor(runner, step)
+        elif runner.train_loop.news.signal_number:  # there is little time
+            self._monitor(runner, step, measure=False)
 
-    def _monitor(self, runner: Any, step: int) -> None:
+    def _monitor(self, runner: Any, step: int, measure: bool = True) -> None:
         runner.check_finite()
         if runner.rank == 0:
             model = runner.bare_model.eval()
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                self._write_report(runner, step, self._measure(runner, step))
+            # If the images have gone, the loop saves and says so.
+            gone = suppress(Unreadable) if step else nullcontext()
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), gone:
+                self._write_report(runner, step, self._measure(runner, step) if measure else None)
             model.train()
         runner.train_loop.ranks.wait()
 

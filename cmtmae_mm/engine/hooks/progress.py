@@ -14,11 +14,16 @@ BAR = "{desc} {percentage:3.0f}% {bar} {n}/{total}{postfix}"
 
 @HOOKS.register_module()
 class ProgressHook(PretrainHook):
-    """A bar in a terminal, and plain lines elsewhere and in the log file."""
+    """A bar in a terminal, and plain lines elsewhere and in the log file.
+
+    Args:
+        later_steps: Those of the stage that follows, for the time left in all.
+    """
 
     priority = "BELOW_NORMAL"
 
-    def __init__(self) -> None:
+    def __init__(self, later_steps: int = 0) -> None:
+        self.later_steps = later_steps
         self._bar = tqdm(disable=True)
 
     def before_train(self, runner: Any) -> None:
@@ -53,6 +58,9 @@ class ProgressHook(PretrainHook):
                 f"{speed:,.0f} img/s, data {means['data_wait']:.0%}, "
                 f"{tqdm.format_interval(left)} left"
             )
+            if self.later_steps:  # which are slower, for the momentum encoder
+                in_all = left + self.later_steps * loop.sampler.step_size / speed
+                status += f", over {tqdm.format_interval(in_all)} in all"
             line = f"{self._label} step {step}/{loop.max_iters}, lr {means['lr']:.2e}, {status}"
             runner.logger.info(line, extra={"on_bar": not self._bar.disable})
             self._bar.set_postfix_str(status, refresh=False)

@@ -46,6 +46,8 @@ class SetupHook(Hook):
         spec = model.backbone.loaded_spec
         if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
             raise UserError(mismatch)
+        if files := getattr(runner.train_dataloader.dataset, "files", None):
+            model.backbone.reading = getattr(files, "reading", None)
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
         if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
             runner.register_hook(MomentumHook())

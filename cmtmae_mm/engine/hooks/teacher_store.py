@@ -1,20 +1,21 @@
 """Runs the teacher once over a data set's fixed crops, before training."""
 
 import hashlib
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmpretrain.registry import HOOKS
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
+from cmtmae_mm.data.decode import DamagedImage, Member
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.runtime.locks import locked
+from cmtmae_mm.runtime.progress import Progress
 
 IMAGES_AT_ONCE = 32
 
@@ -49,6 +50,10 @@ class TeacherStoreHook(PretrainHook):
                 runner.logger.info(f"Storing the teacher's outputs for {crops:,} crops in {parent}")
                 _fill(store, missing[runner.rank :: runner.world_size], runner)
             loop.ranks.wait()
+            if runner.rank == 0:
+                _fill_holes(store, runner)
+            loop.ranks.wait()
+        store.holes()  # maps the files as they now are
         dataset.store = store
         dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
 
@@ -63,26 +68,41 @@ def _identity(runner: Any) -> str:
         precision_of(runner.optim_wrapper) == "bf16",
         dataset.files.fingerprint(),
         (dataset.size, dataset.area, dataset.flip, dataset.crops_per_image),
+        *([] if dataset.files.as_released else [dataset.files.reading]),  # and the crops differ
     )
     digest = hashlib.sha256(repr(facts).encode())
-    for index in range(len(dataset)):
-        status = dataset.files.path(index).stat()
-        digest.update(f"{status.st_size},{status.st_mtime_ns};".encode())
+    for source in map(dataset.files.source, range(len(dataset))):
+        with suppress(OSError):  # a missing image counts as damaged
+            status = (source.shard if isinstance(source, Member) else source).stat()
+            digest.update(f"{status.st_size},{status.st_mtime_ns};".encode())
     return digest.hexdigest()[:16]
 
 
-@torch.no_grad()
 def _fill(store: TeacherStore, chunks: list[range], runner: Any) -> None:
-    loop, model = runner.train_loop, runner.bare_model
-    draws = (
-        [Draw(*divmod(row, loop.dataset.crops_per_image)) for row in chunk] for chunk in chunks
-    )
+    loop, fixed = runner.train_loop, runner.train_loop.dataset.crops_per_image
+    draws = ([Draw(*divmod(row, fixed)) for row in chunk] for chunk in chunks)
     loader = DataLoader(loop.dataset, None, sampler=draws, num_workers=loop.dataloader.num_workers)
-    shown = tqdm(chunks, "Teacher", leave=False, disable=None if runner.rank == 0 else True)
+    shown = Progress(chunks, "Teacher", disable=runner.rank > 0)
     for chunk, batch in zip(shown, loader, strict=True):
-        attention, features = [], []
-        for inputs in model.data_preprocessor(batch)["inputs"].split(IMAGES_AT_ONCE):
-            output = model.ask_teacher(inputs)
-            attention.append(output.attention)
-            features.append(output.all_features())
-        store.write(chunk, torch.cat(attention), torch.cat(features))
+        attention, features = _teach(runner.bare_model, batch["inputs"])
+        attention[[row // fixed in batch["damaged"] for row in chunk]] = torch.nan
+        store.write(chunk, attention, features)
+
+
+def _fill_holes(store: TeacherStore, runner: Any) -> None:
+    """A read error may have passed."""
+    dataset = runner.train_loop.dataset
+    for row in store.holes():
+        with suppress(DamagedImage):
+            crop = dataset.crop(Draw(*divmod(row, dataset.crops_per_image))).permute(2, 0, 1)
+            store.fill_hole(row, *(part[0] for part in _teach(runner.bare_model, crop[None])))
+
+
+@torch.no_grad()
+def _teach(model: Any, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    attention, features = [], []
+    for inputs in model.data_preprocessor({"inputs": crops})["inputs"].split(IMAGES_AT_ONCE):
+        output = model.ask_teacher(inputs)
+        attention.append(output.attention)
+        features.append(output.all_features())
+    return torch.cat(attention), torch.cat(features)

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
 
-from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.errors import UserError, check_choice, first_line
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.exports.common import Forward
 from cmtmae_mm.weights.exports.onnx_form import to_onnx
 from cmtmae_mm.weights.exports.timm_form import to_timm
 from cmtmae_mm.weights.exports.transformers_form import to_transformers
+from cmtmae_mm.weights.spec import Reading
 
 TOLERANCE = 1e-4
 
@@ -33,8 +36,15 @@ FORMATS = {
 def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     """Returns the largest difference from the `Encoder`'s tokens."""
     check_choice("--to", to, FORMATS)
+    warn_of_reading(encoder.spec.reading)
     write = partial(FORMATS[to].write, encoder)
     return write_checked(encoder, encoder.spec.image_size, write, to, folder)
+
+
+def warn_of_reading(reading: Reading) -> None:
+    own = {"bands": reading.bands, "range": reading.range}
+    if told := [f"{name} {value}" for name, value in own.items() if isinstance(value, tuple)]:
+        warn(f"An export takes 8-bit RGB. Apply the {' and '.join(told)} to images first.")
 
 
 def write_checked(
@@ -56,7 +66,11 @@ def write_checked(
         draft = Path(scratch, "export")
         draft.mkdir()
         expected = original(images)
-        difference = float((write(draft)(images) - expected).abs().max())
+        try:
+            forward = write(draft)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Could not write {folder}: {first_line(error)}.") from error
+        difference = float((forward(images) - expected).abs().max())
         if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
             raise UserError(
                 f"The {to} export differs from the original by {difference:.1e}; not written."

@@ -14,19 +14,19 @@ from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.weights.exports.common import Forward, labels_config, write_json
 from cmtmae_mm.weights.exports.transformers_form import write_preprocessing
 from cmtmae_mm.weights.positions import resize_positions
-from cmtmae_mm.weights.spec import CROP_SHARE, EncoderSpec
+from cmtmae_mm.weights.spec import EncoderSpec
 
 
 def to_onnx(encoder: Any, folder: Path) -> Forward:
-    return write_graph(encoder, encoder.spec, folder)
+    return write_graph(encoder, encoder.spec, folder, (), encoder.spec.crop_share)
 
 
 def write_graph(
     network: Any,
     spec: EncoderSpec,
     folder: Path,
-    classes: Sequence[str] = (),
-    crop_share: float | None = CROP_SHARE,
+    classes: Sequence[str],
+    crop_share: float | None,
 ) -> Forward:
     """Of any module with one of our backbones. With `classes`, it gives logits."""
     import onnxruntime

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.exports.common import Classifier, Forward, timm_state, write_json
-from cmtmae_mm.weights.spec import CROP_SHARE, Variant
+from cmtmae_mm.weights.spec import Variant
 
 # A config cannot give an epsilon, so it names an architecture that has the nearest. Its
 # `model_args` override all the rest.
@@ -36,7 +36,8 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
             "input_size": (3, *spec.image_size),
             "fixed_input_size": True,
             "interpolation": "bicubic",
-            "crop_pct": CROP_SHARE,
+            "crop_pct": (head or spec).crop_share or 1.0,
+            "crop_mode": "center" if (head or spec).crop_share else "squash",
             "mean": spec.mean,
             "std": spec.std,
             "num_classes": 0,
@@ -58,16 +59,12 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
 
 def _add_head(head: Classifier, config: dict[str, Any], state: keys.State) -> None:
     labels = {"num_classes": len(head.classes), "label_names": head.classes}
-    crop = {
-        "crop_pct": head.crop_share or 1.0,
-        "crop_mode": "center" if head.crop_share else "squash",
-    }
     pooling, norm_last = (
         "token" if head.pooling == "token" else "avg",
         head.pooling == "mean_then_norm",
     )
     config |= labels
-    config["pretrained_cfg"] |= labels | crop
+    config["pretrained_cfg"] |= labels
     config["model_args"] |= {"global_pool": pooling, "fc_norm": norm_last}
     state |= {"head.weight": head.weight, "head.bias": head.bias}
     if norm_last:

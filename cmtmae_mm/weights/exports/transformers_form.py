@@ -18,7 +18,7 @@ from cmtmae_mm.weights.exports.common import (
     write_json,
 )
 from cmtmae_mm.weights.public.model_types import ACTIVATIONS, MODEL_TYPES
-from cmtmae_mm.weights.spec import CROP_SHARE, EncoderSpec, Variant
+from cmtmae_mm.weights.spec import EncoderSpec, Variant
 
 TOWERS = ("clip", "siglip")  # the vision halves of image-text models
 # What each type's classifier can do. CLIP's leaves out the final norm.
@@ -42,7 +42,7 @@ def to_transformers(encoder: Any, folder: Path, head: Classifier | None = None) 
     if head:
         config, state = _with_head(head, kind, config, state)
     write_json(folder / "config.json", config)
-    write_preprocessing(spec, folder, head.crop_share if head else CROP_SHARE)
+    write_preprocessing(spec, folder, (head or spec).crop_share)
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
     model = (AutoModelForImageClassification if head else AutoModel).from_pretrained(folder)
 

@@ -1,0 +1,147 @@
+"""Files with more than 8 bits or more than three bands, which Pillow misreads or refuses."""
+
+import logging
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import tifffile
+from PIL import ExifTags, Image
+
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.spec import Reading
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file is named once, by us
+
+MAX_PIXELS = 420_000_000  # the largest multi-shot cameras write 400 million
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PNG_START, PNG_DEPTH = b"\x89PNG", 24
+GDAL_NODATA, HUGE = 42113, 1e30  # the largest floats also stand for no data
+GREY_OR_RGB = (0, 1, 2)  # TIFF's photometric interpretations: white is zero, black is zero, RGB
+ALPHA_KINDS = (1, 2)  # premultiplied, and plain
+MOST_BANDS_LAST = 16
+
+
+class NeedsOption(UserError):
+    """A sound file that cannot be read as it was asked for. It is never skipped."""
+
+
+class Samples(NamedTuple):
+    values: np.ndarray  # (height, width, bands), as stored
+    alpha: int = 0  # the kind of the last band, if it is alpha
+    no_data: float | None = None
+    inverted: bool = False
+    orientation: int = 1
+    profile: bytes | None = None
+
+    @property
+    def is_deep(self) -> bool:
+        return self.values.itemsize > 1
+
+    def chosen(self, bands: tuple[int, ...] | None, name: object) -> np.ndarray:
+        """One or three bands."""
+        count = self.values.shape[2] - (bool(self.alpha) and not bands)
+        if not bands and count not in (1, 3):
+            raise NeedsOption(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
+        if not bands or (count, bands) == (1, (1, 2, 3)):
+            return self.values[..., :count]
+        if max(bands) > count:
+            raise NeedsOption(
+                f"Band {max(bands)} is wanted, but {name} has {count}. Give other --bands."
+            )
+        return self.values[..., [band - 1 for band in bands]]
+
+    def valid(self, values: np.ndarray) -> np.ndarray:
+        valid = np.abs(values) < HUGE if values.itemsize > 2 else np.isfinite(values)
+        return valid if self.no_data is None else valid & (values != self.no_data)
+
+    def picture(self, reading: Reading, name: object) -> Image.Image:
+        """With 8 bits, and not yet turned. No data is black."""
+        values = self.chosen(reading.bands, name)
+        own = reading.range if self.is_deep and isinstance(reading.range, tuple) else None
+        levels = _to_8_bits(values, *(own or type_range(values.dtype)))
+        levels = np.where(self.valid(values), 255 - levels if self.inverted else levels, 0)
+        if self.alpha and not reading.bands:
+            cover = _to_8_bits(self.values[..., -1:], *type_range(values.dtype)) / np.float32(255)
+            levels = (levels * (cover if self.alpha == 2 else 1) + 255 * (1 - cover)).round()
+        levels = levels.clip(0, 255).astype(np.uint8)
+        image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])
+        image.getexif()[ExifTags.Base.Orientation] = self.orientation
+        image.info["icc_profile"] = None if reading.bands else self.profile
+        return image
+
+
+def type_range(kind: np.dtype) -> tuple[float, float]:
+    return 0, 1 if kind.kind in "fb" else 255 if kind.itemsize == 1 else 65535
+
+
+def _to_8_bits(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    exact: Any = np.float32 if values.itemsize <= 2 else np.float64
+    levels = (values.astype(exact) - low) * (255 / (high - low))
+    return np.nan_to_num(levels, copy=False).round().clip(0, 255).astype(np.uint8)
+
+
+def read_samples(file: IO[bytes], by_band: bool) -> Samples | None:
+    """None for an ordinary file, which is left to Pillow."""
+    start = file.read(PNG_DEPTH + 1)
+    file.seek(0)
+    if start.startswith(TIFF_STARTS):
+        with tifffile.TiffFile(file, name="image") as tiff:
+            return _from_tiff(tiff, by_band)
+    if start.startswith(PNG_START) and start[PNG_DEPTH:] == b"\x10":
+        return _from_deep_png(file)
+    return None
+
+
+def samples_of(image: Image.Image) -> Samples:
+    """Of a picture that Pillow has opened and turned."""
+    if image.mode[0] not in "IF" and image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    alpha = 2 * image.mode.endswith("A")
+    return Samples(np.atleast_3d(np.asarray(image)), alpha)
+
+
+def _from_tiff(tiff: Any, by_band: bool) -> Samples | None:
+    page, series = tiff.pages.first, tiff.series[0]
+    last = page.extrasamples[-1] if page.extrasamples else 0
+    alpha = int(last) if last in ALPHA_KINDS else 0
+    # tifffile saves an array of (height, width, bands) as one page for each row.
+    rows_as_pages = series.axes == "QYX" and series.shape[2] <= MOST_BANDS_LAST < series.shape[0]
+    paged = page.samplesperpixel == 1 and len(series.shape) > 2
+    paged = paged and (by_band or rows_as_pages or "C" in series.axes)
+    plain = page.samplesperpixel - bool(alpha) == (3 if page.photometric == 2 else 1)
+    ordinary = page.bitspersample <= 8 and page.sampleformat == 1 and page.planarconfig == 1
+    if page.photometric not in GREY_OR_RGB or (plain and ordinary and not paged):
+        return None
+    if (series if paged else page).size > 4 * MAX_PIXELS or (
+        page.imagewidth * page.imagelength > MAX_PIXELS
+    ):
+        raise Image.DecompressionBombError
+    if rows_as_pages:
+        values = series.asarray()
+    else:
+        axes, values = (series.axes, series.asarray()) if paged else (page.axes, page.asarray())
+        band = next((axis for axis in "SC" if axis in axes), axes[0] if paged else "")
+        values = values[tuple(slice(None) if axis in f"YX{band}" else 0 for axis in axes)]
+        first = band and axes.index(band) < axes.index("Y")
+        values = np.moveaxis(values, 0, -1) if first else np.atleast_3d(values)
+    no_data = float(page.tags.valueof(GDAL_NODATA) or "nan")
+    return Samples(
+        values,
+        alpha,
+        None if np.isnan(no_data) else no_data,
+        page.photometric == 0,
+        int(page.tags.valueof("Orientation", 1)),
+        page.iccprofile,
+    )
+
+
+def _from_deep_png(file: IO[bytes]) -> Samples:
+    from imagecodecs import png_decode
+
+    with Image.open(file, formats=["PNG"]) as image:
+        info, exif = image.info, Image.Exif()
+    exif.load(info.get("exif", b""))
+    file.seek(0)
+    values = np.atleast_3d(png_decode(file.read()))
+    alpha, orientation = 2 * (values.shape[2] % 2 == 0), exif.get(ExifTags.Base.Orientation, 1)
+    return Samples(values, alpha, orientation=orientation, profile=info.get("icc_profile"))

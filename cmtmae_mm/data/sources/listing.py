@@ -1,0 +1,160 @@
+"""A run's own list of images, so that its data stays the same while the folders change."""
+
+import json
+import os
+import zipfile
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cmtmae_mm.data.decode import read_crop
+from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
+from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import HEIF_SUFFIXES
+from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
+from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.spec import BY_TYPE, Reading
+
+LISTING_FILE = "images.npz"
+AS_RELEASED = "listed as in format version 1"  # in place of a saved list
+MASKS_OPENED, FLAT_SHARE = 8, 0.7
+
+
+class Listing(NamedTuple):
+    files: ImageFiles
+    asked: list  # the sources and the options that made it
+    stamps: dict[str, int]  # of each source, folder and shard: a time, or a shard's size
+
+    def save(self, path: Path) -> None:
+        files = self.files
+        facts: dict[str, Any] = {
+            "root": os.path.abspath(files.root),
+            "passed_over": files.passed_over,
+        }
+        facts |= {"reading": asdict(files.reading), "note": files.note, "old": files.as_released}
+        header = json.dumps(facts | {"asked": self.asked, "stamps": self.stamps}).encode()
+        parts: dict[str, Any] = {
+            "header": header,
+            "text": files.text,
+            "ends": files.ends,
+            "spans": files.spans,
+        }
+        with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            for name, content in parts.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, np.frombuffer(content, np.uint8))
+
+    def note_changes(self, images: Images, exclude: Sequence[str] | None) -> None:
+        """It lists again only if a folder has changed. Missing files will show as damaged."""
+        if not self.files.root.is_dir():
+            raise UserError(f"There is no folder {self.files.root}. Bring it back to resume.")
+        changed = [path for path, stamp in self.stamps.items() if _stamp(path) not in (stamp, -1)]
+        if shards := [path for path in changed if path.lower().endswith(".tar")]:
+            raise UserError(f"{some(shards)} changed during the run. Restore it, or start anew.")
+        with suppress(UserError):
+            if changed and (new := {*_without_masks(gather(images, exclude))} - {*self.files}):
+                warn(f"The run keeps its own list of images, and ignores the new {some(new)}.")
+
+
+def own_listing(
+    images: Images, exclude: Sequence[str] | None, given: Reading, saved: str | None
+) -> Listing:
+    """The `saved` one, if it is of these images. Moved ones are listed again, and read alike."""
+    if saved == AS_RELEASED:
+        return list_images(images, exclude, given, as_released=True)
+    if not saved or not (before := read_listing(Path(saved))):
+        return list_images(images, exclude, given)
+    if before.asked == asked_for(images, exclude, given):
+        before.note_changes(images, exclude)
+        return before
+    return list_images(images, exclude, given, as_released=before.files.as_released)
+
+
+def asked_for(images: Images, exclude: Sequence[str] | None, given: Reading) -> list:
+    sources = [os.path.realpath(path) for path in as_paths(images)]
+    return json.loads(json.dumps([sources, exclude or None, given.bands, given.range]))
+
+
+def list_images(
+    images: Images, exclude: Sequence[str] | None, given: Reading, as_released: bool = False
+) -> Listing:
+    """`as_released` is for a run of format version 1, which kept no list."""
+    if as_released:
+        files = gather(images, exclude)
+        heif = tuple(HEIF_SUFFIXES)
+        files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(heif))
+        files.reading = Reading(range=BY_TYPE).overridden(given)
+        files.as_released = True
+    else:
+        files = with_reading(
+            _without_masks(in_folder_order(gather(images, exclude))), Reading(), given
+        )
+    places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
+    paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
+    return Listing(files, asked_for(images, exclude, given), {path: _stamp(path) for path in paths})
+
+
+def read_listing(path: Path) -> Listing | None:
+    if not path.is_file():
+        return None
+    try:
+        with np.load(path) as parts:
+            facts = json.loads(parts["header"].tobytes())
+            files = ImageFiles(Path(facts["root"]))
+            files.text = bytearray(parts["text"])
+            files.ends, files.spans = (
+                array("q", parts[name].tobytes()) for name in ("ends", "spans")
+            )
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        warn(f"{path} is damaged, so the images are listed again.")
+        return None
+    files.reading, files.note = Reading.of(facts["reading"]), facts["note"]
+    files.as_released = facts["old"]
+    files.passed_over.update(facts["passed_over"])
+    return Listing(files, facts["asked"], facts["stamps"])
+
+
+def _stamp(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1
+    return status.st_size if path.lower().endswith(".tar") else status.st_mtime_ns
+
+
+def _without_masks(files: ImageFiles) -> ImageFiles:
+    """Leaves out the files that are named as masks, if they look like masks too."""
+    text = files.text.lower()
+    named = any(f"{word}.".encode() in text for word in MASK_WORDS)
+    if not named and text.count(b".png") in (0, len(files)):  # spares a large set the search
+        return files
+    if not (masks := set(masks_among(files))):
+        return files
+    found = files.taken(i for i, name in enumerate(files) if name in masks)
+    if not _look_flat(found.spread(MASKS_OPENED)):
+        warn(
+            f"{some(masks)} may be masks of the photos beside them. If so, add --exclude for them."
+        )
+        return files
+    warn(f"Left out {len(masks):,} masks that lie beside their photos: {some(masks)}.")
+    files.passed_over["masks"] = len(masks)
+    return files.taken(i for i, name in enumerate(files) if name not in masks)
+
+
+def _look_flat(files: ImageFiles) -> bool:
+    try:
+        crops = [
+            read_crop(files.source(i), (128, 128), lambda *_: (0, 0, 1, 1))
+            for i in range(len(files))
+        ]
+    except UserError:
+        return False
+    return float(np.mean([(crop[1:] == crop[:-1]).float().mean() for crop in crops])) > FLAT_SHARE

@@ -1,0 +1,42 @@
+"""Uncompressed tar files, as WebDataset writes them."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from cmtmae_mm.errors import UserError
+
+BLOCK = 512
+FILE_TYPES, PAX, LONG_NAME = (b"0", b"\0"), b"x", b"L"
+
+
+def members(shard: Path) -> Iterator[tuple[str, int, int]]:
+    """Each file's name, offset and size. `tarfile` takes ten times as long to list them."""
+    with shard.open("rb") as file:
+        offset, end, long_name = 0, os.fstat(file.fileno()).st_size, b""
+        while (header := file.read(BLOCK)).strip(b"\0"):
+            digits = header[124:136].strip(b"\0 ")
+            if len(header) < BLOCK or not re.fullmatch(rb"[0-7]+", digits):
+                raise UserError(
+                    f"{shard} is damaged, or compressed. Shards must be plain tar files."
+                )
+            size, kind, offset = int(digits, 8), header[156:157], offset + BLOCK
+            if offset + size > end:
+                raise UserError(f"{shard} is cut short. Copy it again.")
+            if kind == PAX:
+                path = re.search(rb"\d+ path=(.*)\n", file.read(size))
+                long_name = path[1] if path else b""
+            elif kind == LONG_NAME:
+                long_name = file.read(size).rstrip(b"\0")
+            else:
+                if kind in FILE_TYPES:
+                    yield os.fsdecode(long_name or _name(header)).removeprefix("./"), offset, size
+                long_name = b""
+            offset += -(-size // BLOCK) * BLOCK
+            file.seek(offset)
+
+
+def _name(header: bytes) -> bytes:
+    name, prefix = header[:100].partition(b"\0")[0], header[345:500].partition(b"\0")[0]
+    return prefix + b"/" + name if prefix and header[257:263] == b"ustar\0" else name

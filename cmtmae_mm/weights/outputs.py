@@ -1,0 +1,46 @@
+"""An output may replace only an earlier output of its own kind."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+from cmtmae_mm.errors import UserError
+
+SOFTWARE = "cmtmae_mm"  # in the pictures that `show` writes
+
+
+def _is_features(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return sorted(archive.namelist()) == ["features.npy", "paths.npy"]
+
+
+def _is_panels(path: Path) -> bool:
+    with Image.open(path) as image:
+        return image.info.get("Software") == SOFTWARE
+
+
+def _is_metrics(path: Path) -> bool:
+    """Numbers, or a confusion matrix."""
+    values = json.loads(path.read_bytes()).values()
+    return all(set(json.dumps(value)) <= set("0123456789.e+-[], NaN") for value in values)
+
+
+KINDS: dict[str, Callable[[Path], bool]] = {
+    "embed": _is_features,
+    "show": _is_panels,
+    "test": _is_metrics,
+}
+
+
+def check_replaceable(path: Path, command: str) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the output a file's name.")
+    try:
+        replaceable = not path.exists() or not path.stat().st_size or KINDS[command](path)
+    except (OSError, ValueError, AttributeError, zipfile.BadZipFile):
+        replaceable = False
+    if not replaceable:
+        raise UserError(f"{path} exists, and `{command}` did not write it. Choose another name.")

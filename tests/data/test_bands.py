@@ -1,0 +1,144 @@
+"""Each deep or many-banded form gives the picture of its clean equivalent."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from imagecodecs import png_encode
+from PIL import Image, PngImagePlugin
+
+import cmtmae_mm
+from cmtmae_mm import UserError
+from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.spec import Reading
+from tests.support import ROOT
+
+RGB = np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)
+RGB[0, :2] = [[0] * 3, [255] * 3]
+GREY = RGB[..., 0]
+TWELVE_BITS = (RGB * (4095 / 255)).round().astype("u2")
+HEIGHTS = (GREY / 255 * 89 - 1).astype("f4")
+SIX = np.dstack([GREY // 2, RGB[..., ::-1], GREY // 3, GREY // 4])
+BANDS = dict(photometric="minisblack", planarconfig="contig")
+PLANES = dict(photometric="rgb", planarconfig="separate")
+NO_DATA = dict(extratags=[(42113, "s", 0, "-9999")])
+FORMS = {
+    "12 bits": (TWELVE_BITS[..., 0], {}, None, GREY),
+    "12-bit RGB": (TWELVE_BITS, dict(compression="lzw"), None, RGB),
+    "16-bit RGB": (RGB.astype("u2") * 257, {}, None, RGB),
+    "heights": (HEIGHTS, {}, None, GREY),
+    "NaN": (np.where(GREY == 7, np.nan, HEIGHTS), {}, None, GREY * (GREY != 7)),
+    "no data": (np.where(GREY == 7, -9999, HEIGHTS), NO_DATA, None, GREY * (GREY != 7)),
+    "signed": (GREY.astype("i2") * 4 - 1000, {}, None, GREY),
+    "white is zero": (4095 - TWELVE_BITS[..., 0], dict(photometric="miniswhite"), None, GREY),
+    "float RGB": ((RGB / 255).astype("f4"), dict(photometric="rgb"), None, RGB),
+    "planar": (RGB.transpose(2, 0, 1), PLANES, None, RGB),
+    "turned": (np.rot90(TWELVE_BITS), dict(extratags=[(274, "H", 1, 6)]), None, RGB),
+    "six bands": (SIX, BANDS, (4, 3, 2), RGB),
+    "six planes": (SIX.transpose(2, 0, 1), BANDS | dict(planarconfig="separate"), (4, 3, 2), RGB),
+    "six pages": (SIX.transpose(2, 0, 1), dict(imagej=True), (4, 3, 2), RGB),
+    "bands last": (SIX, {}, (4, 3, 2), RGB),
+    "infrared": (SIX[..., :4], dict(photometric="rgb", extrasamples=[0]), (4, 3, 2), RGB),
+    "alpha as a band": (SIX[..., :4], dict(photometric="rgb", extrasamples=[2]), (4,), GREY),
+}
+
+
+def picture(path, **given):
+    files = with_reading(gather(path), Reading(), Reading(**given))
+    return np.asarray(read_image(files.source(0), files.reading))
+
+
+def as_rgb(clean):
+    return np.asarray(Image.fromarray(clean).convert("RGB"))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_tiff_gives_its_clean_equivalent(tmp_path, name):
+    values, options, bands, clean = FORMS[name]
+    tifffile.imwrite(tmp_path / "a.tif", values, **options)
+    assert np.array_equal(picture(tmp_path, bands=bands), as_rgb(clean))
+    if bands and name != "alpha as a band":
+        with pytest.raises(UserError, match=r"a\.tif has [46] bands.*--bands"):
+            picture(tmp_path)
+
+
+def test_deep_alpha_stays_alpha(tmp_path):
+    cover = np.where(GREY > 99, 65535, 0).astype("u2")
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([TWELVE_BITS, cover]), extrasamples=[2])
+    assert np.array_equal(picture(tmp_path), np.where(GREY[..., None] > 99, RGB, 255))
+
+
+def test_pngs_with_twelve_bits_or_much_text(tmp_path):
+    (tmp_path / "deep.png").write_bytes(png_encode(TWELVE_BITS))
+    (text := PngImagePlugin.PngInfo()).add_text("note", "x" * 2**21, zip=True)
+    Image.fromarray(RGB).save(tmp_path / "text.png", pnginfo=text, icc_profile=bytes(2**21))
+    for name in ("deep.png", "text.png"):
+        assert np.array_equal(picture(tmp_path / name), RGB)
+
+
+def test_a_heic_photo_is_upright():
+    pytest.importorskip("pillow_heif")
+    photo = picture(Path(__file__).with_name("files") / "turned.heic")
+    assert photo.shape == (64, 96, 3)
+    np.testing.assert_allclose(photo[[8, 56], [8, 88]], [[255, 0, 0], [0, 0, 255]], atol=4)
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """A bright and a dim 12-bit scan with a hot pixel, an 8-bit file, and their equivalents."""
+    for folder in ("deep", "clean"):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(GREY // 2).save(tmp_path / folder / "c.png")
+    for name, levels in (("a", GREY.copy()), ("b", GREY // 4)):
+        deep = (levels * (4095 / 255)).round().astype("u2")
+        deep[0, 1], levels[0, 1] = 65535, 255
+        Image.fromarray(deep).save(tmp_path / f"deep/{name}.png")
+        Image.fromarray(levels).save(tmp_path / f"clean/{name}.png")
+    return tmp_path / "deep", tmp_path / "clean"
+
+
+def test_one_range_serves_a_whole_set(mini_run, scans, cmtmae, tmp_path):
+    assert read_encoder(mini_run).spec.reading.range is None
+    assert "--range=0:4095" in cmtmae("embed", mini_run, scans[0], "-o", tmp_path / "f.npz")
+    expected = cmtmae_mm.embed(mini_run, scans[1])
+    np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"], expected, atol=1e-5)
+    assert "-8:4095" in cmtmae(
+        "embed", mini_run, scans[0], "-o", tmp_path / "f.npz", "--range", "-8:4095"
+    )
+
+
+def test_a_version_1_encoder_keeps_its_rule_and_warns(scans, cmtmae, tmp_path):
+    released = ROOT / "tests/weights/released/v1/encoder.safetensors"
+    assert "dark" in cmtmae("embed", released, scans[0], "-o", tmp_path / "f.npz")
+    dark = (np.asarray(Image.open(scans[0] / "a.png")) / 257).round().astype("u1")
+    found = np.load(tmp_path / "f.npz")["features"][:1]
+    np.testing.assert_allclose(found, cmtmae_mm.embed(released, dark), atol=1e-5)
+
+
+def test_an_encoder_and_a_model_record_the_bands_and_the_range(clip, tmp_path):
+    for index in range(4):
+        (folder := tmp_path / f"scenes/{index % 2}").mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(
+            folder / f"{index}.tif", (SIX.astype("i2") * 4 - 100) // (1 + index % 2), **BANDS
+        )
+    options = dict(teacher=str(clip), epochs=2, batch_size=4, image_size=16, bands=(4, 3, 2))
+    encoder = cmtmae_mm.pretrain(tmp_path / "scenes", tmp_path / "run", **options)
+    assert read_encoder(encoder).spec.reading == Reading((4, 3, 2), (-100, 920))
+    features = cmtmae_mm.embed(encoder, tmp_path / "scenes/0/0.tif")
+    np.testing.assert_allclose(features, cmtmae_mm.embed(encoder, RGB, bands=(1, 2, 3)), atol=1e-5)
+    cmtmae_mm.finetune(
+        "classify", encoder, tmp_path / "scenes", work_dir=tmp_path / "tuned", epochs=1
+    )
+    assert read_encoder(tmp_path / "tuned").spec.reading == Reading((4, 3, 2), (-100, 920), "whole")
+    assert (
+        len(
+            cmtmae_mm.predict(tmp_path / "tuned", tmp_path / "scenes", tmp_path / "out")
+            .read_text()
+            .split()
+        )
+        == 5
+    )

@@ -1,0 +1,119 @@
+"""Folders, lists and shards; and how an image is fitted."""
+
+import io
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import cmtmae_mm
+from cmtmae_mm import UserError
+from cmtmae_mm.data.fits import fit_image
+from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.listing import list_images
+from cmtmae_mm.data.sources.shards import members
+from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.weights.spec import Reading
+from tests.support import ROOT, assert_same_bits, final_state, run_config, stop_at, train
+
+FORMATS = [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]
+NAMES = st.text("aé /", min_size=1, max_size=60).map(lambda text: f"{'d' * 90}/x{text[:30]}.jpg")
+
+
+@given(st.dictionaries(NAMES, st.binary(max_size=1100), max_size=4), st.sampled_from(FORMATS))
+def test_shards_are_listed_as_tarfile_wrote_them(tmp_path_factory, content, form):
+    shard = tmp_path_factory.getbasetemp() / "any.tar"
+    with tarfile.open(shard, "w", format=form) as archive:
+        for name, data in content.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    whole = shard.read_bytes()
+    assert {name: whole[start : start + size] for name, start, size in members(shard)} == content
+
+
+@pytest.fixture
+def shards(photos, tmp_path):
+    """In another order than the folder's, and with WebDataset's labels."""
+    (folder := tmp_path / "shards").mkdir()
+    names = list(find_images(photos))[::-1]
+    for index in range(2):
+        with tarfile.open(folder / f"{index}.tar", "w") as archive:
+            for name in names[index::2]:
+                archive.add(photos / name, name)
+                archive.addfile(tarfile.TarInfo(name.replace(".jpg", ".cls")))
+    return folder
+
+
+def test_a_folder_a_list_and_shards_train_to_the_same_weights(
+    clip, photos, shards, trained, tmp_path
+):
+    lines = [f'"{name}"'.replace("/", "\\") for name in reversed(find_images(photos))]
+    listed = shutil.copytree(photos, tmp_path / "listed") / "list.txt"
+    listed.write_bytes("\r\n".join(["\ufeff# mine", *lines, "", lines[0]]).encode())
+    several = [str(photos / "cat"), str(photos / "astronaut"), str(photos / "cat/0.jpg")]
+    for index, source in enumerate((str(listed), str(shards), several)):
+        config = run_config(clip, photos, tmp_path / str(index))
+        config.data_root = config.train_dataloader.dataset.data_root = source
+        with pytest.raises(Interrupted):
+            train(config, stop_at(3))
+        train(config)
+        assert_same_bits(final_state(tmp_path / str(index)), final_state(trained / "stage1"))
+
+
+def test_a_bad_source_is_named(shards, tmp_path):
+    (shard := shards / "1.tar").write_bytes(shard.read_bytes()[:3000])
+    (tmp_path / "list.txt").write_text("shards/0.tar\ngone.jpg\n")
+    (tmp_path / "a.tar.gz").touch()
+    for name, cause in {
+        "shards": r"1\.tar is cut",
+        "list.txt": r"Line 2 .*gone\.jpg",
+        "a.tar.gz": "Unpack",
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            gather(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [("cat", 8), ("cat/", 8), ("*/[0-2].jpg", 10), ("7.*", 14), ("{}/cat/1*", 15), ("ca", 16)],
+)
+def test_exclude(photos, pattern, left):
+    assert len(gather(photos, [pattern.format(photos)])) == left
+
+
+def test_masks_beside_photos_are_left_out_and_other_twins_are_not(photos, tmp_path):
+    photo = Image.open(photos / "cat/0.jpg")
+    for twin, left in ((photo.convert("L").point(lambda v: 255 * (v > 150)), 1), (photo, 2)):
+        photo.save(tmp_path / "a.jpg")
+        twin.save(tmp_path / "a.png")
+        assert list(list_images(tmp_path, None, Reading()).files) == ["a.jpg", "a.png"][:left]
+
+
+@given(st.integers(16, 600), st.integers(16, 600), st.sampled_from([(8, 8), (8, 16)]))
+def test_tiles_see_both_ends_of_any_shape(width, height, size):
+    pixels = np.zeros((height, width), np.uint8)
+    pixels[: height // 8, : width // 8] = pixels[-height // 8 :, -width // 8 :] = 255
+    tiles, seen = fit_image(Image.fromarray(pixels), size, Reading(fit="tiles"))
+    assert (tiles.shape[1:], seen) == ((3, *size), 1)
+    assert min(tiles[0, 0, 0, 0], tiles[-1, 0, -1, -1]) > 128
+
+
+def test_a_strips_features_are_the_mean_of_its_tiles(mini_run, cmtmae, tmp_path):
+    squares = np.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), np.uint8)
+    Image.fromarray(np.hstack(squares)).save(strip := tmp_path / "strip.png")
+    options = strip, "-o", tmp_path / "f.npz"
+    assert "100%" in cmtmae("embed", mini_run, *options, "--fit", "tiles")
+    expected = cmtmae_mm.embed(mini_run, squares, fit="whole").mean(0)
+    np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"][0], expected, atol=1e-5)
+    np.testing.assert_allclose(cmtmae_mm.embed(mini_run / "stage2", strip)[0], expected, atol=1e-5)
+    out = cmtmae("embed", ROOT / "tests/weights/released/v1/encoder.safetensors", *options)
+    assert "leaves out most of 1 of" in out
+    assert "15%" in out
+    assert "5 rows" in cmtmae(
+        "show", mini_run, strip, "-o", tmp_path / "a.png", "--fit", "tiles", "--image-size", 32
+    )
