@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None
+    folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None = None
 ) -> Verdict:
     """For the work folder of both stages, whose stage 1 has the config `first`."""
     if not val or not has_class_folders(files := gather(val, exclude)):
@@ -96,9 +96,9 @@ def judge(
         f"  {figures['start']:5.1f}%  the start, {init or 'random weights'}, at {sizes[0]} px",
         f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {sizes[1]} px",
         f"  {share:5.1f}%  the result, at {sizes[0]} px",
-        compare(result, start),
         f"The result has {_percent(results[None]):.1f}% with the centre crop and "
         f"{_percent(results['whole']):.1f}% with the whole image, and records the better.",
+        compare(result, start),
     ]
     if share < figures["start"]:
         halfway = folder / "stage1" / ENCODER_FILE

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
+from uuid import uuid4
 
 import torch
 from mmengine.logging import MMLogger
@@ -33,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
     keep_freed_memory()
-    Console(is_main=True).replace_stream_of(MMLogger.get_instance("mmengine"))
+    for name in ("mmengine", f"cmtmae_{uuid4().hex[:6]}"):  # the newest logger is the current one
+        Console(is_main=True).replace_stream_of(MMLogger.get_instance(name))
     try:
         return options.pop("run")(**options) or 0
     except Interrupted as stop:

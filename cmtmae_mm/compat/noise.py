@@ -15,4 +15,6 @@ for advice in ("For binary segmentation, we suggest", "``build_loss`` would", "T
 
 
 def is_actionable(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(('"FileClient"', '"HardDiskBackend"'))
+    return not str(record.msg).startswith(
+        ('"FileClient"', '"HardDiskBackend"', "The prefix is not set")
+    )

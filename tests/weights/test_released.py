@@ -77,8 +77,11 @@ def test_a_half_finished_work_folder_is_finished_by_the_same_command(half_run, c
     assert "Storing the teacher's outputs" not in out
     assert "Warning" not in out
     # The steps that were left move the weights by 3e-4.
-    expected = read_encoder("half_run_end.safetensors").state
-    assert_close(read_encoder(half_run).state, expected, rtol=0, atol=2e-5)
+    found, expected = (read_encoder(file).state for file in (half_run, "half_run_end.safetensors"))
+    for state in (found, expected):
+        for name in (name for name in state if name.endswith("qkv.bias")):
+            state[name].view(3, -1)[1] = 0  # the keys' has no effect, so AdamW follows rounding
+    assert_close(found, expected, rtol=0, atol=2e-5)
     history = read_checkpoint(half_run).run["history"]
     assert [row["step"] for row in history if "loss" in row] == 2 * [1, 2, 3, 4, 5, 6]
 

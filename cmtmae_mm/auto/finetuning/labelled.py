@@ -12,13 +12,11 @@ from cmtmae_mm.data.labels.masks import read_masks, with_plain_mask
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import hold_out, without
 from cmtmae_mm.data.sources.excluded import Excluded
-from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.atomic import write_text
 
 
 class Labelled(NamedTuple):
-    task: str
     classes: list[str]
     train: list[Sample]
     val: list[Sample]
@@ -35,7 +33,7 @@ class Labelled(NamedTuple):
 
     def write(self, folder: Path) -> None:
         """As OpenMMLab's standard annotation files."""
-        metainfo = {"classes": self.classes, "palette": TASKS[self.task].palette(len(self.classes))}
+        metainfo = {"classes": self.classes}
         for split, samples in (("train", self.train), ("val", self.val)):
             numbered = [{"img_id": index, **sample} for index, sample in enumerate(samples)]
             content = {"metainfo": metainfo, "data_list": numbered}
@@ -62,7 +60,7 @@ def read_labelled(
             "be drawn on the turned photo, as a viewer shows it."
         )
     parts = (without(*sets), sets[1]) if val else hold_out(sets[0], seed)
-    return Labelled(task, classes, *parts, notes)
+    return Labelled(classes, *parts, notes)
 
 
 def _plain(samples: list[Sample], scheme: Scheme, folder: Path) -> list[Sample]:

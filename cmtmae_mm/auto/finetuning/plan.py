@@ -13,6 +13,7 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.finetuning.recipes import LOAD, RECIPES, STOCK_LOAD, Recipe
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import SCOPES
+from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.errors import some
 from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
@@ -48,7 +49,11 @@ def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config
     photos = [Path(sample["img_path"]) for sample in labels.train]
     reading, note = reading_for(photos, start.reading, Reading.of(asdict(request)))
     summary = _summarise(request, choices, recipe, labels) + (note and f"\n{'Values':<9} {note}")
-    return _configure(request, choices, recipe, reading), summary
+    config = _configure(request, choices, recipe, reading)
+    palette = [*map(tuple, TASKS[request.task].palette(len(labels.classes)))]
+    for loader in LOADERS[1:] if request.task != "classify" else ():
+        config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
+    return config, summary
 
 
 def place_in(folder: Path, config: Config) -> None:
