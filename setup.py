@@ -9,7 +9,7 @@ HEIF = ["pillow-heif"]  # not by default, since its wheels are under the GPL
 DEVELOPMENT = [
     "scipy",
     "pytest",
-    "pytest-xdist",
+    "pytest-xdist>=3.8",
     "hypothesis",
     "ruff",
     "mypy",

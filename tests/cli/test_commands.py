@@ -64,7 +64,7 @@ def test_probe_prints_only_json(mini_run, photos, tmp_path, cmtmae):
         "cat": dict(images=7, knn=100, linear=100),
     }
     expected = dict(knn=93.75, linear=93.75, majority=56.25, balanced=(100 + 800 / 9) / 2)
-    assert scores == pytest.approx(expected)
+    assert scores == pytest.approx(expected | {"seen": 100 * 0.875**2 * 64 / 80})
     table = cmtmae("probe", mini_run, "--train", photos, "--val", val)
     assert ["astronaut", "9", "88.9%", "88.9%"] in [line.split() for line in table.splitlines()]
 

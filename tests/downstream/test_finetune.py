@@ -342,7 +342,7 @@ def test_an_exported_classifier_answers_as_predict_does(kind, to, tmp_path):
         labelled.as_classes(tmp_path / "set", VAL),
     )
     cmtmae_mm.finetune(
-        "classify", start, labels, work_dir=tmp_path / "run", epochs=20, image_size=32
+        "classify", start, labels, work_dir=tmp_path / "run", epochs=2, batch_size=1, image_size=32
     )
     row = read_csv(cmtmae_mm.predict(tmp_path / "run", labels, tmp_path / "answers"))[-1]
     cmtmae_mm.export(tmp_path / "run", to, tmp_path / "run" / to)
@@ -350,7 +350,7 @@ def test_an_exported_classifier_answers_as_predict_does(kind, to, tmp_path):
     score, label = logits[0].detach().softmax(0).max(0)
     assert (names[int(label)], float(score)) == (
         row["label"].lstrip("'"),
-        pytest.approx(float(row["score"]), abs=2e-3),
+        pytest.approx(float(row["score"]), abs=2e-4),
     )
 
 

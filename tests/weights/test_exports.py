@@ -64,6 +64,6 @@ def test_a_wrong_export_is_not_written_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(UserError, match="not an empty folder"):
         export_encoder(encoder, "timm", tmp_path)
     encoder.backbone.ln1.eps = 1.0
-    with pytest.raises(UserError, match="differs from the encoder"):
+    with pytest.raises(UserError, match="differs from the original"):
         export_encoder(encoder, "timm", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]

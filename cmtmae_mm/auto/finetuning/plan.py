@@ -18,7 +18,7 @@ from cmtmae_mm.errors import some
 from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
-LAYER_DECAY, VALIDATIONS = 0.85, 8
+LAYER_DECAY, VALIDATIONS, FEW_STEPS = 0.85, 8, 20
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
@@ -50,6 +50,8 @@ def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config
     reading, note = reading_for(photos, start.reading, Reading.of(asdict(request)))
     summary = _summarise(request, choices, recipe, labels) + (note and f"\n{'Values':<9} {note}")
     config = _configure(request, choices, recipe, reading)
+    if len(labels.train) < FEW_STEPS * choices.batch:  # saving would take much of the time
+        config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
     palette = [*map(tuple, TASKS[request.task].palette(len(labels.classes)))]
     for loader in LOADERS[1:] if request.task != "classify" else ():
         config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
