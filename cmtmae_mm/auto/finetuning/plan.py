@@ -53,7 +53,7 @@ def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config
     if len(labels.train) < FEW_STEPS * choices.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
     palette = [*map(tuple, TASKS[request.task].palette(len(labels.classes)))]
-    for loader in LOADERS[1:] if request.task != "classify" else ():
+    for loader in LOADERS if request.task != "classify" else ():
         config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
     return config, summary
 
