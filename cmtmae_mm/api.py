@@ -46,8 +46,7 @@ def embed(
             (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
     """
     if exclude:
-        files = gather(images, exclude)
-        images = [files.source(index) for index, _ in enumerate(files)]
+        images = gather(images, exclude).sources()
     given = Reading.of({"bands": bands, "range": range, "fit": fit})
     return features_of(_encoder(encoder, image_size), images, pool, given).cpu().numpy()
 

@@ -118,7 +118,7 @@ def show(
     finished = checkpoint.is_dir() and (checkpoint / ENCODER_FILE).is_file()  # it has the best fit
     known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
     reading = with_reading(files, known, Reading.of(options)).reading
-    fitted = [fit_image(files.source(i), model.input_size, reading) for i in range(len(files))]
+    fitted = [fit_image(source, model.input_size, reading) for source in files.sources()]
     (info := PngInfo()).add_text("Software", SOFTWARE)
     with atomic_write(output) as partial:
         tiles = torch.cat([each.tiles for each in fitted])[:MOST_ROWS]

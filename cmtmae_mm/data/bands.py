@@ -21,10 +21,6 @@ ALPHA_KINDS = (1, 2)  # premultiplied, and plain
 MOST_BANDS_LAST = 16
 
 
-class NeedsOption(UserError):
-    """A sound file that cannot be read as it was asked for. It is never skipped."""
-
-
 class Samples(NamedTuple):
     values: np.ndarray  # (height, width, bands), as stored
     alpha: int = 0  # the kind of the last band, if it is alpha
@@ -41,11 +37,11 @@ class Samples(NamedTuple):
         """One or three bands."""
         count = self.values.shape[2] - (bool(self.alpha) and not bands)
         if not bands and count not in (1, 3):
-            raise NeedsOption(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
+            raise UserError(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
         if not bands or (count, bands) == (1, (1, 2, 3)):
             return self.values[..., :count]
         if max(bands) > count:
-            raise NeedsOption(
+            raise UserError(
                 f"Band {max(bands)} is wanted, but {name} has {count}. Give other --bands."
             )
         return self.values[..., [band - 1 for band in bands]]

@@ -116,6 +116,11 @@ def read_crop(
     return pixels
 
 
+def read_whole(source: Source, size: tuple[int, int], reading: Reading = AS_STORED) -> Tensor:
+    """As `read_crop`, for all of the picture."""
+    return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading)
+
+
 def _with_8_bits(content: Image.Image | Samples, reading: Reading, name: object) -> Image.Image:
     return content.picture(reading, name) if isinstance(content, Samples) else content
 

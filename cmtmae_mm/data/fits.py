@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.data.boxes import centre_box
-from cmtmae_mm.data.decode import Box, DamagedImage, Source, measure, read_crop
+from cmtmae_mm.data.decode import Box, DamagedImage, Source, measure, read_crop, read_whole
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
@@ -62,7 +62,7 @@ class _IsLong(UserError):
 
 
 def _read(source: Source, size: tuple[int, int], reading: Reading) -> Tensor:
-    return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading).permute(2, 0, 1)
+    return read_whole(source, size, reading).permute(2, 0, 1)
 
 
 class _FittedImages(Dataset):

@@ -19,8 +19,7 @@ CHANNELS = (1, 3, 4)
 def each_image(images: Any) -> Iterator[Source]:
     """From any IMAGES, or from one or several paths, PIL images or arrays."""
     if isinstance(images, str | PathLike):
-        files = gather(Path(images))
-        yield from map(files.source, range(len(files)))
+        yield from gather(Path(images)).sources()
     elif isinstance(images, Image.Image | Member):
         yield images
     elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):

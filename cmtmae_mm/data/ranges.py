@@ -24,8 +24,8 @@ USUAL_PEAKS = [1, *(2**bits - 1 for bits in range(8, 17))]
 
 
 def with_reading(files: ImageFiles, known: Reading, given: Reading) -> ImageFiles:
-    some = files.spread(NAMES_SEEN)
-    files.reading, files.note = reading_for([*map(some.source, range(len(some)))], known, given)
+    sample = list(files.spread(NAMES_SEEN).sources())
+    files.reading, files.note = reading_for(sample, known, given)
     return files
 
 

@@ -19,14 +19,18 @@ class TeacherStore:
     def __init__(self, folder: Path, rows: int) -> None:
         self.folder, self.rows = folder, rows
 
+    def refresh(self) -> None:
+        """Forgets the mapped files, some of which may have been replaced."""
+        _mapped.cache_clear()
+
     def missing(self) -> list[range]:
         """The chunks whose files are absent or cut."""
-        _mapped.cache_clear()  # another process may have replaced some
+        self.refresh()
         return [chunk for chunk in self._chunks() if not self._is_whole(chunk)]
 
     def holes(self) -> list[int]:
         """The rows whose images could not be read. Their attention is NaN."""
-        _mapped.cache_clear()
+        self.refresh()
         firsts = (_mapped(self._file(chunk.start))["f0"][:, 0, 0] for chunk in self._chunks())
         return np.flatnonzero(np.isnan(np.concatenate([*firsts]))).tolist()
 

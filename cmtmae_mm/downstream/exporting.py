@@ -1,6 +1,5 @@
 """A whole fine-tuned model as a folder that loads without this package."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,7 @@ def export_model(saved: TaskModel, to: str, folder: Path) -> float:
             return write_graph(network, encoder.spec, draft, saved.classes, share)
         pooling = POOLINGS[network.backbone.out_type]
         head = Classifier(saved.classes, pooling, *_linear_map(network.model), share)
-        return partial(FORMATS[to].write, head=head)(encoder, draft)
+        return FORMATS[to].write(encoder, draft, head)
 
     return write_checked(network, encoder.spec.image_size, write, to, folder)
 

@@ -28,7 +28,7 @@ def write_answers(model: TaskModel, files: ImageFiles, folder: Path, show: bool)
 
     def answers() -> Iterator[Answer]:
         answer = None
-        for answer in predictor.answers([*map(files.source, range(len(files)))], files.reading):
+        for answer in predictor.answers(list(files.sources()), files.reading):
             if show:
                 name = files[answer.number]
                 name += "" if name.endswith(".jpg") else ".jpg"

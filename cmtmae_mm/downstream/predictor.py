@@ -13,7 +13,7 @@ from mmengine.registry import MODELS, DefaultScope
 from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.compat.installs import require
-from cmtmae_mm.data.decode import DamagedImage, Source, measure, read_crop
+from cmtmae_mm.data.decode import DamagedImage, Source, measure, read_whole
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import loader_workers
@@ -100,9 +100,7 @@ class _Photos(Dataset):
             width, height, _ = measure(self.paths[index], decode=False)
             share = min(1, math.sqrt(self.most_pixels / (width * height)))
             shape = math.ceil(share * height), math.ceil(share * width)
-            photo = read_crop(
-                self.paths[index], shape, lambda *_: (0, 0, 1, 1), self.reading
-            ).numpy()
+            photo = read_whole(self.paths[index], shape, self.reading).numpy()
         except DamagedImage as error:
             return str(error)
         loaded = {"img": photo[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}

@@ -23,7 +23,7 @@ from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.preprocessor import normalisation_mismatch, statistics_of
+from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.runtime.devices import loader_workers, unwrapped
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
@@ -55,10 +55,9 @@ class StrictRunner(Runner):
         """Changes the config before anything is built from it."""
         complete_wrapper(config)
         fit_to_labels(config)
+        # mmseg's `inference_model` reads it in the saved config.
         if pipeline := (config.get("test_dataloader") or {}).get("dataset", {}).get("pipeline"):
-            config.test_pipeline = (
-                pipeline  # mmseg's `inference_model` reads it in the saved config
-            )
+            config.test_pipeline = pipeline
 
     @property
     def bare_model(self) -> Any:
@@ -157,8 +156,6 @@ class StrictRunner(Runner):
         for loop in filter(None, (self._train_loop, self._val_loop) if self.checks_labels else ()):
             dataset = getattr(loop.dataloader, "dataset", None)
             check_labels(dataset, model, slice(self.rank, None, self.world_size))
-        if isinstance(model.backbone, CMTMAEViT):
-            model.backbone.statistics = statistics_of(model.data_preprocessor)
         spec = getattr(model.backbone, "loaded_spec", None)
         if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
             raise UserError(mismatch)

@@ -59,7 +59,8 @@ def features_of(encoder: Encoder, images: Any, pool: str, given: Reading) -> Ten
     reading = reading_for(sources, encoder.spec.reading, given)[0]
     rows, seen = [], []
     for start in range(0, len(sources), BATCH):
-        fitted = [fit_image(s, encoder.spec.image_size, reading) for s in sources[start:][:BATCH]]
+        batch = sources[start : start + BATCH]
+        fitted = [fit_image(source, encoder.spec.image_size, reading) for source in batch]
         rows.append(_features(encoder, fitted, pool))
         seen += [each.seen for each in fitted]
     _warn_if_cut(seen)

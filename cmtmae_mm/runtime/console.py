@@ -18,9 +18,8 @@ class Console(logging.Handler):
 
     def replace_stream_of(self, logger: logging.Logger) -> None:
         files = [each for each in logger.handlers if isinstance(each, logging.FileHandler)]
-        for stream in filter(
-            None, (file.stream for file in files)
-        ):  # a file's name need not be valid text
+        # A file's name need not be valid text.
+        for stream in filter(None, (file.stream for file in files)):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         logger.handlers = [self, *files]
 

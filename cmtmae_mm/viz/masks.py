@@ -17,8 +17,8 @@ PALETTE = [
 ]
 
 
-def colours(classes: int) -> list[list[int]]:
-    return [PALETTE[3 * (number % 256) :][:3] for number in range(classes)]
+def colours(classes: int) -> list[tuple[int, ...]]:
+    return [tuple(PALETTE[3 * (number % 256) :][:3]) for number in range(classes)]
 
 
 def palette_image(mask: np.ndarray) -> Image.Image:

@@ -18,6 +18,7 @@ from cmtmae_mm.errors import some
 from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
+LR, HEAD_LR = 1e-4, 1e-3  # before layer decay, and for new layers
 LAYER_DECAY, VALIDATIONS, FEW_STEPS = 0.85, 8, 20
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
@@ -52,7 +53,7 @@ def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config
     config = _configure(request, choices, recipe, reading)
     if len(labels.train) < FEW_STEPS * choices.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
-    palette = [*map(tuple, TASKS[request.task].palette(len(labels.classes)))]
+    palette = TASKS[request.task].palette(len(labels.classes))
     for loader in LOADERS if request.task != "classify" else ():
         config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
     return config, summary
@@ -82,7 +83,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
 
     new_parts = [f".{name}." for name in recipe.model if name.endswith("head")]
     new_parts += [] if classifies else [".neck."]
-    faster = {part: {"lr_mult": recipe.head_lr / recipe.lr} for part in new_parts}
+    faster = {part: {"lr_mult": HEAD_LR / LR} for part in new_parts}
     config = {
         "custom_imports": {"imports": ["cmtmae_mm"]},
         "default_scope": SCOPES[request.task],
@@ -101,7 +102,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
             # mmdet's and mmseg's losses have not been tried in bf16.
             "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
             "constructor": "mmpretrain.LayerDecayConstructor",
-            "optimizer": {"type": "AdamW", "lr": recipe.lr, "weight_decay": 0.05, "fused": True},
+            "optimizer": {"type": "AdamW", "lr": LR, "weight_decay": 0.05, "fused": True},
             "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
             "clip_grad": {"max_norm": 5.0},
         },

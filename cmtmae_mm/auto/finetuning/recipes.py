@@ -25,8 +25,6 @@ class Recipe(NamedTuple):
     best: dict[str, Any]  # `FinetuneHook`'s options
     visualizer: str
     visualization_hook: dict[str, Any]
-    lr: float = 1e-4  # of the last block
-    head_lr: float = 1e-3
 
 
 def classify(choices: Choices, labels: Labelled) -> Recipe:

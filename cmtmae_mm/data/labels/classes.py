@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.data.labels.class_table import read_class_table
-from cmtmae_mm.data.labels.samples import Labels, LeftOut, numbers_among, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import Labels, LeftOut, photo_sample, read_each
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError, some
 
@@ -18,12 +18,17 @@ def read_classes(
     own = sorted(set(table.values()))
     if len(own) < (1 if classes else 2):
         raise UserError(f"{source} has too few classes: {some(own) or None}. Training needs two.")
-    numbers = numbers_among(classes or own, own, range(len(own)), source)
-    number_of = {own[old]: new for old, new in numbers.items()}
+    classes = classes or own
+    if unknown := set(own) - set(classes):
+        raise UserError(
+            f"{source} has the class {some(unknown)}, which --train lacks. "
+            f"Its classes are {some(classes, 8)}."
+        )
+    number_of = {name: number for number, name in enumerate(classes)}
     samples = read_each(
         sorted(table), lambda path: photo_sample(path) | {"gt_label": number_of[table[path]]}
     )
-    return Labels(classes or own, samples)
+    return Labels(classes, samples)
 
 
 def _from_folders(folder: Path) -> dict[Path, str]:

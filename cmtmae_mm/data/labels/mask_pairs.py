@@ -20,9 +20,9 @@ def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]
         photos, masks = (_paths(folder / part) for part in ("images", "masks"))
         roots = folder / "images", folder / "masks"
     else:
-        everything, roots = _paths(folder), (folder, folder)
-        masks = [folder / name for name in masks_among(find_images(folder))]
-        photos = sorted(set(everything) - set(masks))
+        names, roots = find_images(folder), (folder, folder)
+        masks = [folder / name for name in masks_among(names)]
+        photos = sorted({folder / name for name in names} - set(masks))
         if not masks:
             raise UserError(f"{folder} holds no masks. {LAYOUTS}")
     stems = {_stem(photo.relative_to(roots[0])) for photo in photos}

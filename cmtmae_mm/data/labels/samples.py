@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from cmtmae_mm.data.decode import DamagedImage, measure
-from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
 
@@ -63,13 +63,3 @@ def read_each(items: Collection[T], read: Callable[[T], R]) -> list[R]:
     if complaints:
         raise UserError(complaints[0])
     return results
-
-
-def numbers_among(classes: list[str], own: list[str], used: Collection[int], source: Path) -> dict:
-    """From the numbers of the classes `own` in `source` to those of the training set."""
-    if unknown := {own[number] for number in used} - set(classes):
-        raise UserError(
-            f"{source} has the class {some(unknown)}, which --train lacks. "
-            f"Its classes are {some(classes, 8)}."
-        )
-    return {number: classes.index(own[number]) for number in set(used)}

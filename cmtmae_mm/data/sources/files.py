@@ -5,7 +5,7 @@ import hashlib
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cmtmae_mm.data.decode import Member
@@ -60,6 +60,9 @@ class ImageFiles(Sequence[str]):
             if cut
             else self.root / name
         )
+
+    def sources(self) -> Iterator[Path | Member]:
+        return map(self.source, range(len(self)))
 
     def fingerprint(self) -> str:
         return f"{len(self)} files, {hashlib.sha256(self.text).hexdigest()[:8]}"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cmtmae_mm.data.decode import read_crop
+from cmtmae_mm.data.decode import read_whole
 from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
@@ -47,10 +47,9 @@ class Listing(NamedTuple):
             "ends": files.ends,
             "spans": files.spans,
         }
-        with atomic_write(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for name, content in parts.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, np.frombuffer(content, np.uint8))
+        with atomic_write(path) as partial, partial.open("wb") as file:
+            arrays: Any = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}
+            np.savez(file, **arrays)
 
     def note_changes(self, images: Images, exclude: Sequence[str] | None) -> None:
         """It lists again only if a folder has changed. Missing files will show as damaged."""
@@ -151,10 +150,7 @@ def _without_masks(files: ImageFiles) -> ImageFiles:
 
 def _look_flat(files: ImageFiles) -> bool:
     try:
-        crops = [
-            read_crop(files.source(i), (128, 128), lambda *_: (0, 0, 1, 1))
-            for i in range(len(files))
-        ]
+        crops = [read_whole(source, (128, 128)) for source in files.sources()]
     except UserError:
         return False
     return float(np.mean([(crop[1:] == crop[:-1]).float().mean() for crop in crops])) > FLAT_SHARE

@@ -12,7 +12,7 @@ FILE_TYPES, PAX, LONG_NAME = (b"0", b"\0"), b"x", b"L"
 
 
 def members(shard: Path) -> Iterator[tuple[str, int, int]]:
-    """Each file's name, offset and size. `tarfile` takes ten times as long to list them."""
+    """Each file's name, offset and size. Unlike `tarfile`, it parses nothing else."""
     with shard.open("rb") as file:
         offset, end, long_name = 0, os.fstat(file.fileno()).st_size, b""
         while (header := file.read(BLOCK)).strip(b"\0"):

@@ -29,7 +29,7 @@ class Task(ABC):
         self.classes = classes
 
     @staticmethod
-    def palette(classes: int) -> list[list[int]]:
+    def palette(classes: int) -> list[tuple[int, ...]]:
         return colours(classes)
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Task(ABC):
         """The answer, or else the `truth`, on the photo."""
         if not hasattr(self, "_drawer"):
             self._drawer = self._visualizer()
-            palette = [tuple(colour) for colour in self.palette(len(self.classes))]
+            palette = self.palette(len(self.classes))
             self._drawer.dataset_meta = {"classes": self.classes, "palette": palette}
         with rc_context({"text.parse_math": False}), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing glyphs, and of boxes at the edge

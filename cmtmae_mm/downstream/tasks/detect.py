@@ -24,7 +24,7 @@ SURE = 0.5  # the least score of a box that is drawn, or counted in the confusio
 
 class Detect(Task):
     @staticmethod
-    def palette(classes: int) -> list[list[int]]:
+    def palette(classes: int) -> list[tuple[int, ...]]:
         return Task.palette(classes + 1)[1:]  # black is for a background
 
     def write(self, answers: Iterable[Answer], names: Sequence[str], folder: Path) -> Path:

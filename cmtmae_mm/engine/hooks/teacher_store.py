@@ -53,7 +53,7 @@ class TeacherStoreHook(PretrainHook):
             if runner.rank == 0:
                 _fill_holes(store, runner)
             loop.ranks.wait()
-        store.holes()  # maps the files as they now are
+        store.refresh()
         dataset.store = store
         dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
 
@@ -71,7 +71,7 @@ def _identity(runner: Any) -> str:
         *([] if dataset.files.as_released else [dataset.files.reading]),  # and the crops differ
     )
     digest = hashlib.sha256(repr(facts).encode())
-    for source in map(dataset.files.source, range(len(dataset))):
+    for source in dataset.files.sources():
         with suppress(OSError):  # a missing image counts as damaged
             status = (source.shard if isinstance(source, Member) else source).stat()
             digest.update(f"{status.st_size},{status.st_mtime_ns};".encode())
