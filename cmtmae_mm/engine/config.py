@@ -52,6 +52,8 @@ def _follow_folder(config: Config, file: Path) -> None:
     here, written = file.parent, Path(config.get("work_dir", "")).parent
     parts = [config._cfg_dict, *sections([*config.values()])]
     places = [(part, key) for part in parts for key in _OWN_PATHS if part.get(key)]
+    # Paths that lead here already show that the user moved `work_dir`, and not the folder.
+    places = [(s, key) for s, key in places if not Path(str(s[key])).is_relative_to(here)]
     places = [(s, key) for s, key in places if Path(str(s[key])).is_relative_to(written)]
     saved = any((here / name).exists() for name in ("request.json", "finetune.json"))
     if saved and places and written.is_absolute():

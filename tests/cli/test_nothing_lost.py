@@ -165,3 +165,14 @@ def test_names_that_the_locale_cannot_spell(clip, own, tmp_path):
     assert (done.returncode, b"Traceback" in done.stderr) == (0, False), done.stderr[-2000:]
     assert read_encoder(folder).spec.image_size == (16, 16)
     assert Image.open(next(folder.rglob("panels_0.png"))).mode == "RGB"
+
+
+def test_an_edited_work_dir_is_kept(mini_run, tmp_path):
+    folder, elsewhere = tmp_path / "run", str(tmp_path / "elsewhere")
+    folder.mkdir()
+    shutil.copy(mini_run / "request.json", folder)
+    text = (mini_run / "stage1.py").read_text().replace(str(mini_run), str(folder))
+    (folder / "stage1.py").write_text(f"{text}\nwork_dir = {elsewhere!r}\n")
+    config = load_config(folder / "stage1.py")
+    assert config.work_dir == elsewhere
+    assert config.default_hooks.monitor.report == str(folder / "report.html")
