@@ -26,6 +26,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=[*find_packages(include=["cmtmae_mm*"]), "cmtmae_mm.configs"],
+    py_modules=["cmtmae_start"],
     package_dir={"cmtmae_mm.configs": "configs"},
     package_data={"cmtmae_mm": ["py.typed"], "cmtmae_mm.configs": ["*.yml", "*/*.py"]},
     install_requires=[
@@ -54,5 +55,5 @@ setup(
         "heif": HEIF,
         "dev": DETECTION + SEGMENTATION + EXPORT + HEIF + DEVELOPMENT,
     },
-    entry_points={"console_scripts": ["cmtmae = cmtmae_mm.cli:main"]},
+    entry_points={"console_scripts": ["cmtmae = cmtmae_start:main"]},
 )

@@ -4,6 +4,7 @@
 import argparse
 import json
 import platform
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,10 @@ import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
 
 # isort: split
 import torch
-from bench import loaders, steps, timing
+from bench import loaders, quality, steps, timing
 from bench.setting import Setting, prepare
 
-from cmtmae_mm.runtime.devices import cores
+from cmtmae_mm.runtime.devices import cores, cpu_has_bf16
 
 # Each group's contenders are alive together and take turns.
 GROUPS: dict[str, dict[str, Any]] = {
@@ -25,6 +26,7 @@ GROUPS: dict[str, dict[str, Any]] = {
         "paper": partial(steps.ours, "cmtmae_vit-b_stage2.py"),
         "fast": partial(steps.ours, "cmtmae_vit-b_fast_stage2.py"),
         "runner": steps.runner,
+        "bf16": partial(steps.ours, "cmtmae_vit-b_stage2.py", precision="bf16"),
     },
     "mae": {"stock_mae": steps.stock_mae, "mae": partial(steps.ours, "mae_vit-b.py")},
     "stage1": {
@@ -32,6 +34,7 @@ GROUPS: dict[str, dict[str, Any]] = {
         "stage1": partial(steps.ours, "cmtmae_vit-b_stage1.py"),
     },
     "loader": {"stock_loader": loaders.stock, "loader": loaders.ours},
+    "large": {"stock_large_photos": loaders.stock_large, "large_photos": loaders.ours_large},
 }
 BASELINES = {
     "paper": "plain",
@@ -40,20 +43,33 @@ BASELINES = {
     "mae": "stock_mae",
     "stage1": "stock_milan",
     "loader": "stock_loader",
+    "large_photos": "stock_large_photos",
+    "bf16": "paper",
 }
+LOADED = {"loader": loaders.BATCH_SIZE, "large": loaders.LARGE_PHOTOS}  # images in one step
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, names = parser.add_argument, [name for group in GROUPS.values() for name in group]
-    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    slow_bf16 = torch.cuda.is_available() or not cpu_has_bf16()  # a GPU's `paper` is bf16 already
+    usual = [name for name in names if name != "bf16" or not slow_bf16]
+    add("--only", nargs="+", choices=names, default=usual, metavar="NAME", help=", ".join(names))
     add("--images", type=Path, help="a folder for the loaders (default: made from sample photos)")
-    add("--batch-size", type=int, help="masked views a step (default: 8, or 128 on a GPU)")
+    add("--batch-size", type=int, help="masked crops a step (default: 8, or 128 on a GPU)")
     add("--rounds", type=int, default=9)
     add("--compile", action=argparse.BooleanOptionalAction, help="our blocks (default: on a GPU)")
     add("--json", action="store_true", help="print one JSON object")
     add("--profile", type=Path, nargs="?", const=Path("work_dirs/traces"), metavar="DIR")
+    add = parser.add_argument_group("time to quality, instead of the steps").add_argument
+    add("--quality", type=Path, nargs=2, metavar=("TRAIN", "VAL"), help="class folders")
+    add("--runs", nargs="+", default=quality.RUNS, metavar="RUN", help="such as 'fast --epochs 3'")
+    add("--released", type=Path, metavar="CHECKOUT", help="of the release to compare with")
+    add("--peer-python", default=sys.executable, metavar="PYTHON", help="one with lightly-train")
+    add("--work-dir", type=Path, default=Path("work_dirs/benchmark"), metavar="D")
     arguments = parser.parse_args()
+    if any(run.partition(" ")[0] not in quality.CONTENDERS for run in arguments.runs):
+        parser.error(f"each of --runs begins with one of {', '.join(quality.CONTENDERS)}")
     if arguments.images and not arguments.images.is_dir():
         parser.error(f"there is no folder {arguments.images}")
     if arguments.rounds < 1 or (arguments.batch_size or 4) % 4:
@@ -84,13 +100,13 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         if not chosen:
             continue
         # On a GPU a round must outlast the loader's prefetched batches.
-        count = 100 if gpu and group != "loader" else 1
+        count = 100 if gpu and group not in LOADED else 1
         results |= timing.time_in_turns(
             {**chosen, "matrix": timing.matrix_product}, arguments.rounds, count, arguments.profile
         )
         rates.append(results["matrix"].flops / results["matrix"].median)
-        views = loaders.BATCH_SIZE if group == "loader" else setting.batch_size
-        rows |= {name: describe(results[name], views, rates[-1]) for name in chosen}
+        crops = LOADED.get(group, setting.batch_size)
+        rows |= {name: describe(results[name], crops, rates[-1]) for name in chosen}
     return {
         "device": gpu or f"{platform.machine()} CPU, {cores()} cores",
         "torch": torch.__version__,
@@ -106,13 +122,13 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     }
 
 
-def describe(result: timing.Result, views: int, matrix_rate: float) -> dict[str, Any]:
+def describe(result: timing.Result, crops: int, matrix_rate: float) -> dict[str, Any]:
     return {
         "seconds": result.median,
         "fastest": min(result.seconds),
         "slowest": max(result.seconds),
-        "images_per_second": views / result.median,
-        "gflop_per_image": result.flops / views / 1e9,
+        "images_per_second": crops / result.median,
+        "gflop_per_image": result.flops / crops / 1e9,
         "matrix_share": result.flops / result.median / matrix_rate,
         "peak_gib": (result.peak_bytes or 0) / 2**30,
     }
@@ -120,11 +136,11 @@ def describe(result: timing.Result, views: int, matrix_rate: float) -> dict[str,
 
 def print_table(report: dict[str, Any]) -> None:
     print(
-        "{device}, torch {torch}, {batch_size} masked views a step, compiled: {compiled}, "
+        "{device}, torch {torch}, {batch_size} masked crops a step, compiled: {compiled}, "
         "matrix products at {matrix_gflops:,.0f} GFLOP/s\n".format(**report)
     )
     print(
-        f"{'':13}{'s/step (range)':>24}{'img/s':>9}{'GFLOP':>7}{'of rate':>9}{'GiB':>6}  speed-up"
+        f"{'':19}{'s/step (range)':>24}{'img/s':>9}{'GFLOP':>7}{'of rate':>9}{'GiB':>6}  speed-up"
     )
     for name, row in report["contenders"].items():
         seconds = "{seconds:.3f} ({fastest:.3f}-{slowest:.3f})".format(**row)
@@ -133,17 +149,19 @@ def print_table(report: dict[str, Any]) -> None:
         )
         gain = report["speedup"].get(name)
         against = f"  {gain:.2f}x {BASELINES[name]}" if gain else ""
-        print(f"{name:<13}{seconds:>24}{figures.format(**row)}{against}")
+        print(f"{name:<19}{seconds:>24}{figures.format(**row)}{against}")
 
 
 def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        report = measure(arguments, Path(scratch))
+        report = (
+            quality.measure(arguments) if arguments.quality else measure(arguments, Path(scratch))
+        )
     if arguments.json:
         print(json.dumps(report))
     else:
-        print_table(report)
+        (quality.print_table if arguments.quality else print_table)(report)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,13 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto import adapting
 from cmtmae_mm.auto.request import Request
-from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, masks_per_image, shipped_config
+from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.runtime.devices import has_bf16
+from cmtmae_mm.runtime.devices import GIB, fastest_precision
 from cmtmae_mm.weights.spec import EncoderSpec
 
-GIB = 2**30
 CPU_MEMORY = 4 * GIB
 STORE_BYTES = 20 * GIB
 TIMES_SEEN_PER_CROP = 16  # more crops gained nothing in docs/study.md
@@ -34,11 +33,14 @@ class Choices(NamedTuple):
     epochs: float  # of both stages
     steps: int  # of one stage
     crops_per_image: int | None
+    precision: str
 
 
 def choose(request: Request, start: EncoderSpec | None, found: int, work_dir: Path) -> Choices:
     images = found
     recipe = request.recipe or ("adapt" if start and start.variant.family else DEFAULT_RECIPE)
+    if request.store_gib and recipe != "fast":
+        raise UserError(f"--store-gib is the fast recipe's, and this run takes {recipe}.")
     name = request.model or _choose_model(images, start.width if start else None)
     size = SIZES[name]
     if start and request.model and start.width != size.width:
@@ -49,24 +51,26 @@ def choose(request: Request, start: EncoderSpec | None, found: int, work_dir: Pa
     backbone["img_size"] = tuple(request.image_size or to_2tuple(backbone["img_size"]))
     grid = chosen_grid(backbone["img_size"], backbone["patch_size"])
 
-    masks = masks_per_image(config)
-    batch = _choose_batch(images, size.largest_batch // masks, request.devices)
-    seen, most_epochs = size.crops_seen / masks, 800
+    batch = _choose_batch(images, size.largest_batch, request.devices)
+    seen, most_epochs = size.crops_seen, 800
     if start and recipe == "adapt":
         start = start.on_grid(grid := grid if request.image_size else adapting.default_grid(start))
         backbone, batch = start.backbone_options(), adapting.BATCH * request.devices
         seen, most_epochs = adapting.crops_seen(start), adapting.MOST_EPOCHS
         images = images if request.epochs else min(images, adapting.most_images(start))
     batch, patches = request.batch_size or batch, math.prod(grid)
-    scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2 * (1 if has_bf16() else 2)
-    fitting = 0.7 * (_memory() - size.state_gib * GIB) / (masks * size.megabytes * 2**20 * scale)
+    scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2
+    precision = request.precision or fastest_precision()
+    scale *= 2 if precision == "fp32" else 1
+    fitting = 0.7 * (_memory() - size.state_gib * GIB) / (size.megabytes * 2**20 * scale)
     accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))
     epoch_images = batch * StepSampler(images, batch, 1, 0).steps_per_epoch
     epochs = request.epochs or max(1, min(most_epochs, round(seen / epoch_images)))
     steps = StepSampler(images, batch, epochs / 2, 0).steps
     room = min(STORE_BYTES, shutil.disk_usage(work_dir).free // 2)
-    crops = None if recipe == "paper" else _choose_crops(images, 2 * steps * batch, patches, room)
-    return Choices(recipe, found, images, name, backbone, batch, accumulation, epochs, steps, crops)
+    crops = _choose_crops(images, 2 * steps * batch, patches, room) if recipe == "adapt" else None
+    sizes = backbone, batch, accumulation, epochs, steps
+    return Choices(recipe, found, images, name, *sizes, crops, precision)
 
 
 def _memory() -> int:

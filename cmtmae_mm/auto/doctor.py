@@ -2,17 +2,19 @@
 
 import importlib.util
 import platform
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from mmpretrain.registry import MODELS
 
+from cmtmae_mm.auto.trial_step import time_a_step
 from cmtmae_mm.compat.installs import EXTRAS, PROVIDERS, clashes, installed
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import cores, has_bf16
+from cmtmae_mm.runtime.compiling import compiling_failure
+from cmtmae_mm.runtime.devices import cores, fastest_precision, unusable_gpu
+from cmtmae_mm.runtime.workers import SHARED_MEMORY, loader_workers, workers_that_fit
 
 LIBRARIES = ("cmtmae_mm", "torch", "torchvision", "timm", "open_clip_torch", "pillow", "numpy")
 DEFAULT_TEACHERS = {
@@ -45,6 +47,10 @@ def examine(teacher: str | None = None) -> Iterator[Finding]:
             yield Finding("ok", f"The teacher {name} ({models}) loads.")
         except UserError as error:
             yield Finding("problem", f"Teacher ({models}): {' '.join(str(error).splitlines())}")
+    try:
+        yield Finding("ok", time_a_step(teacher))
+    except (UserError, RuntimeError) as error:  # such as a torch without kernels for this GPU
+        yield Finding("problem", f"A training step failed: {first_line(error)}.")
 
 
 def _versions(*distributions: str) -> str:
@@ -52,19 +58,17 @@ def _versions(*distributions: str) -> str:
 
 
 def _devices() -> Iterator[Finding]:
+    precision = fastest_precision()
+    if problem := unusable_gpu():
+        yield Finding("problem", problem)
+    if not torch.cuda.is_available():
+        yield Finding("note", f"No GPU; {cores()} CPU cores in {precision}, which suit mini.")
+        return
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
-        precision = "bf16" if has_bf16() else "fp32 only"
-        yield Finding(
-            "ok", f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB, {precision}"
-        )
-    if torch.cuda.is_available():
-        return
-    if shutil.which("nvidia-smi"):
-        yield Finding(
-            "problem",
-            "There is an NVIDIA driver, but torch sees no GPU. Check CUDA_VISIBLE_DEVICES, and "
-            "install the torch build for the CUDA version that `nvidia-smi` shows.",
-        )
-    else:
-        yield Finding("note", f"No GPU; {cores()} CPU cores, which suit --model mini.")
+        memory = f"{card.total_memory / 2**30:.0f} GiB"
+        yield Finding("ok", f"GPU {index}: {card.name}, {memory}, {precision}")
+    if workers_that_fit(workers := loader_workers()) < workers:
+        yield Finding("problem", f"{SHARED_MEMORY} is too small for {workers} loader workers.")
+    if cause := compiling_failure(torch.device("cuda")):
+        yield Finding("note", f"torch.compile fails, so long runs are slower: {cause}.")

@@ -1,5 +1,6 @@
 """From a folder of images to an encoder: both stages, resumable."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from cmtmae_mm.data.sources.gather import Images, as_paths
 from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
+from cmtmae_mm.engine.micro_batches import LIMIT_FILE
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import locked
@@ -28,6 +30,8 @@ from cmtmae_mm.weights.spec import EncoderWeights
 
 REQUEST_FILE, VERDICT_FILE = "request.json", "verdict.json"
 WRITTEN = ("stage1.py", "stage2.py", "report.html", "finetune.json", VERDICT_FILE, LISTING_FILE)
+PLAN_MARK = ".planned"  # a digest of the two configs as they were first written
+DROP_EDITS = " To drop your edits instead, delete stage1.py and stage2.py."
 CARRY_OVER = " With --init, it can start from this one's weights."
 
 
@@ -48,6 +52,9 @@ def pretrain(
     exclude: Sequence[str] | None = None,
     bands: Sequence[int] | None = None,
     range: Sequence[float] | None = None,
+    precision: str = "auto",
+    compile: bool = True,
+    store_gib: float | None = None,
 ) -> Path:
     """Does what `cmtmae pretrain` does, and returns the encoder file's path.
 
@@ -69,32 +76,41 @@ def pretrain(
         exclude=as_list(exclude),
         bands=as_list(bands),
         range=as_list(range),
+        precision=None if precision == "auto" else precision,
+        store_gib=store_gib,
     )
     folder = Path(work_dir).expanduser().resolve()
     encoder = folder / ENCODER_FILE
     results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
     with locked(folder):
-        if _holds_a_run(folder):
+        if (begun := _holds_a_run(folder)) or _was_edited(folder):
             saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
-            check_unchanged(as_flags(saved), as_flags(asdict(request)), folder, CARRY_OVER)
+            hint = CARRY_OVER if begun else DROP_EDITS
+            check_unchanged(as_flags(saved), as_flags(asdict(request)), folder, hint)
             if _is_whole(encoder):
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
-            print(f"Resuming the run in {folder}")
+            print(f"Resuming the run in {folder}" if begun else "Keeping the edited configs.")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
         else:
             stages, summary, chosen, listing = plan(request, folder)
             request = replace(request, recipe=chosen)
             print(summary, flush=True)
+            (folder / "stage1" / LIMIT_FILE).unlink(missing_ok=True)
             write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
             for name in (VERDICT_FILE, LISTING_FILE):
                 (folder / name).unlink(missing_ok=True)
             if listing:
                 listing.save(folder / LISTING_FILE)
             del listing  # each stage reads it
+            (folder / PLAN_MARK).unlink(missing_ok=True)
         for stage, config in enumerate(stages, 1):
+            if not compile:
+                config.model.compile_blocks = False
             _save_in(folder, config, stage)
+        if not (folder / PLAN_MARK).exists():
+            write_text(folder / PLAN_MARK, _digest(folder))
         if not checkpoints_in(folder / "stage2"):
             train(folder / "stage1.py", devices)
         train(folder / "stage2.py", devices)
@@ -140,6 +156,16 @@ def _holds_a_run(folder: Path) -> bool:
     if taken and not (folder / REQUEST_FILE).exists():
         raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
     return saved
+
+
+def _was_edited(folder: Path) -> bool:
+    files = [folder / name for name in (PLAN_MARK, "stage1.py", "stage2.py")]
+    return all(map(Path.exists, files)) and files[0].read_text() != _digest(folder)
+
+
+def _digest(folder: Path) -> str:
+    texts = b"".join((folder / f"stage{stage}.py").read_bytes() for stage in (1, 2))
+    return hashlib.sha256(texts).hexdigest()
 
 
 def _save_in(folder: Path, config: Config, stage: int) -> None:

@@ -1,6 +1,6 @@
 """From a request to the configs of both stages."""
 
-import shutil
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,14 +8,15 @@ import torch
 from mmengine.config import Config
 
 from cmtmae_mm.auto.adapting import GENTLEST_RISE, WARMUP, teacher_scale
-from cmtmae_mm.auto.choices import Choices, choose
+from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
 from cmtmae_mm.auto.request import Request
-from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import has_bf16, loader_workers
+from cmtmae_mm.runtime.devices import auto_precision, unusable_gpu
+from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
@@ -52,12 +53,13 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
     config, steps = shipped_config(SIZES[choices.model], stage, choices.recipe), choices.steps
     # Short runs need a larger share to get past AdamW's first noisy steps.
     warmup = max(config.param_scheduler.warmup, min(0.2, 50 / steps))
+    is_auto = not request.precision and choices.precision == auto_precision()
     config.merge_from_dict(
         {
             "randomness.seed": request.seed,
             "data_root": request.images,
             "train_dataloader.batch_size": choices.batch // request.devices // choices.accumulation,
-            "train_dataloader.num_workers": loader_workers(request.devices),
+            "optim_wrapper.precision": "auto" if is_auto else choices.precision,
             "train_dataloader.dataset.data_root": request.images,
             "train_dataloader.dataset.crops_per_image": choices.crops_per_image,
             "optim_wrapper.accumulative_counts": choices.accumulation,
@@ -66,9 +68,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
             "train_cfg.log_interval": max(1, min(20, steps // 20)),
             "default_hooks.monitor.val_root": request.val,
             "default_hooks.monitor.times": max(1, min(10, steps // 100)),
-            "model.compile_blocks": has_bf16()
-            and steps >= STEPS_WORTH_COMPILING
-            and bool(shutil.which("cc")),
+            "model.compile_blocks": torch.cuda.is_available() and steps >= STEPS_WORTH_COMPILING,
         }
     )
     reading = _reading(request, start)
@@ -78,8 +78,12 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
         config.default_hooks.monitor.exclude = request.exclude
     model = config.model
     model.backbone.update(choices.backbone)
-    # The learning rate goes with the masked crops in a step.
-    config.auto_scale_lr.base_batch_size //= masks_per_image(config)
+    if store := config.train_cfg.get("store"):
+        store.gib = request.store_gib or store.gib
+        if choices.model == "mini":  # whose teacher costs many steps
+            store.times_seen = max(
+                store.times_seen, min(TIMES_SEEN_PER_CROP, int(choices.epochs / 2))
+            )
     if request.teacher:
         model.target_generator = teacher_config(request.teacher)
     if start and choices.recipe == "adapt":
@@ -116,8 +120,8 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
     lines = {
         "Model": f"{request.init or choices.model} at {height}x{width} px, {choices.recipe} recipe",
-        "Device": f"{request.devices} x {device}, {'bf16' if has_bf16() else 'fp32'}, "
-        f"{stages[0].train_dataloader.num_workers} loader workers each",
+        "Device": f"{request.devices} x {device}, {choices.precision}, "
+        f"{loader_workers(request.devices)} loader workers each",
         "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
         "Length": f"{choices.epochs:g} epochs of {choices.images:,} images, "
         f"as two stages of {choices.steps:,} steps",
@@ -127,6 +131,15 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         lines["Crops"] = (
             f"{choices.crops_per_image} fixed for each image, so the teacher's outputs are reused"
         )
+    if store := stages[0].train_cfg.get("store"):
+        crops = 2 * math.ceil(choices.steps / store.times_seen) * choices.batch
+        lines["Crops"] = (
+            f"{crops:,} in all, each seen {store.times_seen} times for one teacher's pass"
+        )
+        if crops < 2 * choices.images:
+            lines["Crops"] += f"; from --epochs {2 * store.times_seen}, every image has some"
+    if problem := unusable_gpu():
+        lines["GPU"] = problem
     if choices.images < choices.found:
         lines["Images"] = f"evenly spaced among the {choices.found:,}; with --epochs, all are used"
     if request.images and not request.init and choices.found < SMALL_FOLDER:

@@ -1,6 +1,7 @@
 """The arguments of `cmtmae pretrain`, checked, and what `finetune` shares with them."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.runtime.devices import cores
+from cmtmae_mm.runtime.devices import cores, has_bf16
 from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.public import public_name
 from cmtmae_mm.weights.spec import Reading
@@ -38,10 +39,17 @@ class Request:
     exclude: list[str] | None = None
     bands: list[int] | None = None
     range: list[float] | None = None
+    precision: str | None = None
+    store_gib: float | None = None
 
     def check(self) -> None:
         check_choice("--model", self.model or "mini", SIZES)
         check_choice("--recipe", self.recipe or "fast", RECIPES)
+        check_choice("--precision", self.precision or "auto", ("auto", "fp32", "bf16"))
+        if self.store_gib is not None and not 0 < self.store_gib < math.inf:
+            raise UserError(f"--store-gib is {self.store_gib}; it must be a number above zero.")
+        if self.precision == "bf16" and torch.cuda.is_available() and not has_bf16():
+            raise UserError("This GPU has no bf16. Without --precision, it trains in fp16.")
         if self.recipe == "adapt" and not self.init:
             raise UserError("--recipe adapt continues from trained weights. Add --init ENCODER.")
         check_numbers(self)

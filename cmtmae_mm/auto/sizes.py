@@ -10,9 +10,7 @@ from cmtmae_mm.engine.config import CONFIGS, load_config
 class Size(NamedTuple):
     config: str
     width: int
-    megabytes: (
-        int  # of bf16 activations for each masked crop at the default size; a generous estimate
-    )
+    megabytes: int  # of bf16 activations for each masked crop at the default size
     state_gib: int  # weights, gradients, optimiser, momentum encoder and teacher
     largest_batch: int
     crops_seen: int  # the default length of a run, in masked crops
@@ -20,9 +18,9 @@ class Size(NamedTuple):
 
 SIZES = {
     "mini": Size("mini", 192, 4, 0, 64, 96_000),
-    "small": Size("s", 384, 40, 1, 1024, 20_000_000),
-    "base": Size("b", 768, 70, 3, 4096, 100_000_000),
-    "large": Size("l", 1024, 110, 9, 4096, 100_000_000),
+    "small": Size("s", 384, 16, 1, 1024, 20_000_000),
+    "base": Size("b", 768, 45, 3, 4096, 100_000_000),
+    "large": Size("l", 1024, 73, 9, 4096, 100_000_000),
 }
 RECIPES = ("paper", "fast", "adapt")
 DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/study.md
@@ -31,13 +29,8 @@ DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/study.md
 def shipped_config(size: Size, stage: int, recipe: str) -> Config:
     config = load_config(CONFIGS / f"cmtmae_vit-{size.config}_stage{stage}.py")
     if recipe == "fast":
-        config.merge_from_dict(
-            {"model": Config.fromfile(CONFIGS / "_base_/fast.py").fast[size.config]}
-        )
+        fast = Config.fromfile(CONFIGS / "_base_/fast.py")
+        config.merge_from_dict(fast.fast_mini if size.config == "mini" else fast.fast_recipe)
     if recipe == "adapt":
         config.merge_from_dict(Config.fromfile(CONFIGS / "_base_/adapt.py").adapt)
     return config
-
-
-def masks_per_image(config: Config) -> int:
-    return config.model.masker.get("masks_per_image", 1)

@@ -1,43 +1,39 @@
 """The `cmtmae` command: argument parsing and printing."""
 
-import argparse
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
 from uuid import uuid4
 
 import torch
 from mmengine.logging import MMLogger
 
 from cmtmae_mm.cli import configs, davis, encoder, finetune, pretrain
+from cmtmae_mm.cli.arguments import parse
 from cmtmae_mm.errors import Interrupted, UserError, first_line
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import keep_freed_memory
 
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--range -1:88` is a value
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {message}\nSee `{self.prog} --help`.\n")
+COMMANDS: dict[str, Callable[..., None]] = {
+    command.__name__: command
+    for command in (
+        *(pretrain.demo, pretrain.pretrain, pretrain.doctor, finetune.finetune, finetune.predict),
+        *(encoder.probe, encoder.embed, encoder.show, encoder.export),
+        *(davis.davis, davis.davis_score, configs.train, configs.test),
+    )
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="cmtmae", description="Pre-train ViTs with CMT-MAE, and use them.")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for group in (pretrain, finetune, encoder, davis, configs):
-        group.add_commands(commands)
-    options = vars(parser.parse_args(arguments))
+    options = parse(arguments)
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
     keep_freed_memory()
     for name in ("mmengine", f"cmtmae_{uuid4().hex[:6]}"):  # the newest logger is the current one
         Console(is_main=True).replace_stream_of(MMLogger.get_instance(name))
     try:
-        return options.pop("run")(**options) or 0
+        COMMANDS[options.pop("command")](**options)
+        return 0
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return stop.exit_code
@@ -46,10 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `cmtmae ... | head`
         return 141
     except torch.OutOfMemoryError as error:
-        message = (
-            f"{first_line(error)}.\nHalve train_dataloader.batch_size and double "
-            "optim_wrapper.accumulative_counts in the config, or in a work folder's two."
-        )
+        message = f"{first_line(error)}.\nFree the device, or lower the batch or the image size."
     except (TypeError, KeyError) as error:  # how mmengine passes on a misspelt config
         if not re.search("unexpected keyword argument|is not in the .* registry", str(error)):
             raise

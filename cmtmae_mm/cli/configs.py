@@ -1,14 +1,15 @@
 """train and test, with OpenMMLab's usual arguments."""
 
 import json
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from mmengine.config import Config, DictAction
 from mmengine.dist import is_main_process
 
-from cmtmae_mm.cli.common import add_command
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
@@ -18,36 +19,14 @@ from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.outputs import check_replaceable
 
 
-def add_commands(commands: Any) -> None:
-    training, testing = add_command(commands, train), add_command(commands, test)
-    for parser in (training, testing):
-        add = parser.add_argument
-        add("config", metavar="CONFIG", help="a config file, or the name of a shipped one")
-        add("--work-dir", metavar="D", help="default: work_dirs/CONFIG")
-        add("--cfg-options", nargs="+", action=DictAction, metavar="K=V", help="config overrides")
-        add("--launcher", choices=["none", "pytorch", "slurm"], default="none")
-        add("--local-rank", "--local_rank", type=int, help="ignored; torchrun sets LOCAL_RANK")
-    add = training.add_argument
-    add("--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the newest")
-    add("--amp", action="store_true", help="mixed precision, on a GPU")
-    add("--auto-scale-lr", action="store_true", help="scale the learning rate with the total batch")
-    add("--no-validate", action="store_true", help="do not evaluate during training")
-    testing.add_argument("checkpoint", metavar="CHECKPOINT")
-    testing.add_argument(
-        "--out", type=Path, metavar="FILE.json", help="also write the metrics here"
-    )
-    testing.add_argument("--show-dir", type=Path, metavar="DIR", help="draw the answers here")
-
-
 def train(
     resume: str | None, amp: bool, auto_scale_lr: bool, no_validate: bool, **common: Any
 ) -> None:
-    """Train from a config."""
     config = _configure(**common)
     if resume:
         config.resume, config.load_from = True, None if resume == "auto" else resume
-    if amp and config.optim_wrapper.type == "GuardedOptimWrapper" and has_bf16():
-        config.optim_wrapper.precision = "bf16"
+    if amp and config.optim_wrapper.type == "GuardedOptimWrapper" and torch.cuda.is_available():
+        config.optim_wrapper.precision = "bf16" if has_bf16() else "fp16"
     elif amp:
         config.optim_wrapper.type = "AmpOptimWrapper"
     if auto_scale_lr:
@@ -59,7 +38,6 @@ def train(
 
 
 def test(checkpoint: str, out: Path | None, show_dir: Path | None, **common: Any) -> None:
-    """Evaluate a downstream checkpoint."""
     config = _configure(**common)
     if config.get("test_cfg") is None:
         raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
@@ -78,11 +56,13 @@ def test(checkpoint: str, out: Path | None, show_dir: Path | None, **common: Any
 def _configure(
     config: str,
     work_dir: str | None,
-    cfg_options: dict | None,
+    cfg_options: list[str] | None,
     launcher: str,
     local_rank: int | None,
 ) -> Config:
-    loaded = load_config(config, cfg_options)
+    parser = ArgumentParser()
+    parser.add_argument("overrides", nargs="*", action=DictAction)  # mmengine's reading of values
+    loaded = load_config(config, parser.parse_args(cfg_options or []).overrides)
     loaded.launcher, loaded.work_dir = launcher, work_dir or loaded.work_dir
     return loaded
 

@@ -8,12 +8,6 @@ from PIL.PngImagePlugin import PngInfo
 
 from cmtmae_mm import api
 from cmtmae_mm.cli.common import (
-    ENCODER_HELP,
-    IMAGES_HELP,
-    add_command,
-    add_image_size,
-    add_json_flag,
-    add_reading,
     encoder_on_device,
     print_result,
 )
@@ -22,54 +16,18 @@ from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import embed as embedding
-from cmtmae_mm.evaluation.features import POOLS
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
-from cmtmae_mm.weights.exports import FORMATS
 from cmtmae_mm.weights.outputs import SOFTWARE, check_replaceable
 from cmtmae_mm.weights.spec import Reading
 
-MOST_ROWS = 64
-
-
-def add_commands(commands: Any) -> None:
-    parser = add_command(commands, probe)
-    parser.add_argument("encoder", metavar="ENCODER", help=ENCODER_HELP)
-    parser.add_argument("--train", required=True, metavar="DIR", help="class folders to learn from")
-    parser.add_argument("--val", required=True, metavar="DIR", help="class folders to score")
-    add_image_size(parser, "the encoder's")
-    add_reading(parser, fit=True)
-    add_json_flag(parser)
-
-    parser = add_command(commands, embed)
-    add_image_size(parser, "the encoder's")
-    add_reading(parser, fit=True)
-    add = parser.add_argument
-    add("encoder", metavar="ENCODER", help=ENCODER_HELP)
-    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
-    add("-o", "--output", type=Path, required=True, metavar="FILE.npz")
-    add("--pool", choices=POOLS, default="mean", help="which tokens to keep (default: mean)")
-
-    parser = add_command(commands, show)
-    add_image_size(parser, "the model's")
-    add_reading(parser, fit=True)
-    add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint or a work folder")
-    add("images", nargs="+", metavar="IMAGES", help=IMAGES_HELP)
-    add("-o", "--output", type=Path, required=True, metavar="FILE.png")
-
-    add = add_command(commands, export).add_argument
-    add("source", metavar="ENCODER|MODEL", help=f"a fine-tuned model, {ENCODER_HELP}")
-    add("--to", choices=FORMATS, required=True)
-    add("--encoder-only", action="store_true", help="leave out a fine-tuned model's head")
-    add("-o", "--output", type=Path, required=True, metavar="DIR")
+MOST_ROWS = 1000
 
 
 def probe(as_json: bool, **options: Any) -> None:
-    """Score an encoder by k-NN and a linear classifier."""
     print_result(lambda: api.probe(**options), as_json, _probe_table)
 
 
@@ -96,7 +54,6 @@ def embed(
     exclude: list[str] | None,
     **options: Any,
 ) -> None:
-    """Write the features of images."""
     check_replaceable(output, "embed")
     files, loaded = gather(images, exclude), encoder_on_device(encoder, options["image_size"])
     print(with_reading(files, loaded.spec.reading, Reading.of(options)).summary(), flush=True)
@@ -107,7 +64,6 @@ def embed(
 def show(
     checkpoint: Path, images: list[str], output: Path, exclude: list[str] | None, **options: Any
 ) -> None:
-    """Draw attention, mask, error and features for some images."""
     check_replaceable(output, "show")
     files = gather(images, exclude)
     if any(files.path(index).resolve() == output.resolve() for index in range(len(files))):
@@ -119,9 +75,11 @@ def show(
     known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
     reading = with_reading(files, known, Reading.of(options)).reading
     fitted = [fit_image(source, model.input_size, reading) for source in files.sources()]
+    if (rows := sum(len(each.tiles) for each in fitted)) > MOST_ROWS:
+        raise UserError(f"These make {rows:,} tiles, and `show` draws {MOST_ROWS:,} at most.")
     (info := PngInfo()).add_text("Software", SOFTWARE)
     with atomic_write(output) as partial:
-        tiles = torch.cat([each.tiles for each in fitted])[:MOST_ROWS]
+        tiles = torch.cat([each.tiles for each in fitted])
         draw_panels(model, tiles).save(partial, "PNG", pnginfo=info)
     seen = sum(each.seen for each in fitted) / len(fitted)
     print(
@@ -130,6 +88,5 @@ def show(
 
 
 def export(output: Path, **options: Any) -> None:
-    """Write an encoder or a fine-tuned model for timm, transformers or ONNX Runtime."""
     difference = api.export(output=output, **options)
     print(f"Wrote {output}. Its outputs differ from the original's by at most {difference:.1e}.")

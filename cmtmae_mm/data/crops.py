@@ -1,8 +1,11 @@
 """The pre-training data: batches of random crops, as uint8."""
 
+import math
+import shutil
 from collections.abc import Sequence
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -15,6 +18,7 @@ from torch.utils.data import Dataset
 
 from cmtmae_mm.data.boxes import random_box
 from cmtmae_mm.data.decode import DamagedImage, read_crop
+from cmtmae_mm.data.reduced import ReducedCopies, cut_out
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import own_listing
@@ -22,6 +26,7 @@ from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.devices import GIB
 from cmtmae_mm.weights.spec import Reading
 
 
@@ -40,6 +45,7 @@ class ImageCrops(Dataset):
         max_images: Use no more than this many, evenly spaced.
         exclude, bands, range: As the commands' options.
         listing: A saved list of these images. `PretrainRunner` supplies the run's own.
+        copies_gib: The most disk for reduced copies of large photos, under `PretrainRunner`.
     """
 
     def __init__(
@@ -56,6 +62,7 @@ class ImageCrops(Dataset):
         bands: Sequence[int] | None = None,
         range: Sequence[float] | str | None = None,
         listing: str | None = None,
+        copies_gib: float = 20,
     ) -> None:
         crops_per_image = crops_per_image if views is ... else views
         if size is None:
@@ -76,11 +83,21 @@ class ImageCrops(Dataset):
         self.size, self.area, self.flip = (size[0], size[1]), (area[0], area[1]), flip
         self.crops_per_image, self.seed = crops_per_image, seed
         self.store: TeacherStore | None = None
+        if not copies_gib >= 0:
+            raise UserError(f"dataset.copies_gib is {copies_gib}; it must be 0 or more.")
+        height, width = (math.ceil(side / math.sqrt(area[0])) for side in self.size)
+        self.copies, self.copies_gib = ReducedCopies(self.files, (height, width)), copies_gib
         self.metainfo: dict[str, Any] = {}
 
     @property
     def views(self) -> int | None:
         return self.crops_per_image
+
+    def keep_copies_in(self, folder: Path) -> None:
+        """They leave half of the free disk to the checkpoints."""
+        room = shutil.disk_usage(folder.parent).free / 2
+        room += sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 2
+        self.copies.folder, self.copies.budget = folder, min(self.copies_gib * GIB, room)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -123,5 +140,8 @@ class ImageCrops(Dataset):
         random = Random(f"{image}/{crop}")
         aspect, old = self.size[1] / self.size[0], self.files.as_released
         box = partial(random_box, aspect=aspect, area=self.area, random=random, as_released=old)
-        pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
+        if old or (copy := self.copies.get(image)) is None:
+            pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
+        else:
+            pixels = cut_out(copy, self.size, box)
         return pixels.flip(1) if self.flip and random.random() < 0.5 else pixels

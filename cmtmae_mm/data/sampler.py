@@ -56,6 +56,12 @@ class StepSampler:
     def steps(self) -> int:
         return math.ceil(round(self.epochs * self.steps_per_epoch, 6))
 
+    @property
+    def slots(self) -> np.ndarray:
+        """The places in a step's batch that are this rank's."""
+        parts = np.arange(self.step_size).reshape(self.accumulation, self.world_size, -1)
+        return parts[:, self.rank].flatten()
+
     def __len__(self) -> int:
         return (self.steps - self.start) * self.accumulation
 

@@ -16,9 +16,9 @@ from cmtmae_mm.compat.installs import require
 from cmtmae_mm.data.decode import DamagedImage, Source, measure, read_whole
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.model_file import TaskModel
 from cmtmae_mm.weights.spec import Reading
 from cmtmae_mm.weights.strict import load_strictly

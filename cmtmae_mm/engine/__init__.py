@@ -12,6 +12,7 @@ from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.hooks.teacher_store import TeacherStoreHook
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.layer_decay import LayerDecayConstructor
+from cmtmae_mm.engine.optim.muon import MuonAdamW
 from cmtmae_mm.engine.optim.schedulers import WarmupCosineLR, WarmupLinearLR, WarmupStepLR
 from cmtmae_mm.engine.optim.wrapper import GuardedOptimWrapper
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
@@ -26,6 +27,7 @@ __all__ = [
     "LayerDecayConstructor",
     "MomentumHook",
     "MonitorHook",
+    "MuonAdamW",
     "PretrainLoop",
     "PretrainRunner",
     "ProgressHook",

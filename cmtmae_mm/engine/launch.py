@@ -14,6 +14,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from cmtmae_mm.compat.installs import require
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.micro_batches import LIMIT_FILE, read_limit
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.runtime.devices import cores
 
@@ -39,9 +40,13 @@ def train(config: Path, processes: int = 1) -> None:
         max_restarts=0,
     )
     command = ("-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch")
+    before = read_limit(limit := Path(load_config(config).work_dir, LIMIT_FILE))
     try:
         elastic_launch(settings, sys.executable)(*command)
     except SignalException as error:
         raise Interrupted(error.sigval) from None
     except ChildFailedError:
-        raise UserError("A training process stopped; its reason is above.") from None
+        if read_limit(limit) >= before:
+            raise UserError("A training process stopped; its reason is above.") from None
+        print("Starting again with smaller micro-batches.", flush=True)
+        train(config, processes)

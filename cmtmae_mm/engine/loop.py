@@ -13,9 +13,12 @@ from mmpretrain.registry import LOOPS
 from torch import Tensor
 
 from cmtmae_mm.data.sampler import derive_seed
+from cmtmae_mm.engine.batches import Batch
+from cmtmae_mm.engine.micro_batches import MicroBatches
 from cmtmae_mm.engine.news import News
-from cmtmae_mm.engine.step_loader import StepBatch, StepLoader
-from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.engine.rolling_store import RollingStore
+from cmtmae_mm.engine.step_loader import StepLoader
+from cmtmae_mm.errors import Interrupted, UserError, check_keys
 from cmtmae_mm.runtime.signals import StopRequest
 
 
@@ -29,12 +32,14 @@ class PretrainLoop(EpochBasedTrainLoop):
     Args:
         max_epochs: May be a fraction.
         log_interval: How often `means` is read, which waits for the GPU.
+        store: `RollingStore`'s options, to show each crop several times (fast recipe).
         validation: mmengine's `val_begin`, `val_interval` and `dynamic_intervals`.
     """
 
     _iter: int
     _epoch: int
     dataloader: Any
+    store: Any
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class PretrainLoop(EpochBasedTrainLoop):
         dataloader: dict,
         max_epochs: float,
         log_interval: int = 20,
+        store: dict | None = None,
         **validation: Any,
     ) -> None:
         if not hasattr(runner, "save_step"):
@@ -58,8 +64,20 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.news = News(self.ranks, log_interval)
         self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
         self.means: dict[str, float] | None = None  # since they were last read; else None
+        self.store = None if store is None else self._build_store(store)
+        self.micro_batches = MicroBatches(runner, loader.batch_size, self.sampler.accumulation)
+        self.slowest_rank = 0  # the one whose `data_wait` is reported
         self._stream: Any = None
-        self._start_window()
+        self._teaching = 0.0  # the seconds that a step's new crops last took
+        self._start_interval()
+
+    def _build_store(self, options: dict) -> RollingStore:
+        check_keys("train_cfg.store", options, ("times_seen", "steps", "gib"))
+        if not getattr(self.sampler, "drop_last", True):
+            raise UserError(
+                "train_cfg.store needs full steps. Set train_dataloader.drop_last=True."
+            )
+        return RollingStore(self.runner, self.sampler, **options)
 
     @property
     def damaged(self) -> dict[int, str]:
@@ -67,18 +85,15 @@ class PretrainLoop(EpochBasedTrainLoop):
         return self.news.damaged
 
     def run(self) -> torch.nn.Module:
-        accumulation, self._first = self.sampler.accumulation, self._iter
-        self.runner.optim_wrapper.initialize_count_status(
-            self.runner.model, self._iter * accumulation, self.max_iters * accumulation
-        )
+        self._first = self._iter
+        self.micro_batches.start()
         with ExitStack() as self._cleanup:
             return super().run()
 
     def run_epoch(self) -> None:
-        if self._stream is None:  # until now a signal could simply end the process
+        if self._stream is None:
+            self._open_stream()  # until now a signal could simply end the process
             self._cleanup.enter_context(self.stop.listening())
-            stream = self.dataloader.stream(self._iter, self.max_iters)
-            self._stream = self._cleanup.enter_context(closing(stream))
         self.runner.call_hook("before_train_epoch")
         self.runner.model.train()
         first = self._epoch * len(self.dataloader)
@@ -92,58 +107,88 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.runner.call_hook("after_train_epoch")
         self._epoch += 1
 
-    def _run_step(self, index: int) -> None:
-        runner, started = self.runner, time.perf_counter()
+    def _open_stream(self) -> None:
+        """A resumed run first stores again what its window has loaded so far."""
+        first, last, loaded = self._iter, self.max_iters, 0
+        if self.store and self._iter < last:
+            window, turn, position, length = (windows := self.store.windows).place(self._iter)
+            first, last = window * windows.length, windows.loading_steps
+            loaded = length if turn else position
+        self._stream = self._cleanup.enter_context(closing(self.dataloader.stream(first, last)))
+        for position in range(loaded):
+            self._store(position, next(self._stream))
+
+    def _store(self, position: int, batch: Batch) -> None:
+        started = time.perf_counter()
+        self.store.add(position, batch)
+        self._teaching = time.perf_counter() - started
+
+    def _next_batch(self) -> Batch:
+        if not self.store:
+            return self._load()
+        _, turn, position, _ = self.store.windows.place(self._iter)
+        damaged = {}
+        if turn == position == 0:
+            self.store.begin_window()
+        if turn == 0:
+            damaged = (batch := self._load())["damaged"]
+            self._store(position, batch)
+            self._seconds["step"] -= self._teaching
+        # The reported speed spreads the teaching over the steps that it serves.
+        self._seconds["step"] += self._teaching / self.store.windows.times_seen
+        return self.store.batch(self._iter) | {"damaged": damaged}
+
+    def _load(self) -> Batch:
+        started = time.perf_counter()
         try:
             batch = next(self._stream)
-        except UserError:  # the images have gone
+        except UserError:  # the images have gone, or a worker has
             if self._iter > self._first:
-                runner.save_alone(self._iter)
+                self.runner.save_alone(self._iter)
             raise
         self._seconds["data"] += time.perf_counter() - started
-        damaged = batch.data["damaged"]
-        torch.manual_seed(derive_seed(self.seed, runner.rank, self._iter))
-        runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch.data)
-        losses = self._train_on(batch)
+        return batch
+
+    def _run_step(self, index: int) -> None:
+        runner, started = self.runner, time.perf_counter()
+        batch = self._next_batch()
+        damaged = batch["damaged"]
+        torch.manual_seed(seed := derive_seed(self.seed, runner.rank, self._iter))
+        runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
+        losses = self.micro_batches.train_on(batch, seed)
         self._losses.append(torch.stack(list(losses.values())))
         done = self._iter + 1
         due = done % self.log_interval == 0 or done in (self._first + 1, self.max_iters)
-        self.means = self._close_window(list(losses), started) if due else None
+        self.means = self._close_interval(list(losses), started) if due else None
         if self.means:
             self.record(done, self.means)
         else:
             self._seconds["step"] += time.perf_counter() - started
         self.news.exchange(self.stop.signal_number, damaged, last=done == self.max_iters)
-        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch.data, outputs=losses)
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=losses)
         self._iter = done
 
-    def _train_on(self, batch: StepBatch) -> dict[str, Tensor]:
-        runner, parts = self.runner, batch.split(self.sampler.accumulation)
-        outputs = [runner.model.train_step(part, runner.optim_wrapper) for part in parts]
-        return {
-            name: torch.stack([each[name].detach() for each in outputs]).mean()
-            for name in outputs[0]
-        }
-
-    def _start_window(self) -> None:
+    def _start_interval(self) -> None:
         self._losses: list[Tensor] = []
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def _close_window(self, names: list[str], step_started: float) -> dict[str, float]:
+    def _close_interval(self, names: list[str], step_started: float) -> dict[str, float]:
         """Means over the steps since the last call, and over the ranks."""
         losses, wrapper = torch.stack(self._losses).mean(0), self.runner.optim_wrapper
         all_reduce(losses, "mean")
         means = dict(zip(names, losses.tolist(), strict=True))
         self.runner.check_finite(means["loss"])
         seconds = self._seconds["step"] + time.perf_counter() - step_started
+        waits = self.ranks.gather(self._seconds["data"] / seconds)
+        self.slowest_rank = waits.index(max(waits))
         if hasattr(wrapper, "grad_norm"):
             means["grad_norm"] = float(wrapper.grad_norm)
         means |= {
             "lr": wrapper.param_groups[-1]["lr"],  # with several groups, mmengine's base one
             "images_per_second": len(self._losses) * self.sampler.step_size / seconds,
-            "data_wait": self._seconds["data"] / seconds,
+            "data_wait": max(waits),
         }
-        self._start_window()
+        self._start_interval()
         return means
 
     def record(self, step: int, values: dict[str, float]) -> None:

@@ -18,6 +18,7 @@ from cmtmae_mm.engine.hooks.setup import stage1_source
 from cmtmae_mm.engine.hooks.stock import with_stock_hooks
 from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
+from cmtmae_mm.engine.released_fast import keep_released_recipe
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import check_unchanged, default_settings, run_settings
 from cmtmae_mm.errors import UserError
@@ -25,6 +26,7 @@ from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.stage1 import find_stage1
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.locks import locked
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
 from cmtmae_mm.weights.checkpoints import checkpoints_in, is_found_in, read_pretraining
 from cmtmae_mm.weights.downloads import local_path
@@ -38,6 +40,8 @@ class PretrainRunner(StrictRunner):
 
     @classmethod
     def complete(cls, config: Config) -> None:
+        if note := keep_released_recipe(config):
+            warn(note)
         super().complete(config)
         complete_pretraining(config)
 
@@ -148,6 +152,8 @@ class PretrainRunner(StrictRunner):
             check_unchanged(run["settings"], run_settings(self), checkpoint.path, "", defaults)
             self.train_loop.history = run["history"]
             self.train_loop.damaged.update(run["damaged"])
+            if self.train_loop.store:
+                self.train_loop.store.load_state_dict(run["window_encoder"])
             # The settings cover the data set, and version 1 recorded no `metainfo`.
             content["meta"]["dataset_meta"] = getattr(self.train_loop.dataset, "metainfo", None)
         return checkpoint.content
@@ -186,6 +192,7 @@ class PretrainRunner(StrictRunner):
             "steps": loop.max_iters,
             "history": loop.history,
             "damaged": loop.damaged,
+            **({"window_encoder": loop.store.state_dict()} if loop.store else {}),
         }
         super().save_checkpoint(
             out_dir, filename, *args, **kwargs | {"meta": {**meta, "cmtmae": run}}

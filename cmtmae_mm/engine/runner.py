@@ -13,6 +13,7 @@ from mmpretrain.registry import RUNNERS
 from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
+from cmtmae_mm.compat.mps import keep_off_mps
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
 from cmtmae_mm.compat.restarts import fresh_store_options
 from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
@@ -24,13 +25,18 @@ from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
-from cmtmae_mm.runtime.devices import loader_workers, unwrapped
+from cmtmae_mm.runtime.devices import unusable_gpu, unwrapped
+from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.ranks import explaining_ranks
+from cmtmae_mm.runtime.workers import explaining_workers, loader_workers, workers_that_fit
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.checkpoints import header_of, read_weights_file
 from cmtmae_mm.weights.downloads import is_url, local_path
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
+
+IMAGE_BYTES = 2**20  # a guess at what a stock pipeline gives
 
 
 @RUNNERS.register_module()
@@ -59,6 +65,10 @@ class StrictRunner(Runner):
         if pipeline := (config.get("test_dataloader") or {}).get("dataset", {}).get("pipeline"):
             config.test_pipeline = pipeline
 
+    def train(self) -> nn.Module:
+        with explaining_ranks(), explaining_workers():
+            return super().train()
+
     @property
     def bare_model(self) -> Any:
         return unwrapped(self.model)
@@ -68,6 +78,7 @@ class StrictRunner(Runner):
         return self.cfg.optim_wrapper.get("accumulative_counts", 1)
 
     def setup_env(self, env_cfg: dict) -> None:
+        keep_off_mps()
         options = fresh_store_options() if self.launcher == "pytorch" else {}
         if self.distributed and cpu_ddp.on_cpu():
             cpu_ddp.join_gloo_group(self.launcher, **options)
@@ -105,10 +116,9 @@ class StrictRunner(Runner):
                     raise UserError(f"There is no {path}. Set --cfg-options data_root=FOLDER.")
         if isinstance(dataloader, dict):
             workers = dataloader.get("num_workers", 0)
-            dataloader = {
-                **dataloader,
-                "num_workers": loader_workers() if workers is None else workers,
-            }
+            workers = loader_workers() if workers is None else workers
+            room = IMAGE_BYTES * dataloader.get("batch_size", 1)
+            dataloader = {**dataloader, "num_workers": workers_that_fit(workers, room)}
             if not dataloader["num_workers"]:  # mmpretrain's train.py sets this for every loader
                 dataloader.pop("persistent_workers", None)
         loader = Runner.build_dataloader(dataloader, *args, **kwargs)
@@ -128,6 +138,8 @@ class StrictRunner(Runner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         check_amp(optim_wrapper)
+        if problem := unusable_gpu():
+            warn(problem)
         return super().build_optim_wrapper(optim_wrapper)
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict | None = None) -> None:

@@ -16,7 +16,7 @@ Settings = dict[str, Any]
 # These change only speed or memory, or say where things are found.
 _FREE = {
     *("with_cp", "compile_blocks", "accumulative_counts", "data_root", "fused", "init_cfg"),
-    *("stage1_from", "defer_check", "listing"),
+    *("stage1_from", "defer_check", "listing", "copies_gib"),
 }
 # The teacher's fingerprint covers these.
 _TEACHER_SOURCE = ("type", "name", "model_name", "pretrained", "quick_gelu", "mean", "std")
@@ -31,6 +31,8 @@ PHRASES = {
     "teacher_fingerprint": "the teacher's fingerprint",
     "image_list": "the list of images",
     "images_per_step": "the images per step",
+    "times_seen": "the store's times_seen",
+    "window_steps": "the steps in the store's window",
     "seed": "the seed",
     "images_per_iteration": "the images per iteration",
     "accumulation": "the accumulation",
@@ -47,6 +49,8 @@ def run_settings(runner: Any) -> Settings:
         "image_list": loop.dataloader.fingerprint(),
         "images_per_step": loop.sampler.step_size,
         "max_epochs": loop.sampler.epochs,
+        "times_seen": loop.store and loop.store.windows.times_seen,
+        "window_steps": loop.store and loop.store.windows.length,
         "seed": runner.cfg.get("randomness", {}).get("seed"),
         **_flatten(_sections(runner)),
     }

@@ -1,62 +1,31 @@
 """`train_dataloader` for `PretrainLoop`: one batch for each optimiser step."""
 
+import math
 from collections.abc import Generator, Iterator
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine.registry import FUNCTIONS
 from mmpretrain.registry import DATA_SAMPLERS, DATASETS
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.pipelines import type_name
+from cmtmae_mm.data.reduced import REDUCED_FOLDER
 from cmtmae_mm.data.sampler import StepSampler, StockOrder
 from cmtmae_mm.data.stock import StockBatches
+from cmtmae_mm.engine.batches import Batch, join
 from cmtmae_mm.errors import UserError, check_keys
-from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.runtime.signals import ignore_in_worker
+from cmtmae_mm.runtime.workers import PATIENCE, explaining_workers, loader_workers, workers_that_fit
 
 OWN_OPTIONS = ("dataset", "batch_size", "sampler", "drop_last", "collate_fn", "persistent_workers")
 TORCH_OPTIONS = (
     *("num_workers", "pin_memory", "prefetch_factor", "timeout"),
     *("multiprocessing_context", "pin_memory_device"),
 )
-
-
-class StepBatch(NamedTuple):
-    """A step's micro-batches, joined into the one batch that hooks see and may change."""
-
-    data: dict[str, Any]
-    lengths: dict[str, list[int]]  # of each entry in each micro-batch
-
-    @classmethod
-    def join(cls, parts: list[dict]) -> "StepBatch":
-        lengths = {key: [len(part[key]) for part in parts] for key in parts[0] if key != "damaged"}
-        return cls({key: _join([part[key] for part in parts]) for key in parts[0]}, lengths)
-
-    def split(self, count: int) -> list[dict]:
-        if count == 1:
-            return [self.data]
-        parts = [dict(self.data) for _ in range(count)]
-        for key in self.lengths.keys() & self.data.keys():
-            edges = pairwise(accumulate(self.lengths[key], initial=0))
-            for part, (first, last) in zip(parts, edges, strict=True):
-                part[key] = self.data[key][first:last]
-        return parts
-
-
-def _join(values: list) -> Any:
-    if len(values) == 1:
-        return values[0]
-    if isinstance(first := values[0], Tensor):
-        joined = torch.cat(values)
-        return joined.pin_memory() if first.is_pinned() else joined
-    if isinstance(first, dict):
-        return {key: item for value in values for key, item in value.items()}
-    return [item for value in values for item in value]
 
 
 class StepLoader:
@@ -72,14 +41,34 @@ class StepLoader:
             )
         if not len(self.dataset):
             raise UserError("The training set is empty. Check its data_root and ann_file.")
+        if isinstance(self.dataset, ImageCrops):
+            self.dataset.keep_copies_in(Path(runner.work_dir, REDUCED_FOLDER))
         self.sampler = self._build_sampler(config, epochs, seed, runner)
         self.batches = self._batch_source(config.get("collate_fn"), seed)
         self.files = getattr(self.batches, "files", None) or self.batches.some_files()
         # Without this, workers start anew in each epoch and see what a hook did to the data set.
         self.persistent_workers = config.get("persistent_workers", self.batches is self.dataset)
         self.options = {key: config[key] for key in TORCH_OPTIONS if config.get(key) is not None}
-        self.num_workers = self.options.setdefault("num_workers", loader_workers())
+        self._count_workers(runner.bare_model)
         self.options["pin_memory"] = config.get("pin_memory", True) and torch.cuda.is_available()
+
+    def _count_workers(self, model: Any) -> None:
+        """By the cores, unless the config says, and by the shared memory."""
+        options, size = self.options, getattr(self.dataset, "size", None)
+        image_bytes = 3 * math.prod(size if self.batches is self.dataset else model.input_size)
+        if getattr(self.dataset, "crops_per_image", None) and model.target_generator:
+            image_bytes += 2 * math.prod(model.backbone.grid) * model.target_generator.width
+        wanted, prefetch = (
+            options.get("num_workers", loader_workers()),
+            options.get("prefetch_factor", 2),
+        )
+        self.num_workers = workers_that_fit(wanted, self.batch_size * image_bytes, prefetch)
+        options["num_workers"] = self.num_workers
+        if self.num_workers:
+            options.setdefault("timeout", PATIENCE)
+        elif wanted:
+            for key in ("prefetch_factor", "timeout", "multiprocessing_context"):
+                options.pop(key, None)
 
     def _build_sampler(self, config: dict, epochs: float, seed: int, runner: Any) -> StepSampler:
         split = runner.accumulation, runner.rank, runner.world_size
@@ -127,9 +116,9 @@ class StepLoader:
 
     def __iter__(self) -> Iterator[dict]:
         """The first epoch."""
-        return (batch.data for batch in self.stream(0, len(self)))
+        return self.stream(0, len(self))
 
-    def stream(self, start: int, stop: int) -> Generator[StepBatch, None, None]:
+    def stream(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Close it to end the workers, which ignore the SIGTERM that Python would send."""
         while start < stop:
             end = (
@@ -147,11 +136,15 @@ class StepLoader:
             )
             try:
                 for _ in range(start, end):
-                    yield StepBatch.join([next(batches) for _ in range(self.sampler.accumulation)])
+                    with explaining_workers():
+                        parts = [next(batches) for _ in range(self.sampler.accumulation)]
+                    yield join(parts)
             except UserError as error:  # a worker's comes wrapped in its traceback
                 raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
             finally:
                 getattr(batches, "_shutdown_workers", lambda: None)()
+                for worker in getattr(batches, "_workers", ()):
+                    worker.kill()  # one that is stuck would keep the process from ending
             start = end
 
     def summary(self) -> str:

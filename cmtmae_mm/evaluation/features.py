@@ -13,9 +13,9 @@ from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
-from cmtmae_mm.runtime.devices import loader_workers
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.runtime.workers import loader_workers, workers_that_fit
 from cmtmae_mm.weights.spec import Reading, Variant
 
 POOLS = ("mean", "cls", "patches")
@@ -42,8 +42,9 @@ def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> 
     """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
     reading, size = encoder.spec.reading.overridden(files.reading), encoder.spec.image_size
     seen: list[float] = []
+    workers = workers_that_fit(loader_workers(), 3 * BATCH * size[0] * size[1])
     with Progress(desc="Features", total=len(files)) as progress:
-        for batch in fitted_batches(files, size, reading, BATCH, loader_workers()):
+        for batch in fitted_batches(files, size, reading, BATCH, workers):
             yield Features(list(batch), _features(encoder, list(batch.values()), pool))
             seen += (fitted.seen for fitted in batch.values())
             progress.update(len(batch))

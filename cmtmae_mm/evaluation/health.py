@@ -6,15 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.centred import BATCH_SIZE, CentreCrops
 from cmtmae_mm.data.labels.class_folders import class_of, labels_of
-from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.evaluation.features import Features, collect
 from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.tokens import resize
 
-BATCH_SIZE = 32
 FEWEST_FOR_COLLAPSE = 10
 MIN_SPREAD, MIN_RANK = 0.01, 2.0
 COLLAPSE_WARNING = (
@@ -38,10 +36,10 @@ def collapsed(values: dict[str, float]) -> bool:
     return values["feature_spread"] < MIN_SPREAD or values["effective_rank"] < MIN_RANK
 
 
-def feature_health(model: CMTMAE, files: ImageFiles) -> dict[str, float]:
-    features = pooled_features(model, files).values
+def feature_health(model: CMTMAE, crops: CentreCrops, limit: int) -> dict[str, float]:
+    features = pooled_features(model, crops, limit).values
     values = {"feature_spread": spread(features), "effective_rank": effective_rank(features)}
-    _, inputs = next(_inputs(model, files.spread(BATCH_SIZE), model.input_size))
+    _, inputs = next(_inputs(model, crops, BATCH_SIZE, model.input_size))
     if teacher := model.ask_teacher(inputs):
         student = model.backbone.guide(resize(inputs, model.backbone.img_size))
         maps = [model.masker.to_map(output.attention) for output in (teacher, student)]
@@ -50,32 +48,32 @@ def feature_health(model: CMTMAE, files: ImageFiles) -> dict[str, float]:
     return values
 
 
-def held_out_loss(model: CMTMAE, files: ImageFiles) -> float:
+def held_out_loss(model: CMTMAE, crops: CentreCrops, limit: int) -> float:
     """Under the same mask noise at every call."""
     total, count = 0.0, 0
     with model.fixed_masks():
-        for names, inputs in _inputs(model, files, model.input_size):
+        for names, inputs in _inputs(model, crops, limit, model.input_size):
             total += len(names) * float(sum(model.loss(inputs).values()))
             count += len(names)
     return total / count
 
 
-def held_out_knn(model: CMTMAE, files: ImageFiles) -> float:
+def held_out_knn(model: CMTMAE, crops: CentreCrops, limit: int) -> float:
     """Leave-one-out, since the training images have no labels."""
-    names, features = pooled_features(model, files)
+    names, features = pooled_features(model, crops, limit)
     labels = labels_of(names, sorted({class_of(name) or "" for name in names}))
     return knn_accuracy(Labelled(features, torch.tensor(labels, device=features.device)))
 
 
 def _inputs(
-    model: CMTMAE, files: ImageFiles, size: tuple[int, int]
+    model: CMTMAE, crops: CentreCrops, limit: int, size: tuple[int, int]
 ) -> Iterator[tuple[list[str], Tensor]]:
-    for names, images in centred_batches(files, size, BATCH_SIZE):
+    for names, images in crops.batches(limit, size):
         yield names, model.data_preprocessor({"inputs": images})["inputs"]
 
 
-def pooled_features(model: CMTMAE, files: ImageFiles) -> Features:
+def pooled_features(model: CMTMAE, crops: CentreCrops, limit: int) -> Features:
     return collect(
         Features(names, model.pooled_features(inputs))
-        for names, inputs in _inputs(model, files, model.backbone.img_size)
+        for names, inputs in _inputs(model, crops, limit, model.backbone.img_size)
     )

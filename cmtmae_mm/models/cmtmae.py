@@ -101,9 +101,7 @@ class CMTMAE(BaseSelfSupervisor):
             )
         targets = {name: widths[name] for name in terms}
         self.neck = build_part("neck", neck, grid=grid, embed_dim=width, targets=targets)
-        if compile_blocks:
-            for block in self._blocks():
-                block.compile(dynamic=False)
+        self.set_compiled(compile_blocks)
         self.register_state_dict_pre_hook(_share_statistics)
         self.register_state_dict_post_hook(_describe_state)
 
@@ -120,14 +118,16 @@ class CMTMAE(BaseSelfSupervisor):
         inputs: Tensor,
         data_samples: Sequence | None = None,
         teacher_outputs: Sequence[Tensor] | None = None,
+        momentum_outputs: Sequence[Tensor] | None = None,
     ) -> dict:
         """The weighted terms, which mmengine sums.
 
         `teacher_outputs` are stored attention and features, which `data_samples` may hold too.
+        `momentum_outputs` are the same of the momentum encoder.
         """
         if data_samples and isinstance(data_samples[0], Tensor):
             teacher_outputs = data_samples
-        _, _, predictions, targets = self.predict_masked(inputs, teacher_outputs)
+        _, _, predictions, targets = self.predict_masked(inputs, teacher_outputs, momentum_outputs)
         return {
             f"loss_{name}": weight * self.head.term(name, predictions[name], targets[name])
             for name, weight in self.loss_weights.items()
@@ -147,12 +147,15 @@ class CMTMAE(BaseSelfSupervisor):
         return tokens[:, self.backbone.variant.prefix_tokens :].mean(1)
 
     def predict_masked(
-        self, inputs: Tensor, stored: Sequence[Tensor] | None = None
+        self,
+        inputs: Tensor,
+        stored: Sequence[Tensor] | None = None,
+        kept: Sequence[Tensor] | None = None,
     ) -> MaskedPrediction:
         images = resize(inputs, self.backbone.img_size)
         with torch.no_grad():
             teacher = stored_output(*stored) if stored else self.ask_teacher(inputs)
-            student = self.momentum_encoder(images) if self.momentum_encoder else None
+            student = stored_output(*kept) if kept else self.ask_momentum(images)
             attention_map = self.masker.mix(
                 teacher.attention if teacher else None,
                 student.attention if student else None,
@@ -170,6 +173,9 @@ class CMTMAE(BaseSelfSupervisor):
         if self.target_generator is None:
             return None
         return self.target_generator(self.data_preprocessor.normalise.undo(inputs))
+
+    def ask_momentum(self, images: Tensor) -> TeacherOutput | None:
+        return self.momentum_encoder(images) if self.momentum_encoder else None
 
     def _targets(
         self,
@@ -208,6 +214,13 @@ class CMTMAE(BaseSelfSupervisor):
     def set_teacher_precision(self, bf16: bool) -> None:
         if bf16 and self.target_generator:
             self.target_generator.tower.hold_in_bf16()
+
+    def set_compiled(self, compiled: bool) -> None:
+        self.is_compiled = compiled
+        for block in self._blocks():
+            block._compiled_call_impl = None
+            if compiled:
+                block.compile(dynamic=False)
 
     def encoder_weights(self) -> EncoderWeights:
         spec = self.backbone.spec(*self.data_preprocessor.statistics)

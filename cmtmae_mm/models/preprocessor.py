@@ -37,7 +37,7 @@ class Normalise(nn.Module):
 
 @MODELS.register_module()
 class BatchPreprocessor(BaseDataPreprocessor):
-    """Takes `inputs` from 0 to 255, (B, 3, height, width), and any stored `teacher` outputs.
+    """Takes `inputs` from 0 to 255, (B, 3, height, width), and any stored outputs.
 
     A batch with `data_samples` is an OpenMMLab pipeline's, and so BGR. One without is RGB.
 
@@ -69,8 +69,8 @@ class BatchPreprocessor(BaseDataPreprocessor):
             "inputs": self._convert(images, is_bgr, samples, training),
             "data_samples": samples,
         }
-        if "teacher" in data:
-            batch["teacher_outputs"] = [self._to_device(tensor) for tensor in data["teacher"]]
+        for name in data.keys() & {"teacher", "momentum"}:
+            batch[f"{name}_outputs"] = [self._to_device(tensor) for tensor in data[name]]
         return batch
 
     def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:

@@ -3,11 +3,14 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.model import is_model_wrapper
 
+GIB = 2**30
+DEVICE_FILES = Path("/dev")
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -16,22 +19,45 @@ def best_device() -> torch.device:
 
 
 def has_bf16() -> bool:
-    """True on Ampere and later GPUs. Older ones and CPUs train in fp32."""
+    """True on Ampere and later GPUs."""
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def auto_precision() -> str:
+    """What `auto` means in a config. On a CPU that is always fp32."""
+    if has_bf16():
+        return "bf16"
+    tensor_cores = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 0)
+    return "fp16" if tensor_cores else "fp32"
+
+
+def fastest_precision() -> str:
+    return "bf16" if not torch.cuda.is_available() and cpu_has_bf16() else auto_precision()
+
+
+def unusable_gpu() -> str | None:
+    """Why an NVIDIA GPU that is present and not hidden will not be used."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.is_available() or hidden or not any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        return None
+    cause = (
+        f"cannot use it. Its driver may be too old for CUDA {torch.version.cuda}"
+        if torch.version.cuda
+        else "is a build for CPUs"
+    )
+    return (
+        f"There is an NVIDIA GPU, but torch {torch.__version__} {cause}. Install the build for "
+        "the CUDA version that `nvidia-smi` shows, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+    )
 
 
 def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
     return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
-def loader_workers(processes: int | None = None) -> int:
-    """Decoders for each of a node's training processes. On a CPU they would starve the model."""
-    if not torch.cuda.is_available():
-        return 0
-    processes = processes or int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # set by torchrun
-    available = min(cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", cores())))
-    return min(12, max(1, available // processes - 1))
 
 
 def keep_freed_memory() -> None:

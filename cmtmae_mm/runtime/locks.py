@@ -1,5 +1,6 @@
 """One run at a time in a work folder."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.log import warn
 
 WORK_FOLDER_MARK = ".cmtmae.lock"
 
@@ -28,6 +30,10 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
             raise FolderInUse(
                 f"Another run is using {folder}. Wait for it, or choose another --work-dir."
             ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+            warn(f"The file system of {folder} has no locks. Start only one run at a time in it.")
         try:
             yield
         except (UserError, OSError):

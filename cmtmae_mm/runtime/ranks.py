@@ -1,6 +1,8 @@
 """Decisions that all ranks take together, on the CPU so that no GPU is waited for."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,11 +10,25 @@ from uuid import uuid4
 
 import torch.distributed as dist
 
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, first_line
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=2)  # rank 0 may be validating or saving
 SECONDS_TO_APPEAR = 10  # a new file on a network mount
+
+
+@contextmanager
+def explaining_ranks() -> Iterator[None]:
+    """torch reports a rank that is gone or stuck as a failure of the collective."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise UserError(
+            f"Another rank stopped or is stuck: {first_line(error)}.\n"
+            "Its own output has the cause. Run the command again to resume."
+        ) from None
 
 
 class Ranks:

@@ -1,5 +1,18 @@
-# The fast recipe's changes to the model, by size. All ours, and beyond the paper.
-_one_mask = dict(head=dict(visible_weight=1.0), masker=dict(predicted=1 / 3))
-# Four masks share one pass of a large teacher. Short runs learn less from them: see docs/study.md.
+# The fast recipe. All ours, and beyond the paper; docs/performance.md has the evidence.
+_model = dict(head=dict(visible_weight=1.0), masker=dict(predicted=1 / 3))
+fast_recipe = dict(
+    model=_model,
+    # A window is 16 steps of new crops and 48 that show them again. ViT-B's takes 40 GiB in all.
+    train_cfg=dict(store=dict(times_seen=4, steps=16, gib=48)),
+    optim_wrapper=dict(optimizer=dict(type="MuonAdamW")),
+)
+# Its teacher costs ten times its own step.
+fast_mini = dict(
+    model=_model,
+    train_cfg=dict(store=dict(times_seen=8, steps=50, gib=2)),
+    optim_wrapper=dict(optimizer=dict(type="MuonAdamW", lr=3e-3, ns_steps=3)),
+)
+
+# The model's part as first released, for configs that inherit it.
 _four_masks = dict(head=dict(visible_weight=1.0), masker=dict(masks_per_image=4, predicted=1 / 3))
-fast = dict(mini=_one_mask, s=_one_mask, b=_four_masks, l=_four_masks)
+fast = dict(mini=_model, s=_model, b=_four_masks, l=_four_masks)

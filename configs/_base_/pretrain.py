@@ -5,7 +5,9 @@ runner_type = "mmpretrain.PretrainRunner"
 
 data_root = "data/imagenet/train"  # any folder of images
 train_dataloader = dict(
-    batch_size=512,  # paper: 4096 in all, here on 8 GPUs
+    # paper: 4096 in all, here on 8 GPUs. ViT-B's activations alone then take 23 GiB. A smaller
+    # card splits it by itself; batch_size=128 with accumulative_counts=4 does so from the start.
+    batch_size=512,
     num_workers=None,  # by the number of cores
     dataset=dict(type="ImageCrops", data_root=data_root, area=(0.2, 1.0), flip=True),  # MAE
 )

@@ -1,4 +1,5 @@
-# UPerNet on ADE20K. mmseg's recipe for MAE, with BEiT v2's rate and layer decay.
+# UPerNet on ADE20K. mmseg's recipe for MAE, with BEiT v2's learning rate, layer decay and drop
+# path. Unlike mmseg's MAE, the backbone gains no relative position bias and no LayerScale.
 _base_ = "../_base_/downstream.py"
 
 custom_imports = dict(imports=["cmtmae_mm", "cmtmae_mm.compat.mmcv_ops"])
@@ -24,7 +25,7 @@ model = dict(
         out_indices=[3, 5, 7, 11],
         out_type="featmap",
         learn_positions=True,
-        drop_path_rate=0.1,
+        drop_path_rate=0.15,
         init_cfg=dict(
             type="Pretrained", checkpoint="work_dirs/cmtmae_vit-b_stage2/encoder.safetensors"
         ),

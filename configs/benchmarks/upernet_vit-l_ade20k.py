@@ -1,4 +1,4 @@
-# Ours: the blocks, the drop path and the layer decay, scaled to twice the depth.
+# BEiT v2: the learning rate and the layer decay. Ours: the blocks and the drop path.
 _base_ = "upernet_vit-b_ade20k.py"
 
 model = dict(
@@ -12,4 +12,4 @@ model = dict(
     decode_head=dict(in_channels=[1024] * 4, channels=1024),
     auxiliary_head=dict(in_channels=1024),
 )
-optim_wrapper = dict(paramwise_cfg=dict(layer_decay=0.85))
+optim_wrapper = dict(optimizer=dict(lr=4e-5), paramwise_cfg=dict(layer_decay=0.9))

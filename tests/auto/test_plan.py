@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cmtmae_mm.auto.choices import GIB
 from cmtmae_mm.auto.plan import plan
 from cmtmae_mm.auto.request import Request
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.runtime.devices import GIB, auto_precision
 
 
 @pytest.fixture
@@ -33,8 +33,8 @@ def planned(monkeypatch, tmp_path):
         (3000, "paper", 8, 1, "deit-small", 64, 1),
         (3000, "fast", 8, 1, "deit-small", 64, 1),
         (1_281_167, "paper", 80, 8, "b", 512, 1),
-        (1_281_167, "fast", 80, 8, "b", 128, 1),
-        (1_281_167, "paper", 24, 2, "b", 128, 16),
+        (1_281_167, "fast", 80, 8, "b", 512, 1),
+        (1_281_167, "paper", 24, 2, "b", 256, 8),
     ],
 )
 def test_plans_for_gpus(planned, images, recipe, memory, devices, arch, batch, accumulation):
@@ -53,20 +53,22 @@ def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
             shipped.model.masker,
         )
         assert config.optim_wrapper == shipped.optim_wrapper
+        assert config.train_cfg.get("store") == shipped.train_cfg.get("store")
         assert config.auto_scale_lr == shipped.auto_scale_lr
         assert config.train_dataloader.dataset.crops_per_image is None
 
 
 @pytest.mark.parametrize(
-    ("images", "recipe", "free_disk", "crops"),
-    [
-        (1000, "fast", 100, 6),
-        (1000, "fast", 1, None),
-        (1000, "paper", 100, None),
-        (10_000, "fast", 100, 1),
-        (90_000, "fast", 100, None),
-    ],
+    ("images", "memory", "times_seen"), [(1000, None, 16), (90_000, None, 8), (3000, 8, 4)]
 )
-def test_crops_are_stored_where_they_are_reused_and_fit(planned, images, recipe, free_disk, crops):
-    for config in planned(images, recipe, free_disk=free_disk):
-        assert config.train_dataloader.dataset.crops_per_image == crops
+def test_fast_rolls_its_store_at_every_size(planned, images, memory, times_seen):
+    for config in planned(images, "fast", memory=memory, free_disk=0):
+        assert config.train_cfg.store.times_seen == times_seen
+        assert config.optim_wrapper.optimizer.type == "MuonAdamW"
+
+
+@pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16"), (False, "auto")])
+def test_a_cpu_with_bf16_gets_it_by_name(planned, monkeypatch, has_bf16, precision):
+    monkeypatch.setattr("cmtmae_mm.runtime.devices.cpu_has_bf16", lambda: has_bf16)
+    assert planned(1000, "fast")[0].optim_wrapper.precision == precision
+    assert auto_precision() == "fp32"

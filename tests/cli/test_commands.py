@@ -116,6 +116,7 @@ def test_doctor(clip, cmtmae):
     out = cmtmae("doctor", "--teacher", clip)
     assert f"torch {torch.__version__.split('+')[0]}" in out
     assert f"ok      The teacher {clip}" in out
+    assert "ok      A training step works: 4 blocks of width 192" in out
     assert "problem Teacher" in cmtmae("doctor", "--teacher", "no_such_model")
 
 

@@ -6,7 +6,7 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
-from cmtmae_mm.runtime import devices
+from cmtmae_mm.runtime.workers import loader_workers
 from tests.support import model_config
 
 TERMS = {
@@ -88,10 +88,12 @@ def test_an_empty_config_and_a_misspelt_option_are_refused(tmp_path):
         (64, {"LOCAL_WORLD_SIZE": "8"}, 7),
         (10, {"SLURM_CPUS_PER_TASK": "10"}, 9),
         (96, {"SLURM_CPUS_PER_TASK": "6"}, 5),
+        (96, {"SLURM_CPUS_PER_TASK": "12", "LOCAL_WORLD_SIZE": "8"}, 11),
+        (96, {"SLURM_CPUS_ON_NODE": "48", "LOCAL_WORLD_SIZE": "8"}, 5),
     ],
 )
 def test_loader_workers_share_the_cores_of_a_gpu_node(monkeypatch, cores, variables, workers):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(devices, "cores", lambda: cores)
+    monkeypatch.setattr("cmtmae_mm.runtime.workers.cores", lambda: cores)
     monkeypatch.setattr("os.environ", variables)
-    assert devices.loader_workers() == workers
+    assert loader_workers() == workers

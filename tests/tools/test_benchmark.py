@@ -5,6 +5,7 @@ import pytest
 import torch
 from bench import loaders
 from bench.plain import PlainStage2
+from bench.quality import curves, minutes_to
 from bench.timing import Result
 from torch.testing import assert_close
 
@@ -49,3 +50,10 @@ def test_the_command_prints_json_and_writes_traces(tmp_path):
 def test_a_speed_up_is_the_median_of_the_rounds_ratios():
     ours, theirs = Result([1.0, 4.0, 2.0], 0, None), Result([3.0, 4.0, 10.0], 0, None)
     assert (ours.speedup_over(theirs), ours.median) == (3.0, 2.0)
+
+
+def test_the_time_to_a_quality_lies_between_the_runs_around_it():
+    scores = {"fast --epochs 4": (4, 70), "fast --epochs 2": (2, 60), "fast --seed 1": (3, 99)}
+    found = curves({run: dict(minutes=m, knn=knn) for run, (m, knn) in scores.items()})
+    assert found == {"fast": [(2, 60), (4, 70)], "fast --seed 1": [(3, 99)]}
+    assert [minutes_to(knn, found["fast"]) for knn in (50, 65, 70, 71)] == [2, 3, 4, None]

@@ -164,12 +164,10 @@ def test_the_tables_give_spreads_and_verdicts():
     assert "+5.0, one seed" in claims_table(scored(both=[60], fast=[65]))
 
 
-def test_at_the_papers_size_fast_gets_as_many_masked_views_at_the_same_rate(photos, tmp_path):
-    size = dict(model="base", teacher=None, epochs=8, batch_size=8, crops=0, init=None, devices=1)
-    for arm, masks in (("both", 1), ("fast", 4)):
-        config = _stages(arm, 0, Namespace(work_dir=tmp_path, **size), photos)[0]
-        assert config.model.masker.get("masks_per_image", 1) == masks
-        batch = config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts
-        assert masks * batch == 8
-        assert masks * config.train_cfg.max_epochs == 4
-        assert masks * config.auto_scale_lr.base_batch_size == 256
+def test_the_fast_arm_differs_from_the_papers_in_its_loss_alone(photos, tmp_path):
+    size = dict(model="mini", teacher=None, epochs=8, batch_size=8, crops=1, init=None, devices=1)
+    study = Namespace(work_dir=tmp_path, **size)
+    both, fast = (_stages(arm, 0, study, photos)[0] for arm in ("both", "fast"))
+    for key in ("train_cfg", "train_dataloader", "optim_wrapper", "auto_scale_lr"):
+        assert both[key] == fast[key]
+    assert (fast.model.head.visible_weight, fast.model.masker.predicted) == (1, 1 / 3)

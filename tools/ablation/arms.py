@@ -64,7 +64,7 @@ TUNING = {
     "fast-half-batch": _fast(batch=1 / 2),
     "fast-one-stage": _fast(stages=1),
     "fast-all-predicted": _fast(model={"masker.predicted": 1.0}),
-    # As ViT-B and L have it: the same steps and learning rate, and as many masked crops in each.
+    # The same steps and learning rate, and as many masked crops in each.
     "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, lr=4),
 }
 # These start from the study's --init. One step at a learning rate of zero only centres it.

@@ -15,7 +15,7 @@ from ablation.claims import Results
 from ablation.split import Folders
 from cmtmae_mm.auto.plan import plan
 from cmtmae_mm.auto.request import Request
-from cmtmae_mm.auto.sizes import SIZES, masks_per_image, shipped_config
+from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.settings import migrated
@@ -70,8 +70,6 @@ def training_minutes(run: dict) -> float:
 
 def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config]:
     training = ARMS[name].training
-    # Every recipe gets as many masked crops a step.
-    masks = masks_per_image(shipped_config(SIZES[study.model], 1, training.recipe))
     adapts = training.recipe == "adapt"  # its defaults are what is studied
     if adapts != bool(study.init):
         raise UserError(f"The arm {name} {'needs' if adapts else 'takes no'} --init.")
@@ -81,8 +79,8 @@ def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config
         model=None if adapts else study.model,
         recipe=training.recipe,
         teacher=study.teacher,
-        epochs=epochs and epochs * training.length / masks,
-        batch_size=batch and round(batch * training.batch / masks),
+        epochs=epochs and epochs * training.length,
+        batch_size=batch and round(batch * training.batch),
         image_size=None,
         val=None,
         init=study.init,
@@ -100,6 +98,10 @@ def _stages(name: str, seed: int, study: Namespace, images: Path) -> list[Config
         config.optim_wrapper.optimizer.lr *= training.lr
         if not adapts:
             config.train_dataloader.dataset.crops_per_image = training.crops or study.crops or None
+        if training.recipe == "fast":  # its loss alone, on the other arms' crops and optimiser
+            paper = shipped_config(SIZES[study.model], 1, "paper").optim_wrapper.optimizer
+            config.optim_wrapper.optimizer = {**paper, "lr": paper.lr * training.lr}
+            del config.train_cfg.store
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")
     return [first, second]

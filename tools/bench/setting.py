@@ -21,7 +21,7 @@ Work = Callable[[Callable[[], None]], None]
 class Setting(NamedTuple):
     scratch: Path
     images: Path
-    batch_size: int  # masked views in a step
+    batch_size: int  # masked crops in a step
     compile_blocks: bool
 
     @property

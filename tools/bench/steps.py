@@ -1,6 +1,8 @@
 """The training contenders: whole optimiser steps at ViT-B/16 and 224 px."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from torch import Tensor, nn
 
 from bench.plain import PlainStage2, normalise
 from bench.setting import Setting, Work
+from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
+from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.runtime.devices import best_device, has_bf16, keep_freed_memory
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD
 
@@ -100,22 +104,38 @@ def _config(name: str, setting: Setting) -> Config:
     return config
 
 
-def ours(name: str, setting: Setting) -> Work:
-    """The bare step of a shipped config, on a batch that is already on the device."""
+def ours(name: str, setting: Setting, precision: str = "auto") -> Work:
+    """The bare step of a shipped config with AdamW, on a batch that is already on the device."""
     config = _config(name, setting)
+    config.optim_wrapper.precision, config.optim_wrapper.optimizer.type = precision, "AdamW"
     init_default_scope("mmpretrain")
     model = MODELS.build(config.model).to(best_device())
     optimizer = build_optim_wrapper(model, config.optim_wrapper)
     model.set_teacher_precision(optimizer.bf16)
-    pixels = _pixels(setting.batch_size // model.masker.masks_per_image)
-    batch = {"inputs": pixels.contiguous(memory_format=torch.channels_last)}  # as the loader's
+    pixels = _pixels(setting.batch_size).contiguous(memory_format=torch.channels_last)
+    owner = SimpleNamespace(bare_model=model, optim_wrapper=optimizer)
+    store = config.train_cfg.get("store")
+    batches = _stored(owner, pixels, store) if store else repeat({"inputs": pixels})
 
     def step() -> None:
-        model.train_step(batch, optimizer)
+        model.train_step(next(batches), optimizer)
         if model.momentum_encoder:
             model.momentum_encoder.update(model.backbone)
 
     return _repeat(step)
+
+
+def _stored(runner: Any, pixels: Tensor, options: dict) -> Iterator[dict]:
+    """Each batch comes from the rolling store, after its share of the frozen passes."""
+    sampler = StepSampler(len(pixels), len(pixels), options["times_seen"], seed=0)
+    store = RollingStore(runner, sampler, **options)
+    store.add(0, {"inputs": pixels})
+
+    def next_batch() -> dict:
+        store.add(0, {"inputs": pixels[: len(pixels) // options["times_seen"]]})
+        return store.batch(1)
+
+    return (next_batch() for _ in repeat(None))
 
 
 class _StepDone(Hook):

@@ -15,10 +15,12 @@ from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import SCOPES
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.errors import some
-from cmtmae_mm.runtime.devices import loader_workers
+from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
-LR, HEAD_LR = 1e-4, 1e-3  # before layer decay, and for new layers
+# Before layer decay. A classifier trains more of its blocks, in larger batches.
+LR = {"classify": 3e-5, "segment": 1e-4, "detect": 1e-4}
+HEAD_LR = 1e-3  # for new layers
 LAYER_DECAY, VALIDATIONS, FEW_STEPS = 0.85, 8, 20
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
@@ -83,7 +85,8 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
 
     new_parts = [f".{name}." for name in recipe.model if name.endswith("head")]
     new_parts += [] if classifies else [".neck."]
-    faster = {part: {"lr_mult": HEAD_LR / LR} for part in new_parts}
+    lr = LR[request.task]
+    faster = {part: {"lr_mult": HEAD_LR / lr} for part in new_parts}
     config = {
         "custom_imports": {"imports": ["cmtmae_mm"]},
         "default_scope": SCOPES[request.task],
@@ -102,7 +105,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
             # mmdet's and mmseg's losses have not been tried in bf16.
             "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
             "constructor": "mmpretrain.LayerDecayConstructor",
-            "optimizer": {"type": "AdamW", "lr": LR, "weight_decay": 0.05, "fused": True},
+            "optimizer": {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True},
             "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
             "clip_grad": {"max_norm": 5.0},
         },

@@ -10,6 +10,8 @@ from mmengine.dist import all_reduce
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
+from cmtmae_mm.data.centred import CentreCrops
+from cmtmae_mm.engine.batches import split
 from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.health import pooled_features
@@ -48,13 +50,13 @@ class AdaptHook(PretrainHook):
         steps = -(-self.images // loop.sampler.step_size)
         with closing(loop.dataloader.stream(0, steps)) as stream:
             for batch in stream:
-                yield from batch.split(loop.sampler.accumulation)
+                yield from split(batch, loop.sampler.accumulation)
 
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
         if self.centre and runner.iter + 1 == runner.max_iters:
             model, files = runner.bare_model.eval(), runner.train_loop.dataloader.files
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                mean = pooled_features(model, files.spread(self.images)).values.mean(0)
+                mean = pooled_features(model, CentreCrops(files), self.images).values.mean(0)
             all_reduce(mean, "mean")  # the ranks must stay bit-equal
             shift_features(model.train(), -mean)
 

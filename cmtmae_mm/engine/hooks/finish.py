@@ -1,10 +1,12 @@
 """The end of a stage."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import EMAHook, Hook
 
+from cmtmae_mm.data.reduced import REDUCED_FOLDER
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 
 
@@ -16,6 +18,7 @@ class FinishHook(Hook):
     def after_train(self, runner: Any) -> None:
         runner.save_step(runner.iter)
         if runner.rank == 0:
+            shutil.rmtree(Path(runner.work_dir, REDUCED_FOLDER), ignore_errors=True)
             averages = (hook.ema_model.module for hook in runner.hooks if isinstance(hook, EMAHook))
             weights = runner.bare_model.encoder_weights()
             if average := next(averages, None):  # as in the checkpoints that it writes

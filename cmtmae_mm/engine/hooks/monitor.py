@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.centred import CentreCrops
 from cmtmae_mm.data.fits import Unreadable
 from cmtmae_mm.data.labels.class_folders import has_class_folders
 from cmtmae_mm.data.sources.files import ImageFiles
@@ -53,6 +53,8 @@ class MonitorHook(PretrainHook):
     def before_train(self, runner: Any) -> None:
         if self.val:
             self.val.reading = self._files(runner.train_loop).reading
+        self._train = CentreCrops(self._files(runner.train_loop))
+        self._shown = CentreCrops(self.val) if self.val else self._train
         if runner.iter == 0:
             self._monitor(runner, 0)
 
@@ -81,22 +83,24 @@ class MonitorHook(PretrainHook):
     def _measure(self, runner: Any, step: int) -> str | None:
         """Records the measurements, and returns a warning if they call for one."""
         model, loop = runner.bare_model, runner.train_loop
-        values = health.feature_health(model, self._files(loop).spread(self.images))
+        values = health.feature_health(model, self._train, self.images)
         if self.val:
-            values["val_loss"] = health.held_out_loss(model, self.val.spread(self.images))
+            values["val_loss"] = health.held_out_loss(model, self._shown, self.images)
         if self.val and self.labelled:
-            values["val_knn"] = health.held_out_knn(model, self.val.spread(self.knn_images))
+            values["val_knn"] = health.held_out_knn(model, self._shown, self.knn_images)
         loop.record(step, values)
         runner.logger.info(f"Step {step}: " + ", ".join(f"{k} {v:.3g}" for k, v in values.items()))
-        if step and len(loop.dataset) >= health.FEWEST_FOR_COLLAPSE and health.collapsed(values):
+        enough = min(len(loop.dataset), self.images) >= health.FEWEST_FOR_COLLAPSE
+        if step and enough and health.collapsed(values):
             runner.logger.warning(health.COLLAPSE_WARNING)
             return health.COLLAPSE_WARNING
         return None
 
     def _write_report(self, runner: Any, step: int, warning: str | None) -> None:
         model, loop = runner.bare_model, runner.train_loop
-        files = (self.val or self._files(loop)).spread(4 * PICTURES)  # some may be damaged
-        names, images = next(centred_batches(files, model.input_size))
+        names, images = self._shown.batches(4 * PICTURES, model.input_size)[
+            0
+        ]  # some may be damaged
         chosen = slice(None, None, max(1, len(names) // PICTURES))
         names, images = names[chosen][:PICTURES], images[chosen][:PICTURES]
         picture = draw_panels(model, images)

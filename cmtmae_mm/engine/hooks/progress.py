@@ -35,6 +35,8 @@ class ProgressHook(PretrainHook):
             f"{precision_of(runner.optim_wrapper)}, "
             f"teacher {teacher.name if teacher else 'none'}"
         )
+        if loop.store:
+            runner.logger.info(loop.store.summary())
         self._label = f"Stage {model.stage}"
         self._bar = tqdm(
             desc=self._label,
@@ -53,9 +55,10 @@ class ProgressHook(PretrainHook):
             left = (loop.max_iters - step) * loop.sampler.step_size / speed
             terms = [f"{k[5:]} {v:.3f}" for k, v in means.items() if k.startswith("loss_")]
             parts = f" ({', '.join(terms)})" if len(terms) > 1 else ""
+            waiting = f" on rank {loop.slowest_rank}" if loop.ranks.several else ""
             status = (
                 f"loss {means['loss']:.3f}{parts}, "
-                f"{speed:,.0f} img/s, data {means['data_wait']:.0%}, "
+                f"{speed:,.0f} img/s, data {means['data_wait']:.0%}{waiting}, "
                 f"{tqdm.format_interval(left)} left"
             )
             if self.later_steps:  # which are slower, for the momentum encoder

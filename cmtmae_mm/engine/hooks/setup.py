@@ -11,7 +11,9 @@ from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.stage1 import find_stage1, load_stage1
+from cmtmae_mm.runtime.compiling import compiling_failure
 from cmtmae_mm.runtime.devices import unwrapped
+from cmtmae_mm.runtime.log import warn
 
 
 def stage1_source(config: Any, own: str | None) -> str | None:
@@ -49,6 +51,9 @@ class SetupHook(Hook):
         if files := getattr(runner.train_dataloader.dataset, "files", None):
             model.backbone.reading = getattr(files, "reading", None)
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
+        if model.is_compiled and (cause := compiling_failure(model.backbone.pos_embed.device)):
+            warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
+            model.set_compiled(False)
         if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
             runner.register_hook(MomentumHook())
 

@@ -7,10 +7,12 @@ from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from mmpretrain.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
+from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.errors import UserError, check_keys, some
 from cmtmae_mm.runtime.devices import unwrapped
 
 NO_WEIGHT_DECAY = ("cls_token", "reg_token", "mask_token", "pos_embed", "rel_pos")
+BLOCKS = (".backbone.layers.", ".neck.decoder_blocks.")
 STOCK_OPTIONS = (
     *("custom_keys", "bias_lr_mult", "bias_decay_mult", "norm_decay_mult", "flat_decay_mult"),
     *("dwconv_decay_mult", "dcn_offset_lr_mult", "bypass_duplicate"),
@@ -41,6 +43,9 @@ class LayerDecayConstructor:
         groups, inner = defaultdict(list), unwrapped(model)
         named = {f".{name}": parameter for name, parameter in inner.named_parameters()}
         _check_matched(self.custom_keys, inner)
+        wrapper = {"type": "OptimWrapper", **self.config}
+        optimizer = dict(wrapper["optimizer"])
+        takes_muon = type_name(optimizer) == "MuonAdamW"
         for name, parameter in named.items():
             if parameter.requires_grad:
                 depth, depths = inner.backbone.get_layer_depth(name[1:], "backbone.")
@@ -48,18 +53,18 @@ class LayerDecayConstructor:
                 matching = sorted(key for key in self.custom_keys if key in name)
                 custom = self.custom_keys[max(matching, key=len)] if matching else {}
                 lr_mult = self.layer_decay ** (depths - 1 - depth) * custom.get("lr_mult", 1)
-                groups[lr_mult, custom.get("decay_mult", float(decays))].append(parameter)
+                muon = takes_muon and parameter.ndim == 2 and any(b in name for b in BLOCKS)
+                groups[lr_mult, custom.get("decay_mult", float(decays)), muon].append(parameter)
 
-        wrapper = {"type": "OptimWrapper", **self.config}
-        optimizer = dict(wrapper["optimizer"])
         optimizer["params"] = [
             {
                 "params": parameters,
                 "lr": optimizer["lr"] * lr_mult,
                 "weight_decay": optimizer.get("weight_decay", 0.0) * decay_mult,
                 "lars_exclude": not decay_mult,  # read by LARS alone
+                **({"muon": True} if muon else {}),
             }
-            for (lr_mult, decay_mult), parameters in groups.items()
+            for (lr_mult, decay_mult, muon), parameters in groups.items()
         ]
         return OPTIM_WRAPPERS.build({**wrapper, "optimizer": OPTIMIZERS.build(optimizer)})
 

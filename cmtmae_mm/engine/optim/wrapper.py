@@ -8,45 +8,80 @@ from typing import Any
 import torch
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmpretrain.registry import OPTIM_WRAPPERS
-from torch import nn
+from torch import Tensor, nn
 
+from cmtmae_mm.engine.optim.muon import MuonAdamW
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.runtime.devices import has_bf16
+from cmtmae_mm.runtime.devices import auto_precision
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @OPTIM_WRAPPERS.register_module()
 class GuardedOptimWrapper(OptimWrapper):
     """From the first non-finite gradient on, `tripped` is 1 and no step changes anything.
 
+    In fp16 the loss is scaled instead, and a step that overflows is skipped.
+
     Args:
-        precision: `bf16`, `fp32`, or `auto` for bf16 on GPUs that have it.
+        precision: `bf16`, `fp16`, `fp32`, or `auto` for the first of them that a GPU has.
         defer_check: Leave `check_finite`, which waits for the GPU, to the training loop.
     """
 
     def __init__(self, precision: str = "auto", defer_check: bool = False, **options: Any) -> None:
         super().__init__(**options)
-        check_choice("optim_wrapper.precision", precision, ("auto", "bf16", "fp32"))
-        self.bf16 = precision == "bf16" or (precision == "auto" and has_bf16())
-        self.defer_check = defer_check
+        check_choice("optim_wrapper.precision", precision, ("auto", *DTYPES))
+        self.defer_check, self._is_auto = defer_check, precision == "auto"
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.tripped = torch.zeros((), device=self._parameters[0].device)
         self.grad_norm = torch.zeros_like(self.tripped)
+        self._use(auto_precision() if self._is_auto else precision)
+
+    def _use(self, precision: str) -> None:
+        self.precision, self.bf16 = precision, precision == "bf16"
+        self.scaler = torch.amp.GradScaler(self.tripped.device.type, enabled=precision == "fp16")
+        if isinstance(self.optimizer, MuonAdamW):
+            self.optimizer.dtype = DTYPES[precision]
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        autocast = torch.autocast(self.tripped.device.type, torch.bfloat16, enabled=self.bf16)
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        autocast = torch.autocast(self.tripped.device.type, dtype, self.precision != "fp32")
         with super().optim_context(model), autocast:
             yield
 
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        super().backward(self.scaler.scale(loss), **options)
+
     def step(self, **options: Any) -> None:
+        self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        self.grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        self.tripped = self.tripped.masked_fill(~self.grad_norm.isfinite(), 1)
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if self.scaler.is_enabled():
+            self.grad_norm = norm.where(norm.isfinite(), self.grad_norm)
+            if self.clip_grad_kwargs:
+                self._clip_grad()
+            self.scaler.step(self.optimizer, **options)
+            self.scaler.update()
+            return
+        self.grad_norm, self.tripped = norm, self.tripped.masked_fill(~norm.isfinite(), 1)
         if self.defer_check and self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = self.tripped  # the kernel skips, as it does for GradScaler
         else:
             self.check_finite()
         super().step(**options)
+
+    def state_dict(self) -> dict:
+        scale = self.scaler.state_dict()
+        return super().state_dict() | ({"loss_scaler": scale} if scale else {})
+
+    def load_state_dict(self, state_dict: dict) -> None:
+        """A run that did not begin in fp16 does not fall to it by itself."""
+        if scale := state_dict.pop("loss_scaler", None):
+            self.scaler.load_state_dict(scale)
+        elif self._is_auto and self.precision == "fp16":
+            self._use("fp32")
+        super().load_state_dict(state_dict)
 
     def check_finite(self, loss: float = 0.0) -> None:
         if self.tripped or not math.isfinite(loss):
@@ -61,4 +96,4 @@ def precision_of(wrapper: OptimWrapper) -> str:
     if isinstance(wrapper, AmpOptimWrapper):
         names = {torch.bfloat16: "bf16", torch.float32: "fp32"}
         return names.get(wrapper.cast_dtype, "fp16")
-    return "bf16" if getattr(wrapper, "bf16", False) else "fp32"
+    return getattr(wrapper, "precision", "fp32")

@@ -1,0 +1,233 @@
+"""Every command's arguments. `cmtmae_start` runs this file alone, so it imports none of ours."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+CHOICES = {
+    "model": ("mini", "small", "base", "large"),
+    "recipe": ("paper", "fast", "adapt"),
+    "precision": ("auto", "fp32", "bf16"),
+    "task": ("classify", "segment", "detect"),
+    "fit": ("crop", "whole", "tiles"),
+    "pool": ("mean", "cls", "patches"),
+    "to": ("timm", "transformers", "onnx"),
+}
+IMAGES = "folders, image files, text files of paths, or tar shards"
+ENCODER = "an encoder file, a checkpoint, a work folder, or a public ViT's hub name or folder"
+LABELS = (
+    "classify: class folders or a CSV; segment: a folder of photos and masks; "
+    "detect: a COCO JSON, a VOC split file or root, or a YOLO folder"
+)
+DAVIS_ROOT = "the folder that holds JPEGImages, Annotations and ImageSets"
+
+Add = Callable[..., Any]
+
+
+class Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--range -1:88` is a value
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """`command` names the function that takes the other entries."""
+    parser = Parser(prog="cmtmae", description="Pre-train ViTs with CMT-MAE, and use them.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for declare in (
+        *(demo, pretrain, doctor, finetune, predict, probe, embed, show, export),
+        *(davis, davis_score, train, test),
+    ):
+        name, summary = declare.__name__, declare.__doc__
+        command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
+        command.set_defaults(command=name)
+        declare(command.add_argument)
+    return vars(parser.parse_args(arguments))
+
+
+def demo(add: Add) -> None:
+    """Run both stages of the paper's method on a few sample photos."""
+    add("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="D")
+
+
+def pretrain(add: Add) -> None:
+    """Pre-train an encoder on a folder of images. Run it again to resume."""
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES)
+    add("--work-dir", required=True, metavar="D", help="where the run is kept")
+    add("--model", choices=CHOICES["model"], help="default: by the hardware and the images")
+    add("--recipe", choices=CHOICES["recipe"], help="default: fast, or adapt from a public --init")
+    add("--teacher", metavar="NAME", help="any ViT: a hub name, a folder, ARCH:TAG or an ENCODER")
+    add("--epochs", type=float, metavar="N", help="of both stages together")
+    add("--batch-size", type=int, metavar="N", help="images per optimiser step, over all devices")
+    _size(add, "by the model and the hardware")
+    add("--val", metavar="DIR", help="held-out images; class folders give a verdict")
+    add("--init", metavar="ENCODER", help=f"start from {ENCODER}")
+    add("--precision", choices=CHOICES["precision"], default="auto", help="auto takes the fastest")
+    add("--no-compile", dest="compile", action="store_false", help="never use torch.compile")
+    add("--store-gib", type=float, metavar="N", help="the most memory for fast's stored crops")
+    _run_options(add)
+
+
+def doctor(add: Add) -> None:
+    """Check the installation, the devices and the teachers, and time a training step."""
+    add("--teacher", metavar="NAME", help="try this teacher instead of the default ones")
+
+
+def finetune(add: Add) -> None:
+    """Train a classifier, segmenter or detector on your labels. Run it again to resume."""
+    add("task", choices=CHOICES["task"])
+    add("encoder", metavar="ENCODER", help=ENCODER)
+    add("--train", required=True, metavar="LABELS", help=LABELS)
+    add("--val", metavar="LABELS", help="default: a fifth of --train")
+    add("--work-dir", required=True, metavar="D", help="where the run is kept")
+    add("--epochs", type=int, metavar="N", help="default: by the hardware and the photos")
+    add("--batch-size", type=int, metavar="N", help="photos per step, over all devices")
+    _size(add, "by the hardware, in the photos' shape")
+    _run_options(add)
+
+
+def predict(add: Add) -> None:
+    """Write a fine-tuned model's answers for new photos."""
+    add("model", metavar="MODEL", help="a finished finetune work folder, or its model.safetensors")
+    _images_to(add, "DIR")
+    add("--show", action="store_true", help="also draw the answers on the photos")
+    _reading(add)
+
+
+def probe(add: Add) -> None:
+    """Score an encoder by k-NN and a linear classifier."""
+    add("encoder", metavar="ENCODER", help=ENCODER)
+    add("--train", required=True, metavar="DIR", help="class folders to learn from")
+    add("--val", required=True, metavar="DIR", help="class folders to score")
+    _fitting(add, "the encoder's")
+    _json(add)
+
+
+def embed(add: Add) -> None:
+    """Write the features of images."""
+    add("encoder", metavar="ENCODER", help=ENCODER)
+    _images_to(add, "FILE.npz")
+    add("--pool", choices=CHOICES["pool"], default="mean", help="the tokens kept (default: mean)")
+    _fitting(add, "the encoder's")
+
+
+def show(add: Add) -> None:
+    """Draw attention, mask, error and features for some images."""
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint or a work folder")
+    _images_to(add, "FILE.png")
+    _fitting(add, "the model's")
+
+
+def export(add: Add) -> None:
+    """Write an encoder or a fine-tuned model for timm, transformers or ONNX Runtime."""
+    add("source", metavar="ENCODER|MODEL", help=f"a fine-tuned model, {ENCODER}")
+    add("--to", choices=CHOICES["to"], required=True)
+    add("--encoder-only", action="store_true", help="leave out a fine-tuned model's head")
+    add("-o", "--output", type=Path, required=True, metavar="DIR")
+
+
+def davis(add: Add) -> None:
+    """Propagate each video's first mask, and score the result."""
+    add("encoder", metavar="ENCODER", help=ENCODER)
+    add("-o", "--output", type=Path, required=True, metavar="DIR")
+    _videos(add)
+
+
+def davis_score(add: Add) -> None:
+    """Score a folder of masks as the DAVIS 2017 evaluator does."""
+    add("results", type=Path, metavar="RESULTS", help="VIDEO/FRAME.png masks")
+    _videos(add)
+
+
+def train(add: Add) -> None:
+    """Train from a config."""
+    _config(add)
+    add("--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="default: the newest")
+    add("--amp", action="store_true", help="mixed precision, on a GPU")
+    add("--auto-scale-lr", action="store_true", help="scale the learning rate with the total batch")
+    add("--no-validate", action="store_true", help="do not evaluate during training")
+
+
+def test(add: Add) -> None:
+    """Evaluate a downstream checkpoint."""
+    _config(add)
+    add("checkpoint", metavar="CHECKPOINT")
+    add("--out", type=Path, metavar="FILE.json", help="also write the metrics here")
+    add("--show-dir", type=Path, metavar="DIR", help="draw the answers here")
+
+
+def _config(add: Add) -> None:
+    add("config", metavar="CONFIG", help="a config file, or the name of a shipped one")
+    add("--work-dir", metavar="D", help="default: work_dirs/CONFIG")
+    add("--cfg-options", nargs="+", action="extend", type=_pair, metavar="K=V", help="overrides")
+    add("--launcher", choices=["none", "pytorch", "slurm"], default="none")
+    add("--local-rank", "--local_rank", type=int, help="ignored; torchrun sets LOCAL_RANK")
+
+
+def _videos(add: Add) -> None:
+    add("root", type=Path, metavar="DAVIS_ROOT", help=DAVIS_ROOT)
+    add("--split", default="val", help="a list in ImageSets/2017 (default: val)")
+    _json(add)
+
+
+def _run_options(add: Add) -> None:
+    add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
+    add("--seed", type=int, default=0, metavar="N")
+    _reading(add)
+    _json(add)
+
+
+def _images_to(add: Add, output: str) -> None:
+    add("images", nargs="+", metavar="IMAGES", help=IMAGES)
+    add("-o", "--output", type=Path, required=True, metavar=output)
+
+
+def _json(add: Add) -> None:
+    add("--json", dest="as_json", action="store_true", help="print one JSON object")
+
+
+def _size(add: Add, default: str) -> None:
+    add("--image-size", type=_image_size, metavar="H[xW]", help=f"default: {default}")
+
+
+def _fitting(add: Add, size: str) -> None:
+    _size(add, size)
+    add("--fit", choices=CHOICES["fit"], help="default: the encoder's, or crop, and tiles past 2:1")
+    _reading(add)
+
+
+def _reading(add: Add) -> None:
+    add("--exclude", action="append", metavar="GLOB", help="leave these files or folders out")
+    add("--bands", type=_bands, metavar="R,G,B", help="three bands or one, counted from 1")
+    add("--range", type=_range, metavar="LOW:HIGH", help="black and white in files over 8 bits")
+
+
+def _pair(text: str) -> str:
+    if "=" not in text:
+        raise ArgumentTypeError(f"{text!r} is not like KEY=VALUE")
+    return text
+
+
+def _bands(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+( *, *\d+)*", text):
+        raise ArgumentTypeError(f"{text!r} is not a list of bands like 4,3,2")
+    return tuple(map(int, text.split(",")))
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a range like 0:4095") from None
+    return low, high
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+        raise ArgumentTypeError(f"{text!r} is not a size like 224 or 192x256")
+    return int(match[1]), int(match[2] or match[1])

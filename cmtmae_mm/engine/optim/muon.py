@@ -1,0 +1,83 @@
+"""Muon (Jordan et al., 2024) for the blocks' matrices, and AdamW for all else."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from mmpretrain.registry import OPTIMIZERS
+from torch import Tensor
+
+from cmtmae_mm.errors import UserError, check_share
+
+QUINTIC = (3.4445, -4.7750, 2.0315)
+ADAMW_RMS = 0.2  # of a typical update, so that both share a learning rate (Liu et al., 2025)
+
+
+@OPTIMIZERS.register_module()
+class MuonAdamW(torch.optim.AdamW):
+    """Groups marked `muon`, as `LayerDecayConstructor` marks them, take orthogonalised steps.
+
+    torch's Muon is a second optimiser, treats one matrix at a time and iterates in bf16, which
+    is slow on most devices that lack it.
+
+    Args:
+        momentum: Muon's, with Nesterov's correction.
+        ns_steps: Newton-Schulz iterations.
+    """
+
+    def __init__(
+        self, params: Any, momentum: float = 0.95, ns_steps: int = 5, **adamw: Any
+    ) -> None:
+        check_share("optimizer.momentum", momentum)
+        super().__init__(params, **adamw)
+        self.momentum, self.ns_steps = momentum, ns_steps
+        self.dtype = torch.float32  # of the iteration; the wrapper lowers it
+        if not any(group.get("muon") for group in self.param_groups):
+            raise UserError("MuonAdamW needs optim_wrapper.constructor='LayerDecayConstructor'.")
+
+    def __setstate__(self, state: dict) -> None:
+        """AdamW's own expects a step count with every parameter."""
+        torch.optim.Optimizer.__setstate__(self, state)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group.get("muon")]
+        try:
+            loss = super().step(closure)
+        finally:
+            self.param_groups = groups
+        for group in (group for group in groups if group.get("muon")):
+            by_shape = defaultdict(list)
+            for matrix in (p for p in group["params"] if p.grad is not None):
+                by_shape[matrix.shape].append(matrix)
+            for matrices in by_shape.values():
+                self._step_together(matrices, group["lr"], group["weight_decay"])
+        return loss
+
+    def _step_together(self, matrices: list[Any], lr: float, weight_decay: float) -> None:
+        for matrix in matrices:
+            if not self.state[matrix]:
+                self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+        buffers = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+        gradients, before = torch.stack([m.grad for m in matrices]), torch.stack(buffers)
+        average = before.lerp(gradients, 1 - self.momentum)
+        direction = gradients.lerp_(average, self.momentum)
+        change = torch.stack(matrices).mul_(-lr * weight_decay)
+        scale = lr * ADAMW_RMS * max(change.shape[1:]) ** 0.5
+        change.sub_(orthogonalise(direction, self.ns_steps, self.dtype), alpha=scale)
+        if (skip := getattr(self, "found_inf", None)) is not None:  # as the fused AdamW does
+            average, change = torch.where(skip > 0, before, average), change.where(skip == 0, 0)
+        torch._foreach_copy_(buffers, average.unbind())
+        torch._foreach_add_(matrices, change.unbind())
+
+
+def orthogonalise(matrices: Tensor, steps: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Brings the singular values of each of (B, rows, columns) near 1."""
+    tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], QUINTIC
+    x = matrices.mT if tall else matrices
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)).to(dtype)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x

@@ -1,0 +1,127 @@
+"""One window of crops in memory, with what the teacher and the momentum encoder make of them."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cmtmae_mm.data.windows import Windows
+from cmtmae_mm.engine.batches import Batch, rows_in, split
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.teacher_output import stored_output
+from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.runtime.devices import GIB
+
+CROPS_AT_ONCE = 128
+GPU_SHARE = 1 / 4  # of its memory; a larger store is kept in the host's
+
+
+class RollingStore:
+    """`train_cfg.store`. Each rank keeps its own crops, so nothing is shared or written.
+
+    A window's outputs come from the momentum encoder as it was when the window began. Checkpoints
+    hold that copy, and a resumed run makes the window's outputs again.
+
+    Args:
+        times_seen: How often each crop is shown.
+        steps: The most steps of new crops in a window.
+        gib: The most memory, summed over the ranks. It may shorten the window.
+    """
+
+    def __init__(
+        self,
+        runner: Any,
+        sampler: Any,
+        times_seen: int = 4,
+        steps: int = 16,
+        gib: float = 32,
+    ) -> None:
+        if not all(isinstance(count, int) and count >= 1 for count in (times_seen, steps)):
+            raise UserError("train_cfg.store's times_seen and steps must be whole numbers from 1.")
+        self.runner, self.model, self.slots = runner, runner.bare_model, sampler.slots
+        step_gib = sampler.step_size * _crop_bytes(self.model) / GIB
+        if not gib >= step_gib:
+            raise UserError(
+                f"The store may take {gib:g} GiB, and one step's crops need {step_gib:.3g}. "
+                "Raise --store-gib or train_cfg.store.gib, or lower the batch size."
+            )
+        length = int(min(steps, gib / step_gib, math.ceil(sampler.steps / times_seen)))
+        self.windows = Windows(sampler.steps, length, times_seen, sampler.step_size, sampler.seed)
+        self.own_gib = length * step_gib / sampler.world_size
+        self.held = copy.deepcopy(self.model.momentum_encoder)
+        self._kept: dict[str, list[Tensor]] = {}
+
+    def summary(self) -> str:
+        windows = self.windows
+        return (
+            f"Storing {windows.length * windows.step_size:,} crops at a time, each seen "
+            f"{windows.times_seen} times, in {self.own_gib:.2g} GiB for each process"
+        )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {k: v.cpu() for k, v in self.held.state_dict().items()} if self.held else {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        if self.held:
+            self.held.load_state_dict(state)
+
+    def begin_window(self) -> None:
+        if self.held:
+            self.held.reset(self.model.momentum_encoder.encoder)
+
+    @torch.no_grad()
+    def add(self, position: int, batch: Batch) -> None:
+        if self.held and self.model.is_compiled and not self._kept:  # a copy is not compiled
+            for block in self.held.encoder.layers:
+                block.compile(dynamic=False)
+        first = 0
+        for part in split(batch, math.ceil(rows_in(batch) / CROPS_AT_ONCE)):
+            rows = slice(first, first := first + rows_in(part))
+            for name, values in self._outputs(part).items():
+                if name not in self._kept:
+                    self._kept[name] = list(map(self._room_for, values))
+                for kept, value in zip(self._kept[name], values, strict=True):
+                    kept[position, rows] = value
+
+    def batch(self, step: int) -> Batch:
+        """RGB `inputs` at the student's size, and the `teacher`'s and `momentum` outputs."""
+        origins = torch.from_numpy(self.windows.origins(step)[self.slots])
+        rows = origins * len(origins) + torch.arange(len(origins))
+        rows = rows.to(self._kept["inputs"][0].device, non_blocking=True)
+        batch = {
+            name: [each.flatten(0, 1).index_select(0, rows) for each in values]
+            for name, values in self._kept.items()
+        }
+        return {**batch, "inputs": batch["inputs"][0].permute(0, 3, 1, 2)}
+
+    def _outputs(self, batch: Batch) -> dict[str, list[Tensor]]:
+        model, preprocessor = self.model, self.model.data_preprocessor
+        data = preprocessor(batch, True)
+        images = preprocessor.normalise.undo(resize(data["inputs"], model.backbone.img_size))
+        pixels = (255 * images).round().clamp(0, 255).byte()
+        kept, fixed = {"inputs": [pixels.permute(0, 2, 3, 1)]}, data.get("teacher_outputs")
+        with self.runner.optim_wrapper.optim_context(model):
+            teacher = stored_output(*fixed) if fixed else model.ask_teacher(data["inputs"])
+            student = self.held(preprocessor.normalise(pixels)) if self.held else None
+            for name, output in (("teacher", teacher), ("momentum", student)):
+                if output:
+                    one_head = model.masker.to_map(output.attention)[:, None]
+                    kept[name] = [one_head, output.all_features().half()]
+        return kept
+
+    def _room_for(self, value: Tensor) -> Tensor:
+        shape = self.windows.length, len(self.slots), *value.shape[1:]
+        memory = value.is_cuda and torch.cuda.get_device_properties(value.device).total_memory
+        fits = self.own_gib * GIB <= GPU_SHARE * memory
+        return value.new_empty(shape, device=value.device if fits else "cpu")
+
+
+def _crop_bytes(model: Any) -> int:
+    """Pixels in uint8, and for each network a map in fp32 and features in fp16."""
+    patches = math.prod(model.backbone.grid)
+    widths = [model.target_generator.width] if model.target_generator else []
+    widths += [model.backbone.embed_dims] if model.momentum_encoder else []
+    outputs = sum(4 * patches + 2 * (1 + patches) * width for width in widths)
+    return 3 * math.prod(model.backbone.img_size) + outputs

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.data.sampler import Draw
+from cmtmae_mm.data.sources.samples import sample_photos
+
+DRAWS = [Draw(image, visit) for visit in range(3) for image in range(4)]
+
+
+@pytest.fixture
+def large(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for index in range(4):
+        read_image(sample_photos().path(index)).resize((400, 300)).save(folder / f"{index}.png")
+    return folder
+
+
+def cropping(folder, gib=1):
+    crops = ImageCrops(str(folder), (32, 32), copies_gib=gib)
+    crops.keep_copies_in(folder.with_name("copies"))
+    return crops
+
+
+def test_a_large_photo_is_decoded_once_and_gives_the_originals_crops(large, monkeypatch):
+    original = cropping(large)
+    original.files.as_released = True  # which takes no copies
+    expected, first = original[DRAWS]["inputs"], cropping(large)[DRAWS]["inputs"]
+    assert (first.float() - expected).abs().mean() < 5  # a crop's edges move by under a pixel
+    monkeypatch.setattr(Image, "open", None)
+    assert torch.equal(cropping(large)[DRAWS]["inputs"], first)
+
+
+@pytest.mark.parametrize(("budget", "kept"), [(0, 0), (80_000, 2)])
+def test_the_budget_holds_and_changes_no_crop(large, budget, kept):
+    found = cropping(large, budget / 2**30)[DRAWS]["inputs"]
+    sizes = [file.stat().st_size for file in large.parent.glob("copies/*")]
+    assert (len(sizes), sum(sizes) <= budget) == (kept, True)
+    assert torch.equal(found, cropping(large)[DRAWS]["inputs"])
+
+
+def test_a_cut_copy_or_an_edited_photo_is_read_again(large):
+    before = cropping(large)[DRAWS[:2]]["inputs"]
+    (copy := large.parent / "copies/0.safetensors").write_bytes(copy.read_bytes()[:500])
+    Image.fromarray(255 - np.array(Image.open(large / "1.png"))).save(large / "1.png")
+    after = cropping(large)[DRAWS[:2]]["inputs"]
+    assert torch.equal(after[0], before[0])
+    assert (after[1].int() + before[1] - 255).abs().max() <= 2

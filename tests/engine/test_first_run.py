@@ -1,0 +1,135 @@
+"""What goes wrong on a first GPU machine, as nearly as a CPU can show it."""
+
+import errno
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from mmengine.device import utils as mmengine_devices
+
+from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.runtime import devices
+from cmtmae_mm.runtime.ranks import explaining_ranks
+from tests.support import assert_same_bits, final_state, run_config, stop_at, train
+
+
+@pytest.fixture
+def config(clip, photos, tmp_path):
+    return lambda options=None, name="": run_config(clip, photos, tmp_path / name, 1, options)
+
+
+def with_memory_for(monkeypatch, images):
+    loss = CMTMAE.loss
+
+    def limited(model, inputs, *args, **kwargs):
+        losses = loss(model, inputs, *args, **kwargs)
+        if len(inputs) > images:
+            sum(losses.values()).backward()  # as if it failed late, with gradients left behind
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return losses
+
+    monkeypatch.setattr(CMTMAE, "loss", limited)
+
+
+def test_out_of_memory_gives_the_run_of_smaller_micro_batches(config, tmp_path, monkeypatch):
+    split = {"train_dataloader.batch_size": 1, "optim_wrapper.accumulative_counts": 4}
+    train(config(split, "split"))
+    with monkeypatch.context() as patch:
+        with_memory_for(patch, 1)
+        with pytest.raises(Interrupted):
+            train(config(), stop_at(3))
+    train(config())  # remembers the size
+    assert_same_bits(final_state(tmp_path), final_state(tmp_path / "split"))
+
+
+def test_a_model_that_cannot_fit_is_refused(config, monkeypatch):
+    with_memory_for(monkeypatch, 0)
+    with pytest.raises(UserError, match="Not even one image fits"):
+        train(config())
+
+
+def test_with_little_shared_memory_fewer_workers_run(config, monkeypatch, capsys):
+    batch = 4 * 3 * 32 * 32
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=4 * batch))
+    runner = train(config({"train_dataloader.num_workers": 8, "train_cfg.max_epochs": 0.25}))
+    assert runner.train_dataloader.num_workers == 1
+    assert "--shm-size" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["dies", "stalls"])
+def test_a_failed_worker_ends_in_a_message(config, monkeypatch, fault):
+    def fail(*_):
+        os.kill(os.getpid(), signal.SIGKILL) if fault == "dies" else time.sleep(600)
+
+    monkeypatch.setattr(ImageCrops, "crop", fail)
+    monkeypatch.setattr("cmtmae_mm.engine.step_loader.PATIENCE", 1)
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    with pytest.raises(UserError, match="loader worker died or stalled"):
+        train(config({"train_dataloader.num_workers": 1}))
+
+
+def test_a_lost_rank_ends_in_a_message():
+    with pytest.raises(UserError, match="Another rank"), explaining_ranks():
+        raise torch.distributed.DistBackendError("Watchdog caught collective operation timeout")
+
+
+def test_a_mac_without_a_compiler_or_locks_trains_alike(
+    config, trained, tmp_path, monkeypatch, capsys
+):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.lockf", no_locks)
+    monkeypatch.setattr(mmengine_devices, "DEVICE", "mps")
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    train(config({"model.compile_blocks": True}))
+    out = capsys.readouterr().out
+    assert "torch.compile fails here" in out
+    assert "has no locks" in out
+    assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert devices.unusable_gpu() is None
+    (tmp_path / "nvidia0").touch()
+    assert "There is an NVIDIA GPU" in devices.unusable_gpu()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.unusable_gpu() is None
+
+
+@pytest.mark.parametrize(
+    ("card", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((9, 0), "bf16")]
+)
+def test_each_card_gets_its_fastest_precision(monkeypatch, card, precision):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: card >= (8, 0))
+    assert devices.auto_precision() == precision
+
+
+def test_configs_edited_before_the_first_checkpoint_are_kept(
+    clip, photos, tmp_path, monkeypatch, cmtmae, refused
+):
+    def stop(*_):
+        raise UserError("Stopped.")
+
+    monkeypatch.setattr("cmtmae_mm.auto.pipeline.train", stop)
+    command = ["pretrain", photos, "--work-dir", tmp_path / "run", "--teacher", clip]
+    refused(*command, "--batch-size", 4)
+    refused(*command, "--batch-size", 8)  # unedited configs are planned anew
+    file = tmp_path / "run/stage1.py"
+    edited = file.read_text().replace("compile_blocks=False", "compile_blocks=True")
+    file.write_text(edited := edited.replace("batch_size=8", "batch_size=2"))
+    assert "delete stage1.py" in refused(*command, "--batch-size", 4)
+    assert refused(*command, "--batch-size", 8) == "Stopped.\n"
+    assert file.read_text() == edited
+    refused(*command, "--batch-size", 8, "--no-compile")
+    assert file.read_text() == edited.replace("compile_blocks=True", "compile_blocks=False")

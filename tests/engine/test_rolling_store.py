@@ -1,0 +1,147 @@
+import copy
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.hooks import Hook
+from torch.testing import assert_close
+
+from cmtmae_mm.data.sampler import StepSampler
+from cmtmae_mm.data.windows import Windows
+from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.errors import Interrupted, UserError
+from tests.support import (
+    assert_same_bits,
+    final_state,
+    run_config,
+    stock_pipeline,
+    stop_at,
+    train,
+)
+
+# 12 steps: two windows of two steps of new crops, each seen three times.
+FAST = {
+    "train_cfg.store": dict(times_seen=3, steps=2),
+    "train_cfg.max_epochs": 3,
+    "optim_wrapper.optimizer.type": "MuonAdamW",
+}
+
+
+class Batches(Hook):
+    def __init__(self):
+        self.seen, self.encoders, self.taught = [], [], 0
+
+    def before_train(self, runner):
+        runner.bare_model.target_generator.register_forward_pre_hook(self.count)
+
+    def count(self, teacher, given):
+        self.taught += len(given[0])
+
+    def before_train_iter(self, runner, batch_idx, data_batch):
+        self.seen.append(data_batch)
+        self.encoders.append(copy.deepcopy(runner.bare_model.momentum_encoder))
+
+
+@pytest.fixture(scope="module")
+def config(clip, photos, trained):
+    def make(folder, **more):
+        options = FAST | {"model.stage1_from": str(trained / "stage1")} | more
+        return run_config(clip, photos, folder, 2, options)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def unbroken(config, tmp_path_factory):
+    batches = Batches()
+    return train(config(tmp_path_factory.mktemp("rolling")), batches), batches
+
+
+@given(*(st.integers(1, most) for most in (60, 7, 5, 6)))
+def test_each_crop_is_loaded_once_and_then_seen_once_a_round(steps, length, times, size):
+    windows, seen, loaded = Windows(steps, length, times, size, 0), Counter(), []
+    for step in range(steps):
+        window, turn, position, _ = windows.place(step)
+        loaded += [window * length + position] if turn == 0 else []
+        for slot, origin in enumerate(windows.origins(step)):
+            assert window * length + origin in loaded
+            assert seen[window, origin, slot] == turn
+            seen[window, origin, slot] += 1
+    assert loaded == list(range(-(-steps // times))) == list(range(windows.loading_steps))
+
+
+@given(*(st.integers(1, 4) for _ in range(3)))
+def test_the_ranks_slots_are_those_that_their_samplers_draw(batch, accumulation, ranks):
+    size = batch * accumulation * ranks
+    (whole,) = StepSampler(size, size, 1, 0)
+    for rank in range(ranks):
+        own = StepSampler(size, batch, 1, 0, accumulation, rank, ranks)
+        assert [draw for part in own for draw in part] == [whole[slot] for slot in own.slots]
+
+
+def test_a_later_round_mixes_the_batches_anew():
+    assert len(np.unique(Windows(100, 10, 4, 64, 0).origins(10))) == 10
+
+
+def test_stored_outputs_are_those_of_the_crops_that_they_come_with(unbroken):
+    runner, batches = unbroken
+    assert batches.taught == 12 * 4 / 3
+    model = runner.bare_model
+    for step, batch in enumerate(batches.seen):
+        inputs = model.data_preprocessor({"inputs": batch["inputs"]})["inputs"]
+        at_window_start = batches.encoders[step // 6 * 6]
+        live = {"teacher": model.ask_teacher(inputs), "momentum": at_window_start(inputs)}
+        for name, output in live.items():
+            attention, features = batch[name]
+            assert_close(model.masker.to_map(attention), model.masker.to_map(output.attention))
+            assert_close(features, output.all_features().half(), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("stop", [1, 6, 9])
+def test_it_resumes_exactly_from_any_place_in_a_window(config, unbroken, tmp_path, stop):
+    with pytest.raises(Interrupted):
+        train(config(tmp_path), stop_at(stop))
+    with pytest.raises(UserError, match="times_seen was 3 and is now 2"):
+        train(config(tmp_path, **{"train_cfg.store.times_seen": 2}))
+    train(config(tmp_path))
+    assert_same_bits(final_state(tmp_path), unbroken[0].bare_model.state_dict())
+
+
+def test_the_budget_shortens_the_window_and_holds(config, unbroken, tmp_path):
+    def gib(runner):
+        kept = runner.train_loop.store._kept.values()
+        return sum(each.nbytes for values in kept for each in values) / 2**30
+
+    whole = gib(unbroken[0])
+    runner = train(config(tmp_path, **{"train_cfg.store.gib": 0.9 * whole}))
+    assert gib(runner) == whole / 2 == runner.train_loop.store.own_gib
+    with pytest.raises(UserError, match="one step's crops need"):
+        train(config(tmp_path / "less", **{"train_cfg.store.gib": 0.4 * whole}))
+
+
+def test_a_stock_pipelines_crops_are_stored_as_rgb(config, red, tmp_path):
+    dataset = dict(_delete_=True, type="CustomDataset", data_root=str(red))
+    dataset["pipeline"] = stock_pipeline()
+    train(config(tmp_path, **{"train_dataloader.dataset": dataset}), batches := Batches())
+    for batch in batches.seen:
+        assert batch["inputs"].float().mean((0, 2, 3)).tolist() == [255, 0, 0]
+
+
+def test_a_run_of_the_released_fast_config_keeps_its_recipe(clip, photos, tmp_path):
+    def fast(folder, released):
+        config = load_config("cmtmae_vit-mini_fast_stage1.py")
+        before = run_config(clip, photos, folder, 1, {"model.masker.masks_per_image": 4})
+        before.model.head = config.model.head
+        for key in before if released else ("work_dir", "model", "default_hooks", "data_root"):
+            config[key] = copy.deepcopy(before[key])
+        config.model.masker.masks_per_image = 4 if released else 1
+        return config
+
+    whole = train(fast(tmp_path / "whole", released=True))
+    with pytest.raises(Interrupted):
+        train(fast(tmp_path, released=True), stop_at(3))
+    resumed = train(fast(tmp_path, released=False))
+    assert torch.equal(resumed.bare_model.backbone.cls_token, whole.bare_model.backbone.cls_token)
