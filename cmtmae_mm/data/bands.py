@@ -18,16 +18,22 @@ PNG_START, PNG_DEPTH = b"\x89PNG", 24
 GDAL_NODATA, HUGE = 42113, 1e30  # the largest floats also stand for no data
 GREY_OR_RGB = (0, 1, 2)  # TIFF's photometric interpretations: white is zero, black is zero, RGB
 ALPHA_KINDS = (1, 2)  # premultiplied, and plain
+PEAKS = [2**bits - 1 for bits in range(8, 17)]
 MOST_BANDS_LAST = 16
+# The TIFF compressions that Pillow's wheels decode. WebP, JPEG 2000, JPEG XL and LERC are not.
+PILLOW_COMPRESSIONS = (*range(1, 9), 32771, 32773, 32809, 32946, 34925, 50000)
 
 
 class Samples(NamedTuple):
     values: np.ndarray  # (height, width, bands), as stored
     alpha: int = 0  # the kind of the last band, if it is alpha
-    no_data: float | None = None
+    no_data: float = np.nan
     inverted: bool = False
     orientation: int = 1
     profile: bytes | None = None
+
+    def __str__(self) -> str:
+        return f"An array of shape {self.values.shape}"
 
     @property
     def is_deep(self) -> bool:
@@ -48,7 +54,13 @@ class Samples(NamedTuple):
 
     def valid(self, values: np.ndarray) -> np.ndarray:
         valid = np.abs(values) < HUGE if values.itemsize > 2 else np.isfinite(values)
-        return valid if self.no_data is None else valid & (values != self.no_data)
+        # With 8 bits, the no-data value is an ordinary level too, as in saturated colours.
+        return valid & (values != self.no_data) if self.is_deep else valid
+
+    def cover(self) -> np.ndarray:
+        """The last band, from 0 to 255. A deep one may be opaque at 255, 4095 or 32767."""
+        alpha, (_, opaque) = self.values[..., -1:], type_range(self.values.dtype)
+        return _to_8_bits(alpha, 0, int(alpha.max()) if alpha.max() in PEAKS else opaque)
 
     def picture(self, reading: Reading, name: object) -> Image.Image:
         """With 8 bits, and not yet turned. No data is black."""
@@ -57,7 +69,7 @@ class Samples(NamedTuple):
         levels = _to_8_bits(values, *(own or type_range(values.dtype)))
         levels = np.where(self.valid(values), 255 - levels if self.inverted else levels, 0)
         if self.alpha and not reading.bands:
-            cover = _to_8_bits(self.values[..., -1:], *type_range(values.dtype)) / np.float32(255)
+            cover = self.cover() / np.float32(255)
             levels = (levels * (cover if self.alpha == 2 else 1) + 255 * (1 - cover)).round()
         levels = levels.clip(0, 255).astype(np.uint8)
         image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])
@@ -67,6 +79,8 @@ class Samples(NamedTuple):
 
 
 def type_range(kind: np.dtype) -> tuple[float, float]:
+    if kind == np.int8:
+        return -128, 127
     return 0, 1 if kind.kind in "fb" else 255 if kind.itemsize == 1 else 65535
 
 
@@ -76,15 +90,15 @@ def _to_8_bits(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.nan_to_num(levels, copy=False).round().clip(0, 255).astype(np.uint8)
 
 
-def read_samples(file: IO[bytes], by_band: bool) -> Samples | None:
-    """None for an ordinary file, which is left to Pillow."""
+def read_samples(file: IO[bytes], by_band: bool, decode: bool = True) -> Samples | None:
+    """None for an ordinary file, left to Pillow. Without `decode`, the values have only a shape."""
     start = file.read(PNG_DEPTH + 1)
     file.seek(0)
     if start.startswith(TIFF_STARTS):
         with tifffile.TiffFile(file, name="image") as tiff:
-            return _from_tiff(tiff, by_band)
+            return _from_tiff(tiff, by_band, decode)
     if start.startswith(PNG_START) and start[PNG_DEPTH:] == b"\x10":
-        return _from_deep_png(file)
+        return _from_deep_png(file, decode)
     return None
 
 
@@ -96,8 +110,13 @@ def samples_of(image: Image.Image) -> Samples:
     return Samples(np.atleast_3d(np.asarray(image)), alpha)
 
 
-def _from_tiff(tiff: Any, by_band: bool) -> Samples | None:
+def _from_tiff(tiff: Any, by_band: bool, decode: bool) -> Samples | None:
     page, series = tiff.pages.first, tiff.series[0]
+    if by_band and series.ndim == 2:  # pages that were written one by one are a series each
+        alike = [each.keyframe for each in tiff.series if each.shape == series.shape]
+        if len(alike) > 1:
+            shape = len(alike), *series.shape
+            series = tifffile.TiffPageSeries(alike, shape, series.dtype, "IYX")
     last = page.extrasamples[-1] if page.extrasamples else 0
     alpha = int(last) if last in ALPHA_KINDS else 0
     # tifffile saves an array of (height, width, bands) as one page for each row.
@@ -105,39 +124,45 @@ def _from_tiff(tiff: Any, by_band: bool) -> Samples | None:
     paged = page.samplesperpixel == 1 and len(series.shape) > 2
     paged = paged and (by_band or rows_as_pages or "C" in series.axes)
     plain = page.samplesperpixel - bool(alpha) == (3 if page.photometric == 2 else 1)
-    ordinary = page.bitspersample <= 8 and page.sampleformat == 1 and page.planarconfig == 1
+    ordinary = page.bitspersample <= 8 and page.sampleformat == 1
+    ordinary = ordinary and 1 in (page.planarconfig, page.samplesperpixel)
+    ordinary = ordinary and page.compression in PILLOW_COMPRESSIONS
     if page.photometric not in GREY_OR_RGB or (plain and ordinary and not paged):
         return None
-    if (series if paged else page).size > 4 * MAX_PIXELS or (
-        page.imagewidth * page.imagelength > MAX_PIXELS
-    ):
+    stored = series if paged else page
+    if stored.size > 4 * MAX_PIXELS or page.imagewidth * page.imagelength > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if rows_as_pages:
-        values = series.asarray()
-    else:
-        axes, values = (series.axes, series.asarray()) if paged else (page.axes, page.asarray())
+    if np.issubdtype(stored.dtype, np.complexfloating):
+        raise ValueError("its values are complex numbers. Save their amplitude")
+    axes, values = stored.axes, stored.asarray() if decode else _blank(stored.shape)
+    if not rows_as_pages:
         band = next((axis for axis in "SC" if axis in axes), axes[0] if paged else "")
         values = values[tuple(slice(None) if axis in f"YX{band}" else 0 for axis in axes)]
         first = band and axes.index(band) < axes.index("Y")
         values = np.moveaxis(values, 0, -1) if first else np.atleast_3d(values)
-    no_data = float(page.tags.valueof(GDAL_NODATA) or "nan")
+    no_data = page.tags.valueof(GDAL_NODATA) or "nan"
     return Samples(
         values,
         alpha,
-        None if np.isnan(no_data) else no_data,
+        np.nan if "#" in no_data else float(no_data.replace(",", ".")),  # Windows writes 1.#QNAN
         page.photometric == 0,
         int(page.tags.valueof("Orientation", 1)),
         page.iccprofile,
     )
 
 
-def _from_deep_png(file: IO[bytes]) -> Samples:
+def _blank(shape: tuple[int, ...]) -> np.ndarray:
+    """It takes no memory."""
+    return np.broadcast_to(np.uint8(0), shape)
+
+
+def _from_deep_png(file: IO[bytes], decode: bool) -> Samples:
     from imagecodecs import png_decode
 
     with Image.open(file, formats=["PNG"]) as image:
-        info, exif = image.info, Image.Exif()
+        info, exif, shape = image.info, Image.Exif(), image.size[::-1]
     exif.load(info.get("exif", b""))
     file.seek(0)
-    values = np.atleast_3d(png_decode(file.read()))
+    values = np.atleast_3d(png_decode(file.read()) if decode else _blank(shape))
     alpha, orientation = 2 * (values.shape[2] % 2 == 0), exif.get(ExifTags.Base.Orientation, 1)
     return Samples(values, alpha, orientation=orientation, profile=info.get("icc_profile"))

@@ -53,7 +53,7 @@ class Member(NamedTuple):
         return f"{self.shard}/{self.name}"
 
 
-Source = Path | Member | Image.Image
+Source = Path | Member | Image.Image | Samples
 AS_STORED = Reading()
 
 
@@ -71,7 +71,7 @@ def read_stored(path: Path) -> Image.Image:
 
 def measure(source: Source, decode: bool = True) -> tuple[int, int, bool]:
     """The upright width and height, and whether EXIF turns it. Decoding also finds a cut file."""
-    with _opened(source) as content:
+    with _opened(source, decode=decode) as content:
         if isinstance(content, Samples):
             (height, width, _), turn = content.values.shape, content.orientation
             return (height, width, True) if turn in SIDEWAYS else (width, height, turn in _UPRIGHT)
@@ -88,7 +88,20 @@ def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | N
         if not isinstance(content, Samples):
             return None
         values = content.chosen(bands, source)
-        return values[content.valid(values)] if content.is_deep else None
+        valid = content.valid(values)
+        if content.alpha and not bands:
+            valid &= content.values[..., -1:] > 0
+        return values[valid] if content.is_deep else None
+
+
+def veiled_share(source: Source) -> float:
+    """The share of the pixels that an alpha band makes neither clear nor opaque."""
+    with _opened(source) as content:
+        if not isinstance(content, Samples):
+            if not content.has_transparency_data:
+                return 0.0
+            content = samples_of(content)
+        return float(np.mean(content.cover() % 255 > 0)) if content.alpha else 0.0
 
 
 def read_crop(
@@ -127,18 +140,19 @@ def _with_8_bits(content: Image.Image | Samples, reading: Reading, name: object)
 
 @contextmanager
 def _opened(
-    source: Source, bands: tuple[int, ...] | None = None
+    source: Source, bands: tuple[int, ...] | None = None, decode: bool = True
 ) -> Iterator[Image.Image | Samples]:
-    """An ordinary file is not decoded yet."""
+    """An ordinary file is not decoded yet. Without `decode`, no file is."""
 
     def sorted_out(image: Image.Image) -> Image.Image | Samples:
-        return samples_of(_upright(image)) if bands or image.mode[0] in "IF" else image
+        special = bands or image.mode[0] in "IF"
+        return samples_of(_upright(image)) if special and decode else image
 
-    if isinstance(source, Image.Image):
-        yield sorted_out(source.copy())
+    if isinstance(source, Image.Image | Samples):
+        yield source if isinstance(source, Samples) else sorted_out(source.copy())
         return
     with _decoding(source) as file:
-        samples = read_samples(file, bool(bands))
+        samples = read_samples(file, bool(bands), decode)
         yield samples or sorted_out(Image.open(file, formats=_formats()))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cmtmae_mm.data.bands import Samples
 from cmtmae_mm.data.decode import Member, Source
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
@@ -31,15 +32,15 @@ def each_image(images: Any) -> Iterator[Source]:
         raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
 
 
-def _picture(array: Any) -> Image.Image:
+def _picture(array: Any) -> Image.Image | Samples:
     if array.ndim == 3 and array.shape[2] not in CHANNELS:
         if len(array) not in CHANNELS:
             raise UserError(f"An array of shape {array.shape} is no image; give a batch as a list.")
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.ndim == 2 and array.dtype == np.uint16 and array.max() > 255:
-        return Image.fromarray(array)  # the data set's range applies
+    if array.dtype.kind in "ui" and array.itemsize == 2:
+        return Samples(np.atleast_3d(array))  # the data set's range applies, however dark it is
     low, high = array.min(), array.max()
     if not 0 <= low <= high <= 255:
         raise UserError(f"An array has values from {low} to {high}; give 0 to 255, or 0.0 to 1.0.")

@@ -10,17 +10,19 @@ from random import Random
 import numpy as np
 from PIL.Image import Image
 
-from cmtmae_mm.data.bands import type_range
-from cmtmae_mm.data.decode import DamagedImage, Source, deep_values
+from cmtmae_mm.data.bands import PEAKS, Samples, type_range
+from cmtmae_mm.data.decode import DamagedImage, Source, deep_values, veiled_share
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.spec import BY_TYPE, Reading
 
 Range = tuple[float, float]
-DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm")
+TIFF_SUFFIXES = (".tif", ".tiff")
+DEEP_SUFFIXES = (".png", ".pgm", *TIFF_SUFFIXES)
 NAMES_SEEN, FILES_OPENED, FILES_READ, VALUES_KEPT = 4096, 256, 48, 2**16
-USUAL_PEAKS = [1, *(2**bits - 1 for bits in range(8, 17))]
+USUAL_PEAKS = [1, *PEAKS]
+QUANTILES = [0.001, 0.999]
 
 
 def with_reading(files: ImageFiles, known: Reading, given: Reading) -> ImageFiles:
@@ -35,7 +37,11 @@ def reading_for(sources: Sequence[Source], known: Reading, given: Reading) -> tu
     The sample also brings up a missing `--bands` at once.
     """
     reading = known.overridden(given)
+    if not reading.bands:
+        _warn_of_alpha(sources)
     if not (found := _sampled_ranges(sources, reading)):
+        if isinstance(given.range, tuple):
+            warn("--range applies only to images deeper than 8 bits, and a sample found none.")
         return reading, ""
     if reading.range is None:
         reading = replace(reading, range=_one_range(found))
@@ -45,14 +51,31 @@ def reading_for(sources: Sequence[Source], known: Reading, given: Reading) -> tu
     return reading, f"files deeper than 8 bits are read with --range={low:g}:{high:g}"
 
 
+def _ends_in(source: Source, suffixes: tuple[str, ...]) -> bool:
+    return str(source).lower().endswith(suffixes)
+
+
+def _warn_of_alpha(sources: Sequence[Source]) -> None:
+    """GDAL and tifffile tag a fourth band as alpha unless they are told not to."""
+    tiff = next((source for source in sources if _ends_in(source, TIFF_SUFFIXES)), None)
+    with suppress(DamagedImage):
+        if tiff and veiled_share(tiff) > 0.5:
+            warn(
+                f"The last band of {tiff} is tagged as alpha, and blends most of it with white. "
+                "If that band is data, such as near infrared, choose with --bands R,G,B."
+            )
+
+
 def _sample(sources: Sequence[Source], reading: Reading) -> Iterator[np.ndarray]:
     """Some values of each deep file, and last its two extremes."""
-    likely = [s for s in sources if isinstance(s, Image) or str(s).lower().endswith(DEEP_SUFFIXES)]
+    likely = [s for s in sources if isinstance(s, Image | Samples) or _ends_in(s, DEEP_SUFFIXES)]
     for source in Random(0).sample(likely, min(FILES_OPENED, len(likely))) or sources[:1]:
         with suppress(DamagedImage):
             values = deep_values(source, reading.bands)
             if values is not None and values.size:
-                kept = values[:: max(1, len(values) // VALUES_KEPT) | 1]
+                kept = values
+                if len(values) > VALUES_KEPT:  # even steps could meet only one band or column
+                    kept = np.random.default_rng(0).choice(values, VALUES_KEPT)
                 yield np.append(kept, [values.min(), values.max()]).astype(values.dtype)
 
 
@@ -67,13 +90,24 @@ def _sampled_ranges(sources: Sequence[Source], reading: Reading) -> dict[np.dtyp
 def _range_of(parts: list[np.ndarray]) -> Range:
     """Without hot pixels. Values that fill half of a usual range, such as 12 bits, get it all."""
     least, most = float(min(part[-2] for part in parts)), float(max(part[-1] for part in parts))
-    low, high = np.quantile(np.concatenate([part[:-2] for part in parts]), [0.001, 0.999]).tolist()
+    values = _without_fill(np.concatenate([part[:-2] for part in parts]))
+    low, high = np.quantile(values, QUANTILES, method="nearest").tolist()
     if high == low or most - least <= 2 * (high - low):
         low, high = least, most
     for peak in USUAL_PEAKS:
         if low >= 0 and high <= peak and (high - low >= peak / 2 or high == low):
             return 0, peak
     return (low, high) if high > low else (low, low + 1)
+
+
+def _without_fill(values: np.ndarray) -> np.ndarray:
+    """A scene's margin is often 0 or -9999 without a tag: one value, far below most others."""
+    rest = values[values > (fill := values.min())]
+    if 2 * len(rest) < len(values):
+        return values
+    low, high = np.quantile(rest, QUANTILES)
+    uses_its_type = fill == 0 and (0.5 <= high <= 1 or 2**15 <= high < 2**16)
+    return rest if 0 < high - low < low - fill and not uses_its_type else values
 
 
 def _span(found: dict[np.dtype, Range]) -> Range:

@@ -10,8 +10,9 @@ from PIL import Image, PngImagePlugin
 
 import cmtmae_mm
 from cmtmae_mm import UserError
-from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.decode import DamagedImage, measure, read_image
+from cmtmae_mm.data.in_memory import each_image
+from cmtmae_mm.data.ranges import reading_for, with_reading
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import Reading
@@ -26,6 +27,8 @@ SIX = np.dstack([GREY // 2, RGB[..., ::-1], GREY // 3, GREY // 4])
 BANDS = dict(photometric="minisblack", planarconfig="contig")
 PLANES = dict(photometric="rgb", planarconfig="separate")
 NO_DATA = dict(extratags=[(42113, "s", 0, "-9999")])
+WINDOWS_NAN = dict(extratags=[(42113, "s", 0, "1.#QNAN")])
+NO_DATA_AT_255 = dict(extratags=[(42113, "s", 0, "255")])
 FORMS = {
     "12 bits": (TWELVE_BITS[..., 0], {}, None, GREY),
     "12-bit RGB": (TWELVE_BITS, dict(compression="lzw"), None, RGB),
@@ -34,6 +37,11 @@ FORMS = {
     "NaN": (np.where(GREY == 7, np.nan, HEIGHTS), {}, None, GREY * (GREY != 7)),
     "no data": (np.where(GREY == 7, -9999, HEIGHTS), NO_DATA, None, GREY * (GREY != 7)),
     "signed": (GREY.astype("i2") * 4 - 1000, {}, None, GREY),
+    "signed bytes": ((GREY.astype("i2") - 128).astype("i1"), {}, None, GREY),
+    "NaN on Windows": (HEIGHTS, WINDOWS_NAN, None, GREY),
+    "saturated": (RGB.transpose(2, 0, 1), PLANES | NO_DATA_AT_255, None, RGB),
+    "WebP": (RGB, dict(compression="webp", compressionargs=dict(lossless=True)), None, RGB),
+    "LERC": (GREY, dict(compression="lerc"), None, GREY),
     "white is zero": (4095 - TWELVE_BITS[..., 0], dict(photometric="miniswhite"), None, GREY),
     "float RGB": ((RGB / 255).astype("f4"), dict(photometric="rgb"), None, RGB),
     "planar": (RGB.transpose(2, 0, 1), PLANES, None, RGB),
@@ -66,10 +74,86 @@ def test_a_tiff_gives_its_clean_equivalent(tmp_path, name):
             picture(tmp_path)
 
 
-def test_deep_alpha_stays_alpha(tmp_path):
-    cover = np.where(GREY > 99, 65535, 0).astype("u2")
-    tifffile.imwrite(tmp_path / "a.tif", np.dstack([TWELVE_BITS, cover]), extrasamples=[2])
-    assert np.array_equal(picture(tmp_path), np.where(GREY[..., None] > 99, RGB, 255))
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.data.ranges.warn", (found := []).append)
+    return found
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_tiff_is_measured_from_its_header(tmp_path, monkeypatch, name):
+    tifffile.imwrite(tmp_path / "a.tif", FORMS[name][0], **FORMS[name][1])
+    monkeypatch.delattr(tifffile.TiffPage, "asarray")
+    monkeypatch.delattr(tifffile.TiffPageSeries, "asarray")
+    assert measure(tmp_path / "a.tif", decode=False) == (48, 40, name == "turned")
+
+
+def test_measuring_finds_a_cut_deep_file_only_by_decoding(tmp_path):
+    (tmp_path / "a.png").write_bytes(png_encode(TWELVE_BITS)[:-999])
+    assert measure(tmp_path / "a.png", decode=False) == (48, 40, False)
+    with pytest.raises(DamagedImage):
+        measure(tmp_path / "a.png")
+
+
+def test_pages_written_one_by_one_are_bands(tmp_path):
+    for band in RGB.transpose(2, 0, 1):
+        tifffile.imwrite(tmp_path / "a.tif", band, append=True)
+    assert np.array_equal(picture(tmp_path, bands=(1, 2, 3)), RGB)
+
+
+def test_complex_values_are_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", GREY * 1j)
+    with pytest.raises(DamagedImage, match="complex"):
+        picture(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "opaque"), [("u2", 65535), ("u2", 255), ("i2", 32767)])
+def test_deep_alpha_stays_alpha_and_hides_values_from_the_range(tmp_path, warnings, kind, opaque):
+    shown = GREY[..., None] > 99
+    values = np.dstack([np.where(shown, TWELVE_BITS, 30000), shown * opaque]).astype(kind)
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[2])
+    assert np.array_equal(picture(tmp_path), np.where(shown, RGB, 255))
+    assert not warnings
+
+
+@pytest.mark.parametrize("values", [SIX[..., :4], SIX[..., :4].astype("u2") * 16])
+def test_data_tagged_as_alpha_gets_a_warning(tmp_path, warnings, values):
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[2])
+    picture(tmp_path, bands=(1, 2, 3))
+    assert not warnings
+    picture(tmp_path)
+    assert "--bands" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("fill", "low", "step", "expected"),
+    [(0, 7000, 8, (7000, 9040)), (-9999, 300, 1, (300, 555)), (0, 50000, 50, "type")],
+)
+def test_an_untagged_margin_does_not_count(tmp_path, fill, low, step, expected):
+    scene = low + step * GREY.astype("i4")
+    scene[-10:] = fill
+    tifffile.imwrite(tmp_path / "a.tif", scene.astype("i2" if fill else "u2"))
+    assert with_reading(gather(tmp_path), Reading(), Reading()).reading.range == expected
+
+
+def test_the_range_comes_from_every_band(tmp_path):
+    scene = np.random.default_rng(0).integers(0, [256, 256, 4096], (256, 256, 3), np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", scene)
+    assert with_reading(gather(tmp_path), Reading(), Reading()).reading.range == (0, 4095)
+
+
+def test_a_range_without_deep_images_gets_a_warning(tmp_path, warnings):
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    assert np.array_equal(picture(tmp_path, range=(0, 99)), RGB)
+    assert "--range applies only" in warnings[0]
+
+
+def test_arrays_of_16_bits_share_one_range_however_dark():
+    sources = list(each_image([TWELVE_BITS, GREY.astype("u2")]))
+    reading = reading_for(sources, Reading(), Reading())[0]
+    bright, dark = (np.asarray(read_image(source, reading)) for source in sources)
+    assert np.array_equal(bright, RGB)
+    assert np.array_equal(dark, as_rgb((GREY * (255 / 4095)).round().astype("u1")))
 
 
 def test_pngs_with_twelve_bits_or_much_text(tmp_path):
