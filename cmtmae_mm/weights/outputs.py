@@ -1,6 +1,7 @@
 """An output may replace only an earlier output of its own kind."""
 
 import json
+import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +24,10 @@ def _is_panels(path: Path) -> bool:
 
 
 def _is_metrics(path: Path) -> bool:
-    """Numbers, or a confusion matrix."""
+    """Numbers, or a confusion matrix. Whole numbers alone are more likely a table of classes."""
     values = json.loads(path.read_bytes()).values()
+    if values and all(isinstance(value, int) for value in values):
+        return False
     return all(set(json.dumps(value)) <= set("0123456789.e+-[], NaN") for value in values)
 
 
@@ -38,9 +41,11 @@ KINDS: dict[str, Callable[[Path], bool]] = {
 def check_replaceable(path: Path, command: str) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the output a file's name.")
-    try:
-        replaceable = not path.exists() or not path.stat().st_size or KINDS[command](path)
-    except (OSError, ValueError, AttributeError, zipfile.BadZipFile):
+    if not os.path.exists(path):
+        return
+    try:  # a device or a pipe has no size either
+        replaceable = path.is_file() and (not path.stat().st_size or KINDS[command](path))
+    except (OSError, ValueError, AttributeError, zipfile.BadZipFile, Image.DecompressionBombError):
         replaceable = False
     if not replaceable:
         raise UserError(f"{path} exists, and `{command}` did not write it. Choose another name.")

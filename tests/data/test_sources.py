@@ -1,6 +1,7 @@
 """Folders, lists and shards; and how an image is fitted."""
 
 import io
+import os
 import shutil
 import tarfile
 
@@ -15,9 +16,10 @@ from cmtmae_mm import UserError
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.gather import gather
-from cmtmae_mm.data.sources.listing import list_images
+from cmtmae_mm.data.sources.listing import list_images, own_listing
 from cmtmae_mm.data.sources.shards import members
 from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.weights.outputs import check_replaceable
 from cmtmae_mm.weights.spec import Reading
 from tests.support import ROOT, assert_same_bits, final_state, run_config, stop_at, train
 
@@ -84,6 +86,107 @@ def test_a_bad_source_is_named(shards, tmp_path):
 )
 def test_exclude(photos, pattern, left):
     assert len(gather(photos, [pattern.format(photos)])) == left
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [
+        ("{}/a.jpg", ["raw/a.jpg", "raw/x/a.jpg"]),
+        ("set/a.jpg", ["raw/a.jpg", "raw/x/a.jpg"]),
+        ("./set/raw/x/", ["a.jpg", "raw/a.jpg"]),
+        ("raw/**/a.jpg", ["a.jpg"]),
+        ("**/raw/**", ["a.jpg"]),
+    ],
+)
+def test_exclude_by_path(tmp_path, monkeypatch, pattern, left):
+    (tmp_path / "set/raw/x").mkdir(parents=True)
+    for name in ("a.jpg", "raw/a.jpg", "raw/x/a.jpg"):
+        (tmp_path / "set" / name).touch()
+    monkeypatch.chdir(tmp_path)
+    assert list(gather("set", [pattern.format(tmp_path / "set")])) == left
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    found = []
+    for module in ("gather", "shards", "folders"):
+        monkeypatch.setattr(f"cmtmae_mm.data.sources.{module}.warn", found.append)
+    return found
+
+
+def write_shard(path, content):
+    with tarfile.open(path, "w") as archive:
+        for name, data in content.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return path
+
+
+def test_a_shard_must_end_where_its_file_does(tmp_path):
+    whole = write_shard(shard := tmp_path / "0.tar", {"a.jpg": b"a", "b.jpg": b"b"}).read_bytes()
+    for content in (b"", whole[:1024], whole * 2, whole[:1024] + bytes(2**22)):
+        shard.write_bytes(content)
+        with pytest.raises(UserError, match=r"0\.tar (is cut short|goes on)"):
+            gather(shard)
+
+
+def test_shards_count_once_and_an_excluded_one_is_not_opened(shards):
+    assert len(gather([shards, shards / "0.tar"])) == 16
+    (shards / "1.tar").write_bytes(b"damaged")
+    assert len(gather(shards, ["1.tar"])) == 8
+
+
+def test_what_a_source_does_not_give_is_named(shards, tmp_path, warnings, monkeypatch):
+    (shards / "cover.jpg").touch()
+    assert len(gather(shards, ["cover.jpg"])) == 16
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "a.heic").touch()
+    with tarfile.open(tmp_path / "links.tar", "w") as archive:
+        (link := tarfile.TarInfo("a.jpg")).type = tarfile.SYMTYPE
+        archive.addfile(link)
+    monkeypatch.setattr("cmtmae_mm.data.sources.folders.find_spec", lambda name: None)
+    given = [tmp_path / name for name in ("shards", "empty", "links.tar", "a.heic")]
+    assert list(gather(given)) == ["shards/cover.jpg"]
+    for cause, warning in zip(("tar files", "no images", "links", "heif"), warnings, strict=True):
+        assert cause in warning
+
+
+def test_a_list_in_a_linked_folder_and_an_empty_list(tmp_path):
+    (tmp_path / "set/lists").mkdir(parents=True)
+    (tmp_path / "set/a.jpg").touch()
+    (tmp_path / "lists").symlink_to(tmp_path / "set/lists")
+    (listed := tmp_path / "lists/all.txt").write_text("../a.jpg")
+    assert list(gather(listed).sources()) == [tmp_path / "set/a.jpg"]
+    listed.write_text("# none")
+    with pytest.raises(UserError, match=r"all\.txt lists no images"):
+        gather(listed)
+
+
+@pytest.mark.parametrize("change", [None, "content", "name"])
+def test_a_shard_rewritten_at_its_size_is_refused_and_a_copy_is_not(tmp_path, change):
+    content = {"a.jpg": bytes(9000), "b.jpg": b"b", "c.jpg": bytes(2**20)}
+    shard = write_shard(tmp_path / "0.tar", content)
+    list_images(shard, None, Reading()).save(saved := tmp_path / "images.npz")
+    size = shard.stat().st_size
+    if change == "name":  # between the pieces that the checksum reads
+        content = {name.replace("b", "d"): data for name, data in content.items()}
+    elif change:
+        content["c.jpg"] = b"c" * 2**20
+    os.utime(write_shard(shard, content), (1, 1))
+    assert shard.stat().st_size == size
+    if change:
+        with pytest.raises(UserError, match=r"0\.tar changed"):
+            own_listing(shard, None, Reading(), str(saved))
+    else:
+        assert len(own_listing(shard, None, Reading(), str(saved)).files) == 3
+
+
+def test_an_output_replaces_neither_a_pipe_nor_a_table_of_classes(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "classes.json").write_text('{"cat": 0, "dog": 1}')
+    for name in ("pipe", "classes.json"):
+        with pytest.raises(UserError, match="did not write"):
+            check_replaceable(tmp_path / name, "test")
 
 
 def test_masks_beside_photos_are_left_out_and_other_twins_are_not(photos, tmp_path):

@@ -10,22 +10,27 @@ from cmtmae_mm.runtime.log import warn
 
 
 class Excluded:
-    """A pattern matches any run of a name's folders and file. It may start with the root."""
+    """A pattern matches any run of a name's folders and file, or is a path into the root."""
 
     def __init__(self, patterns: Sequence[str], root: Path) -> None:
         self.unused = [patterns] if isinstance(patterns, str) else list(patterns)
         self.root, self.rules = root, {}
         for pattern in self.unused:
-            below = os.path.relpath(pattern, root) if "/" in pattern.rstrip("/") else ".."
-            plain = pattern.rstrip("/") if below.startswith("..") else below
-            self.rules[pattern] = re.compile(translate(plain))
+            plain = os.path.expanduser(pattern).rstrip("/")
+            below = os.path.relpath(plain, root) if "/" in plain else plain
+            self.rules[pattern] = _rule(plain), _rule(below)
 
     def __call__(self, name: str) -> bool:
         if not self.rules:
             return False
         parts = name.split("/")
+        paths = ["/".join(parts[: end + 1]) for end in range(len(parts))]
         runs = ["/".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)]
-        matching = [pattern for pattern, rule in self.rules.items() if any(map(rule.match, runs))]
+        matching = [
+            pattern
+            for pattern, (anywhere, from_root) in self.rules.items()
+            if any(map(anywhere.match, runs)) or any(map(from_root.match, paths))
+        ]
         self.unused = [pattern for pattern in self.unused if pattern not in matching]
         return bool(matching)
 
@@ -35,3 +40,8 @@ class Excluded:
     def warn_of_unused(self) -> None:
         for pattern in self.unused:
             warn(f"--exclude {pattern} matches no image in {self.root}.")
+
+
+def _rule(glob: str) -> re.Pattern[str]:
+    """`**/` may stand for no folder at all."""
+    return re.compile(f"{translate(glob)}|{translate(glob.replace('**/', ''))}")

@@ -8,10 +8,18 @@ from pathlib import Path
 
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles, Span
-from cmtmae_mm.data.sources.folders import SUFFIXES, check_found, is_hidden, readable_suffixes, walk
+from cmtmae_mm.data.sources.folders import (
+    HEIF_SUFFIXES,
+    SUFFIXES,
+    check_found,
+    is_hidden,
+    readable_suffixes,
+    walk,
+)
 from cmtmae_mm.data.sources.shards import members
 from cmtmae_mm.data.text import path_in, read_lines
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.log import warn
 
 Images = str | Path | Sequence[str | Path]
 COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")
@@ -35,12 +43,11 @@ def gather(images: Images, exclude: Sequence[str] | None = None) -> ImageFiles:
     overlap = len(places) > 1 and any(path.is_dir() for path in given)
     seen: set[str] = set()
     for place in dict.fromkeys(os.path.relpath(place, root) for place in places):
-        for name, span in _images_in(place, files):
-            if excluded(name):
-                files.passed_over["excluded"] += 1
-            elif name not in seen:
-                files.append(name, span)
-                seen.update([name] * (overlap and span == NO_SPAN))
+        for name in _files_in(place, files, excluded):
+            if name not in seen:
+                seen.update([name] * overlap)
+                for image, span in _images_in(name, files, excluded):
+                    files.append(image, span)
     excluded.warn_of_unused()
     return check_found(files)
 
@@ -74,32 +81,62 @@ def _places(path: Path) -> list[Path]:
         raise UserError(f"{path} is compressed, and cannot be read in place. Unpack it.")
     places = []
     for number, line in read_lines(path).items():
-        place = path_in(path.parent, line.strip("\"'"))
-        if place.suffix.lower() in (*SUFFIXES, ".tar") and place.is_file():
-            places.append(place)
+        written = os.fsdecode(line.strip("\"'").encode())  # the same bytes in any locale
+        place = path_in(path.parent, written)
+        if place.suffix.lower() in (*SUFFIXES, ".tar") and os.path.isfile(place):
+            # `..` from a linked folder leads to the parent of the link's target.
+            places.append(place.parent.resolve() / place.name if ".." in written else place)
         elif not line.startswith("#"):
             raise UserError(
                 f"Line {number} of {path} names {place}, which is no image file or shard."
             )
+    if not places:
+        raise UserError(f"{path} lists no images.")
     return places
 
 
-def _images_in(place: str, files: ImageFiles) -> Iterator[tuple[str, Span]]:
+def _files_in(place: str, files: ImageFiles, excluded: Excluded) -> Iterator[str]:
+    """The image files that are not excluded. A folder that has none stands for its shards."""
     path, prefix = files.root / place, "" if place == "." else f"{place}/"
-    if path.is_dir():
-        name = None
-        for name in walk(path, files.passed_over, readable_suffixes()):
-            yield prefix + name, NO_SPAN
-        if name is None and files.passed_over.pop(".tar", 0):  # a folder of shards
-            for shard in walk(path, Counter(), {".tar"}):
-                yield from _images_in(prefix + shard, files)
-    elif path.suffix.lower() == ".tar":
-        suffixes = readable_suffixes()
-        for name, offset, size in members(path):
-            suffix = name[name.rfind(".") :].lower()
-            if suffix in suffixes and not any(map(is_hidden, name.split("/"))):
-                yield f"{prefix}{name.lstrip('/')}", (len(place), offset, size)
-            else:
-                files.passed_over["hidden" if suffix in suffixes else suffix] += 1
-    else:
-        yield place, NO_SPAN
+    if not path.is_dir():
+        if (suffix := path.suffix.lower()) in HEIF_SUFFIXES and suffix not in readable_suffixes():
+            files.passed_over[suffix] += 1
+        elif _kept(place, files, excluded):
+            yield place
+        return
+    others: Counter[str] = Counter()
+    name, found = None, False
+    for name in walk(path, others, readable_suffixes()):
+        if _kept(prefix + name, files, excluded):
+            found = True
+            yield prefix + name
+    if others[".tar"] and not found:
+        del others[".tar"]
+        shards = (prefix + shard for shard in walk(path, Counter(), {".tar"}))
+        yield from (shard for shard in shards if _kept(shard, files, excluded))
+    elif others[".tar"]:
+        warn(f"{path} has image files, so its tar files are passed over. Name them to read them.")
+    elif name is None and place != ".":
+        warn(f"There are no images in {path}.")
+    files.passed_over += others
+
+
+def _images_in(file: str, files: ImageFiles, excluded: Excluded) -> Iterator[tuple[str, Span]]:
+    if not file.lower().endswith(".tar"):
+        yield file, NO_SPAN
+        return
+    suffixes = readable_suffixes()
+    for member, offset, size in members(files.root / file):
+        suffix, name = member[member.rfind(".") :].lower(), f"{file}/{member.lstrip('/')}"
+        if suffix not in suffixes:
+            files.passed_over[suffix if "." in suffix else "without a suffix"] += 1
+        elif any(map(is_hidden, member.split("/"))):
+            files.passed_over["hidden"] += 1
+        elif _kept(name, files, excluded):
+            yield name, (len(file), offset, size)
+
+
+def _kept(name: str, files: ImageFiles, excluded: Excluded) -> bool:
+    if left_out := excluded(name):
+        files.passed_over["excluded"] += 1
+    return not left_out

@@ -4,6 +4,7 @@ import json
 import os
 import zipfile
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import HEIF_SUFFIXES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
+from cmtmae_mm.data.sources.shards import checksum, members
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.atomic import atomic_write
@@ -31,7 +33,8 @@ MASKS_OPENED, FLAT_SHARE = 8, 0.7
 class Listing(NamedTuple):
     files: ImageFiles
     asked: list  # the sources and the options that made it
-    stamps: dict[str, int]  # of each source, folder and shard: a time, or a shard's size
+    stamps: dict[str, int]  # when each source, folder and shard was last written
+    checksums: dict[str, int]  # of each shard
 
     def save(self, path: Path) -> None:
         files = self.files
@@ -40,7 +43,8 @@ class Listing(NamedTuple):
             "passed_over": files.passed_over,
         }
         facts |= {"reading": asdict(files.reading), "note": files.note, "old": files.as_released}
-        header = json.dumps(facts | {"asked": self.asked, "stamps": self.stamps}).encode()
+        facts |= {"asked": self.asked, "stamps": self.stamps, "checksums": self.checksums}
+        header = json.dumps(facts).encode()
         parts: dict[str, Any] = {
             "header": header,
             "text": files.text,
@@ -56,11 +60,28 @@ class Listing(NamedTuple):
         if not self.files.root.is_dir():
             raise UserError(f"There is no folder {self.files.root}. Bring it back to resume.")
         changed = [path for path, stamp in self.stamps.items() if _stamp(path) not in (stamp, -1)]
-        if shards := [path for path in changed if path.lower().endswith(".tar")]:
+        if shards := self._rewritten({*changed} & {*self.checksums}):
             raise UserError(f"{some(shards)} changed during the run. Restore it, or start anew.")
         with suppress(UserError):
-            if changed and (new := {*_without_masks(gather(images, exclude))} - {*self.files}):
+            if {*changed} - {*self.checksums} and (
+                new := {*_without_masks(gather(images, exclude))} - {*self.files}
+            ):
                 warn(f"The run keeps its own list of images, and ignores the new {some(new)}.")
+
+    def _rewritten(self, shards: set[str]) -> list[str]:
+        """Those that are no longer the same. A shard that was only copied again is."""
+        if not shards:
+            return []
+        files, indices = self.files, defaultdict(list)
+        for index, name in enumerate(files):
+            indices[name[: files.span(index)[0]]].append(index)
+
+        def is_same(shard: str) -> bool:
+            place = os.path.relpath(shard, files.root)
+            now = {(f"{place}/{name.lstrip('/')}", *span) for name, *span in members(Path(shard))}
+            return all((files[i], *files.span(i)[1:]) in now for i in indices[place])
+
+        return [s for s in shards if checksum(s) != self.checksums[s] or not is_same(s)]
 
 
 def own_listing(
@@ -98,7 +119,10 @@ def list_images(
         )
     places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
     paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
-    return Listing(files, asked_for(images, exclude, given), {path: _stamp(path) for path in paths})
+    stamps = {path: _stamp(path) for path in paths}
+    shards = (path for path in stamps if path.lower().endswith(".tar") and os.path.isfile(path))
+    checksums = {shard: checksum(shard) for shard in shards}
+    return Listing(files, asked_for(images, exclude, given), stamps, checksums)
 
 
 def read_listing(path: Path) -> Listing | None:
@@ -118,15 +142,14 @@ def read_listing(path: Path) -> Listing | None:
     files.reading, files.note = Reading.of(facts["reading"]), facts["note"]
     files.as_released = facts["old"]
     files.passed_over.update(facts["passed_over"])
-    return Listing(files, facts["asked"], facts["stamps"])
+    return Listing(files, facts["asked"], facts["stamps"], facts.get("checksums", {}))
 
 
 def _stamp(path: str) -> int:
     try:
-        status = os.stat(path)
+        return os.stat(path).st_mtime_ns
     except OSError:
         return -1
-    return status.st_size if path.lower().endswith(".tar") else status.st_mtime_ns
 
 
 def _without_masks(files: ImageFiles) -> ImageFiles:

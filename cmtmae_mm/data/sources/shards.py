@@ -2,13 +2,16 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.log import warn
 
-BLOCK = 512
-FILE_TYPES, PAX, LONG_NAME = (b"0", b"\0"), b"x", b"L"
+BLOCK, MOST_PADDING = 512, 2**21
+FILE_TYPES, LINK_TYPES, PAX, LONG_NAME = (b"0", b"\0"), (b"1", b"2"), b"x", b"L"
+PIECES, PIECE = 32, 4096
 
 
 def members(shard: Path) -> Iterator[tuple[str, int, int]]:
@@ -32,9 +35,23 @@ def members(shard: Path) -> Iterator[tuple[str, int, int]]:
             else:
                 if kind in FILE_TYPES:
                     yield os.fsdecode(long_name or _name(header)).removeprefix("./"), offset, size
+                elif kind in LINK_TYPES:
+                    warn(f"Passed over the links in {shard}. `tar -h --hard-dereference` has none.")
                 long_name = b""
             offset += -(-size // BLOCK) * BLOCK
             file.seek(offset)
+        if not header:  # a tar file ends with zeros
+            raise UserError(f"{shard} is cut short. Copy it again.")
+        if end - offset > MOST_PADDING or file.read().strip(b"\0"):
+            raise UserError(f"{shard} goes on after its end: it is damaged, or several joined.")
+
+
+def checksum(shard: str) -> int:
+    """Of the size and of evenly spaced pieces, since a shard is too large to read whole."""
+    with open(shard, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        pieces = (os.pread(file.fileno(), PIECE, i * size // PIECES) for i in range(PIECES))
+        return zlib.crc32(b"".join(pieces), size % 2**32)
 
 
 def _name(header: bytes) -> bytes:
