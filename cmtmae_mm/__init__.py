@@ -5,9 +5,10 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 
 from cmtmae_mm.compat.installs import EXTRAS, explain_import_failure
+from cmtmae_mm.runtime.collector import collector_paused
 
 # The OneDL forks print as they are imported, which would spoil `--json`.
-with explain_import_failure(), redirect_stdout(sys.stderr):
+with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
     from cmtmae_mm.compat import multimodal, noise  # noqa: F401  (before mmpretrain.models)
 
     # isort: split

@@ -1,7 +1,9 @@
+import gc
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
 
+import mmengine.config.config
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,12 @@ from tests.support import make_clip, run_config, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that was imported
+    # Laying out a config's text takes two fifths of a tiny run. Subprocesses still do it.
+    mmengine.config.config.FormatCode = lambda text, **options: (text, False)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """The `cmtmae` command: argument parsing and printing."""
 
+import gc
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
+    if arguments is None:  # the process is ours, and what it has imported stays to the end
+        gc.freeze()
     for stream in (sys.stdout, sys.stderr):  # file names need not be valid text
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
     keep_freed_memory()

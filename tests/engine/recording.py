@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from mmengine.hooks import Hook
@@ -38,7 +39,9 @@ class CountingHook(Hook):
 
     def before_train(self, runner):
         self.steps, gather = [], runner.ranks.gather
-        runner.ranks.gather = lambda value: self.steps.append(runner.iter + 1) or gather(value)
+        runner.train_loop.news.ranks = SimpleNamespace(
+            gather=lambda value: self.steps.append(runner.iter + 1) or gather(value)
+        )
 
     def after_train(self, runner):
         Path(runner.work_dir, "exchanges").write_text(str(self.steps))
@@ -51,3 +54,15 @@ class KillOnceHook(Hook):
         if runner.rank == 1 and runner.iter == 4 and not mark.exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+@HOOKS.register_module()
+class SmallCardHook(Hook):
+    """Rank 1 has memory for one image."""
+
+    def before_train(self, runner):
+        def check(model, arguments, named):
+            if runner.rank == 1 and len(named["inputs"]) > 1:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        runner.bare_model.register_forward_pre_hook(check, with_kwargs=True)

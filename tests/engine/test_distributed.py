@@ -66,16 +66,18 @@ def test_both_stages_in_two_processes_with_accumulation(clip, photos, tmp_path):
             )
 
 
-def test_the_slurm_launcher(clip, photos, tmp_path):
+def test_the_slurm_launcher_where_one_rank_has_little_memory(clip, photos, tmp_path):
     for name, script in {"srun": FAKE_SRUN, "scontrol": "#!/bin/sh\necho 127.0.0.1"}.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
-    run_config(clip, photos, tmp_path, 1, RECORDED).dump(tmp_path / "stage1.py")
+    hooks = {"custom_hooks": [dict(type="RecordingHook"), dict(type="SmallCardHook")]}
+    run_config(clip, photos, tmp_path, 1, RECORDED | hooks).dump(tmp_path / "stage1.py")
     env = launcher_env()
     env |= {"PATH": f"{tmp_path}:{env['PATH']}", "GPUS": "2"}
     command = [ROOT / "tools/slurm_train.sh", "partition", "job", tmp_path / "stage1.py"]
     subprocess.run(command, env=env, check=True, timeout=300)
     check_ranks(tmp_path / "stage1")
+    assert (tmp_path / "stage1/micro_batch.txt").read_text() == "1\n"
 
 
 def two_nodes(config, *options, folders=(None, None), **variables):
@@ -99,14 +101,15 @@ def two_nodes(config, *options, folders=(None, None), **variables):
 
 
 def test_a_killed_worker_is_restarted_and_ends_with_the_same_weights(clip, photos, tmp_path):
-    """With a stock data set and sampler. The ranks talk only when a log line is due."""
+    """With a stock data set and sampler, and a rolling store. The ranks talk only when a log line is due."""
     dataset = dict(type="CustomDataset", data_root=str(photos), pipeline=stock_pipeline())
     options = {
         "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],
         "train_dataloader": dict(
-            batch_size=2, dataset=dataset, sampler=dict(type="DefaultSampler")
+            batch_size=2, dataset=dataset, sampler=dict(type="DefaultSampler"), drop_last=True
         ),
         "default_hooks.checkpoint.steps": 3,
+        "train_cfg.store": dict(times_seen=2, steps=2),
     }
     for name, hook in (("whole", "CountingHook"), ("killed", "KillOnceHook")):
         config = run_config(

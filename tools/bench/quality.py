@@ -14,6 +14,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from cmtmae_mm import export, load_encoder
 from cmtmae_mm.weights.atomic import write_text
 
 RUNS = (
@@ -59,7 +60,9 @@ def _train_and_probe(run: str, data: list[str], folder: Path, arguments: Namespa
         environment["PYTHONPATH"] = str(arguments.released.resolve())
     elif name == "lightly":
         peer = str(Path(__file__).with_name("peer.py"))
-        command = [arguments.peer_python, peer, data[0], str(folder), *options]
+        if not (teacher := folder.with_name("peer-teacher")).exists():
+            export(load_encoder("facebook/dinov2-small", 112), "timm", teacher)
+        command = [arguments.peer_python, peer, data[0], str(teacher), str(folder), *options]
     else:
         command += ["--recipe", name]
     shutil.rmtree(folder, ignore_errors=True)
