@@ -52,7 +52,7 @@ def choose(request: Request, start: EncoderSpec | None, found: int, work_dir: Pa
     grid = chosen_grid(backbone["img_size"], backbone["patch_size"])
 
     batch = _choose_batch(images, size.largest_batch, request.devices)
-    seen, most_epochs = size.crops_seen, 800
+    seen, most_epochs = float(size.crops_seen), 800
     if start and recipe == "adapt":
         start = start.on_grid(grid := grid if request.image_size else adapting.default_grid(start))
         backbone, batch = start.backbone_options(), adapting.BATCH * request.devices

@@ -8,6 +8,7 @@ import tifffile
 from PIL import ExifTags, Image
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.spec import Reading
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file is named once, by us
@@ -22,6 +23,10 @@ PEAKS = [2**bits - 1 for bits in range(8, 17)]
 MOST_BANDS_LAST = 16
 # The TIFF compressions that Pillow's wheels decode. WebP, JPEG 2000, JPEG XL and LERC are not.
 PILLOW_COMPRESSIONS = (*range(1, 9), 32771, 32773, 32809, 32946, 34925, 50000)
+
+
+class WrongBands(UserError):
+    """A file has other bands than those chosen."""
 
 
 class Samples(NamedTuple):
@@ -43,11 +48,11 @@ class Samples(NamedTuple):
         """One or three bands."""
         count = self.values.shape[2] - (bool(self.alpha) and not bands)
         if not bands and count not in (1, 3):
-            raise UserError(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
+            raise WrongBands(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
         if not bands or (count, bands) == (1, (1, 2, 3)):
             return self.values[..., :count]
         if max(bands) > count:
-            raise UserError(
+            raise WrongBands(
                 f"Band {max(bands)} is wanted, but {name} has {count}. Give other --bands."
             )
         return self.values[..., [band - 1 for band in bands]]
@@ -134,6 +139,11 @@ def _from_tiff(tiff: Any, by_band: bool, decode: bool) -> Samples | None:
         raise Image.DecompressionBombError
     if np.issubdtype(stored.dtype, np.complexfloating):
         raise ValueError("its values are complex numbers. Save their amplitude")
+    if paged and not rows_as_pages and stored.axes == "QYX" and stored.shape[0] > min(stored.shape):
+        warn(
+            f"A TIFF holds an array of shape {stored.shape}, and its first axis is taken for the "
+            "bands. If they come last, save it with planarconfig='contig'."
+        )
     axes, values = stored.axes, stored.asarray() if decode else _blank(stored.shape)
     if not rows_as_pages:
         band = next((axis for axis in "SC" if axis in axes), axes[0] if paged else "")

@@ -17,29 +17,36 @@ from cmtmae_mm.errors import UserError
 CHANNELS = (1, 3, 4)
 
 
-def each_image(images: Any) -> Iterator[Source]:
-    """From any IMAGES, or from one or several paths, PIL images or arrays."""
+def each_image(images: Any, has_range: bool = False) -> Iterator[Source]:
+    """From any IMAGES, or from one or several paths, PIL images or arrays.
+
+    Args:
+        has_range: A range is given or recorded, so an array of floats is like a file of them.
+    """
     if isinstance(images, str | PathLike):
         yield from gather(Path(images)).sources()
     elif isinstance(images, Image.Image | Member):
         yield images
     elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):
-        yield _picture(images.detach().cpu().numpy() if torch.is_tensor(images) else images)
+        array = images.detach().cpu().numpy() if torch.is_tensor(images) else images
+        yield _picture(array, has_range)
     elif isinstance(images, Iterable) and not isinstance(images, bytes):
         for image in images:
-            yield from each_image(image)
+            yield from each_image(image, has_range)
     else:
         raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
 
 
-def _picture(array: Any) -> Image.Image | Samples:
+def _picture(array: Any, has_range: bool) -> Image.Image | Samples:
     if array.ndim == 3 and array.shape[2] not in CHANNELS:
         if len(array) not in CHANNELS:
             raise UserError(f"An array of shape {array.shape} is no image; give a batch as a list.")
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.dtype.kind in "ui" and array.itemsize == 2:
+    if (array.dtype.kind in "ui" and array.itemsize == 2) or (
+        has_range and array.dtype.kind == "f"
+    ):
         return Samples(np.atleast_3d(array))  # the data set's range applies, however dark it is
     low, high = array.min(), array.max()
     if not 0 <= low <= high <= 255:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
+from cmtmae_mm.data.bands import WrongBands
 from cmtmae_mm.data.decode import DamagedImage
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.errors import UserError
@@ -25,7 +26,7 @@ def load_or_substitute(load: Callable[[Draw], Any], draws: Sequence[Draw], image
             try:
                 loaded.samples.append(load(draw))
                 break
-            except DamagedImage as error:
+            except (DamagedImage, WrongBands) as error:  # a sample has shown the usual bands
                 loaded.damaged[draw.image] = last = str(error)
                 draw = Draw(Random(f"{wanted}/{attempt}").randrange(images), wanted.visit)
         else:

@@ -76,7 +76,7 @@ class MicroBatches:
             ballast = trained[0].new_empty(copies * sum(p.numel() for p in trained))
             with wrapper.optim_context(model):
                 losses = model(**model.data_preprocessor(part, True), mode="loss")
-            sum(losses.values()).backward()
+            torch.stack(list(losses.values())).sum().backward()
             del ballast
         except torch.OutOfMemoryError as error:
             return first_line(error)

@@ -54,8 +54,8 @@ class StepLoader:
 
     def _count_workers(self, model: Any) -> None:
         """By the cores, unless the config says, and by the shared memory."""
-        options, size = self.options, getattr(self.dataset, "size", None)
-        image_bytes = 3 * math.prod(size if self.batches is self.dataset else model.input_size)
+        size = self.dataset.size if self.batches is self.dataset else model.input_size
+        options, image_bytes = self.options, 3 * math.prod(size)
         if getattr(self.dataset, "crops_per_image", None) and model.target_generator:
             image_bytes += 2 * math.prod(model.backbone.grid) * model.target_generator.width
         wanted, prefetch = (

@@ -54,7 +54,8 @@ def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> 
 
 def features_of(encoder: Encoder, images: Any, pool: str, given: Reading) -> Tensor:
     """Of anything that `each_image` takes."""
-    sources = list(each_image(images))
+    has_range = isinstance(encoder.spec.reading.overridden(given).range, tuple)
+    sources = list(each_image(images, has_range))
     if not sources:
         raise UserError("There are no images to embed.")
     reading = reading_for(sources, encoder.spec.reading, given)[0]

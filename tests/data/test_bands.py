@@ -1,3 +1,9 @@
+import shutil
+
+import cmtmae_mm
+from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.sampler import Draw
+
 """Each deep or many-banded form gives the picture of its clean equivalent."""
 
 from pathlib import Path
@@ -8,7 +14,6 @@ import tifffile
 from imagecodecs import png_encode
 from PIL import Image, PngImagePlugin
 
-import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image
 from cmtmae_mm.data.in_memory import each_image
@@ -226,3 +231,18 @@ def test_an_encoder_and_a_model_record_the_bands_and_the_range(clip, tmp_path):
         )
         == 5
     )
+
+
+def test_a_float_array_follows_the_range_as_its_file_does(mini_run, tmp_path):
+    heights = np.random.default_rng(0).uniform(-1, 88, (70, 70)).astype("f4")
+    tifffile.imwrite(tmp_path / "map.tif", heights)
+    rows = cmtmae_mm.embed(mini_run, [heights, tmp_path / "map.tif"], range=(-1, 88))
+    np.testing.assert_allclose(*rows, atol=1e-5)
+
+
+def test_a_stray_file_with_more_bands_does_not_stop_training(photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    crops = ImageCrops(str(folder), (16, 16))
+    four = np.zeros((4, 20, 20), "u2")
+    tifffile.imwrite(crops.files.path(0), four, photometric="minisblack", planarconfig="separate")
+    assert "has 4 bands" in crops[[Draw(0, 0)]]["damaged"][0]

@@ -101,7 +101,7 @@ def two_nodes(config, *options, folders=(None, None), **variables):
 
 
 def test_a_killed_worker_is_restarted_and_ends_with_the_same_weights(clip, photos, tmp_path):
-    """With a stock data set and sampler, and a rolling store. The ranks talk only when a log line is due."""
+    """With a stock data set, sampler and rolling store. Ranks talk only when a log line is due."""
     dataset = dict(type="CustomDataset", data_root=str(photos), pipeline=stock_pipeline())
     options = {
         "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],

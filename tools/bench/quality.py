@@ -28,7 +28,8 @@ def measure(arguments: Namespace) -> dict[str, Any]:
     """Finished runs are kept in the work folder. One that was cut short starts again."""
     folder, (train, val) = arguments.work_dir.resolve(), arguments.quality
     file, data = folder / "quality.json", [str(train.resolve()), str(val.resolve())]
-    report = json.loads(file.read_bytes()) if file.exists() else {"data": data, "runs": {}}
+    report: dict[str, Any] = {"data": data, "runs": {}}
+    report |= json.loads(file.read_bytes()) if file.exists() else {}
     if report["data"] != data:
         sys.exit(f"Error: {file} is of other images. Choose another --work-dir.")
     for run in (run for run in arguments.runs if run not in report["runs"]):

@@ -9,6 +9,7 @@ import torch
 from mmpretrain.registry import HOOKS
 from torch.utils.data import DataLoader
 
+from cmtmae_mm.data.bands import WrongBands
 from cmtmae_mm.data.decode import DamagedImage, Member
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.teacher_store import TeacherStore
@@ -93,7 +94,7 @@ def _fill_holes(store: TeacherStore, runner: Any) -> None:
     """A read error may have passed."""
     dataset = runner.train_loop.dataset
     for row in store.holes():
-        with suppress(DamagedImage):
+        with suppress(DamagedImage, WrongBands):
             crop = dataset.crop(Draw(*divmod(row, dataset.crops_per_image))).permute(2, 0, 1)
             store.fill_hole(row, *(part[0] for part in _teach(runner.bare_model, crop[None])))
 
