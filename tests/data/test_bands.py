@@ -1,11 +1,6 @@
-import shutil
-
-import cmtmae_mm
-from cmtmae_mm.data import ImageCrops
-from cmtmae_mm.data.sampler import Draw
-
 """Each deep or many-banded form gives the picture of its clean equivalent."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +9,13 @@ import tifffile
 from imagecodecs import png_encode
 from PIL import Image, PngImagePlugin
 
+import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image
 from cmtmae_mm.data.in_memory import each_image
 from cmtmae_mm.data.ranges import reading_for, with_reading
+from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import Reading
