@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,10 +21,18 @@ from tests.downstream import labelled
 from tests.downstream.labelled import save, write
 from tests.support import shared
 
+
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.runtime.log._warn_once", said := Mock())
+    return lambda: "\n".join(call.args[1] for call in said.call_args_list)
+
+
 TABLES = [
     'path,label\nsub/a.png,cat\n"b, c.png",chien é\n',
     "\ufeffLabel;File\r\ncat;sub\\a.png\r\n;\r\nchien é ;b, c.png\r\n",
     "sep=;\nMy photos;;\nid;image;class;note\n1;sub/a.png;cat;x\n2;b, c.png;chien e\u0301;\n",
+    'path,category,label\nsub/a.png,pet,cat\n"b, c.png",pet,chien\u00a0é\n',
     "sub/a.png\tcat\nb, c.png\tchien é\nsub/a.png\tcat",
 ]
 
@@ -41,6 +50,10 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         ("a.png,cat\nb.png,dog\na.png,dog", "Line 3 .* after 'cat'"),
         ("a.png,cat\nb.png,Cat\n", "both 'Cat' and 'cat'"),
         ("a.png,1\nb.png,1.0\n", "both '1' and '1.0'"),
+        ("a.png,cat\nb.png,cat.\n", "both 'cat' and 'cat.'"),
+        ("a.png,cat\nb.png,#N/A\n", "Line 2 .* '#N/A'"),
+        ('a.png,cat\nb.png,"dog\nc.png,dog\n', "row of b.png .* quotation mark"),
+        ("path,label\na,cat\nb.png,cat\nc.png,dog\n", "Line 2"),
         ("file,x,y\na.png,1,2\n", "Head it `label`"),
         ("path,label\na.png,1\nb.png,0,5\n", "Line 3"),
         ("path,label\na.png,cat\nb,dog\n", "Line 3"),
@@ -103,6 +116,7 @@ TWO_CLASSES = {
     "white first": [indexed(blob(1, 0), [255] * 3 + [0] * 3)],
     "palette": [palette_image(blob(0, 1))],
     "two tools": [blob(0, 1), WHITE],
+    "palette and RGB": [palette_image(blob(0, 1)), palette_image(blob(0, 1)).convert("RGB")],
     "two palettes": [indexed(blob(0, 1), [0, 0, 0, 9, 0, 0]), indexed(blob(1, 0), [9] + [0] * 5)],
 }
 
@@ -218,3 +232,88 @@ def test_published_sets_are_read_whole():
     photos, content = read_boxes(file), json.loads(file.read_bytes())
     masks = [each["mask"] for sample in photos.samples for each in sample["instances"]]
     assert (len(photos.samples), len(masks)) == (40, len(content["annotations"]))
+
+
+def test_what_is_not_read_as_a_class_is_said(tmp_path, warnings):
+    root = labelled.as_classes(tmp_path / "train", labelled.scenes(2))
+    with pytest.raises(UserError, match="splits, not classes"):
+        read_classes(tmp_path)
+    (root / "=red/moved.png").symlink_to("nowhere.png")
+    (root / "blue $").rename(root / "ble\u0301")
+    assert read_classes(root).classes == ["=red", "blé"]
+    read_class_table(write(tmp_path / "t.csv", "path,label,Split\na.png,cat,test"))
+    assert "1 broken links" in warnings()
+    assert "`split`" in warnings()
+
+
+def test_a_rare_object_is_both_trained_on_and_held_out():
+    labels = [[0, 1]] * 2 + [[0]] * 10
+    samples = [{"instances": [{"bbox_label": label} for label in own]} for own in labels]
+    for seed in range(20):
+        assert [part.count(samples[0]) for part in hold_out(samples, seed)] == [1, 1]
+    assert len(hold_out([{"instances": [{"bbox_label": n}]} for n in range(10)], 0)[1]) == 2
+
+
+def test_the_names_of_grey_levels_must_match_them(tmp_path):
+    names = write(tmp_path / "Classes.TXT", "wall\ncrack\nrust\n")
+    assert "128 is crack, 255 is rust" in read(tmp_path, blob(0, 128, 255))[0].note
+    assert read(tmp_path, blob(0, 1))[0].classes == ["wall", "crack", "rust"]
+    with pytest.raises(UserError, match=r"3 different names, .* 2 classes: 0, 128"):
+        read(tmp_path, blob(0, 128))
+    read(val := tmp_path / "val", blob(0, 1))
+    write(val / "classes.txt", "wall\nrust\ncrack\n")
+    with pytest.raises(UserError, match=rf"{names} and .*val/classes\.txt differ"):
+        read_masks([tmp_path, val])
+
+
+def test_each_yolo_folder_has_its_own_names(tmp_path, warnings):
+    for day, names in (("1", "cat\ndog"), ("2", "dog\ncat")):
+        save(labelled.draw([]), tmp_path / day / "a.png")
+        write(tmp_path / day / "a.TXT", "0 .5 .5 .2 .2")
+        write(tmp_path / day / "classes.TXT", names)
+    save(labelled.draw([]), tmp_path / "2/b.png")
+    classes, samples = read_boxes(tmp_path)
+    found = [[classes[each["bbox_label"]] for each in s["instances"]] for s in samples]
+    assert found == [["cat"], ["dog"], []]
+    assert warnings().endswith(f"for lack of a text file: {tmp_path}/2/b.png.")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("names: obj.names", "must be a list"), ("names: [a, b]\nkpt_shape: [1, 2]", "keypoints")],
+)
+def test_an_unclear_yaml_is_refused(tmp_path, text, cause):
+    write(labelled.as_yolo(tmp_path, labelled.scenes(1)) / "data.yaml", text)
+    with pytest.raises(UserError, match=cause):
+        read_boxes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        ("categories", {"name": None}, "None where the name"),
+        ("images", {"file_name": "q.png"}, r"q\.png under two ids"),
+        ("annotations", {"iscrowd": 1}, "All the boxes .* `iscrowd`"),
+        ("annotations", {"bbox": [0.2, 0.2, 0.5, 0.5]}, "Give pixels"),
+    ],
+)
+def test_an_unclear_json_is_refused(tmp_path, part, change, cause):
+    content = json.loads((file := labelled.as_coco(tmp_path, labelled.scenes(1))).read_text())
+    content[part][0] |= change
+    with pytest.raises(UserError, match=cause):
+        read_boxes(write(file, json.dumps(content)))
+
+
+def test_voc_as_it_is_typed(tmp_path, warnings):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    objects = "".join(
+        f"<object><name>{name}</name><difficult>{hard}</difficult>{box}</object>"
+        for name, hard in (("a é", 0), ("a\u00a0e\u0301", True), ("A é", 0))
+    )
+    write(tmp_path / "a.xml", f"<annotation><filename>a.jpg</filename>{objects}</annotation>")
+    for name in ("a.jpg", "a.png"):
+        save(labelled.draw([]), tmp_path / name)
+    classes, (sample,) = read_boxes(tmp_path)
+    assert (classes, Path(sample["img_path"]).name) == (["A é", "a é"], "a.jpg")
+    assert "both 'A é' and 'a é'" in warnings()
+    assert "1 of the 3 boxes" in warnings()

@@ -4,6 +4,7 @@ from itertools import cycle
 from pathlib import Path
 
 from cmtmae_mm.data.labels.coco import read_coco
+from cmtmae_mm.data.labels.names import lookalikes
 from cmtmae_mm.data.labels.objects import Annotated, Annotations
 from cmtmae_mm.data.labels.samples import (
     Labels,
@@ -14,7 +15,7 @@ from cmtmae_mm.data.labels.samples import (
     read_each,
 )
 from cmtmae_mm.data.labels.voc import read_voc, xml_files
-from cmtmae_mm.data.labels.yolo import read_yolo
+from cmtmae_mm.data.labels.yolo import LARGEST_SHARE, read_yolo
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
@@ -23,7 +24,10 @@ def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut
     """`classes` are the training set's, when `source` is the validation set."""
     photos, declared = _annotations(source)
     photos = [each for each in photos if not (left_out and left_out(each.photo))]
-    classes = classes or sorted({*declared, *(o.name for each in photos for o in each.objects)})
+    used = {each.name for photo in photos for each in photo.objects}
+    if alike := lookalikes(used):
+        warn(f"{source} has {alike}, which are taken as two classes.")
+    classes = classes or sorted({*declared, *used})
     numbers, empty = {name: number for number, name in enumerate(classes)}, []
 
     def read(annotated: Annotated) -> Sample:
@@ -40,8 +44,7 @@ def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut
     if empty:
         warn(f"Left out {len(empty):,} boxes without area inside their photo: {some(set(empty))}.")
     instances = [instance for sample in samples for instance in sample["instances"]]
-    if all(instance["ignore_flag"] for instance in instances):
-        raise UserError(f"{source} holds no box with an area.")
+    _check_usable(instances, source)
     if 0 < (bare := sum("mask" not in instance for instance in instances)) < len(instances):
         warn(f"{bare:,} of the {len(instances):,} boxes in {source} have no mask, so none is used.")
         for instance in instances:
@@ -51,6 +54,18 @@ def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut
 
 def has_masks(samples: list[Sample]) -> bool:
     return any("mask" in instance for sample in samples for instance in sample.get("instances", ()))
+
+
+def _check_usable(instances: list[dict], source: Path) -> None:
+    if not instances:
+        raise UserError(f"{source} holds no box with an area.")
+    if max(max(instance["bbox"]) for instance in instances) <= LARGEST_SHARE:
+        raise UserError(f"The boxes in {source} are shares of the photo's sides. Give pixels.")
+    if ignored := sum(instance["ignore_flag"] for instance in instances):
+        marked = f"boxes in {source} are marked `iscrowd` or `difficult`"
+        if ignored == len(instances):
+            raise UserError(f"All the {marked}. Set that to 0 for those to be learnt.")
+        warn(f"{ignored:,} of the {len(instances):,} {marked}, and are not learnt or scored.")
 
 
 def _annotations(source: Path) -> Annotations:

@@ -1,12 +1,15 @@
 """One class for each photo, from folders or a table."""
 
+import re
 from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.data.labels.class_table import read_class_table
-from cmtmae_mm.data.labels.samples import Labels, LeftOut, photo_sample, read_each
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.labels.names import class_name
+from cmtmae_mm.data.labels.samples import Labels, LeftOut, find_photos, photo_sample, read_each
 from cmtmae_mm.errors import UserError, some
+
+SPLIT_FOLDER = re.compile(r"(train(ing)?|val(id|idation)?|test(ing)?)/[^/]+/", re.IGNORECASE)
 
 
 def read_classes(
@@ -32,12 +35,17 @@ def read_classes(
 
 
 def _from_folders(folder: Path) -> dict[Path, str]:
-    files, table = find_images(folder), {}
+    files, table = find_photos(folder), {}
+    if all(map(SPLIT_FOLDER.match, files)):
+        raise UserError(
+            f"{folder} holds splits, not classes. Give the folder that holds the class folders, "
+            "as in --train DATA/train --val DATA/val."
+        )
     for name in files:
         if (label := class_of(name)) is None:
             raise UserError(
                 f"{files.root / name} is in no class folder. Put each image under "
                 f"{files.root}/CLASS/, or give a CSV of path and label."
             )
-        table[files.root / name] = label
+        table[files.root / name] = class_name(label, folder)
     return table

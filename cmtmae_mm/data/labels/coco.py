@@ -1,10 +1,11 @@
 """COCO's JSON, with any categories."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from cmtmae_mm.data.labels.names import class_name
 from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
 from cmtmae_mm.data.text import path_in, read_text
 from cmtmae_mm.errors import UserError, first_line
@@ -21,7 +22,7 @@ def read_coco(file: Path) -> Annotations:
 
 
 def _read(content: dict, file: Path) -> Annotations:
-    names = {str(each["id"]): str(each["name"]).strip() for each in content["categories"]}
+    names = {str(each["id"]): class_name(each["name"], file) for each in content["categories"]}
     images = {str(image["id"]): image for image in content["images"]}
     if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
         raise UserError(f"{file} gives two images or two categories one id.")
@@ -41,6 +42,8 @@ def _read(content: dict, file: Path) -> Annotations:
         Annotated(path_in(root, image["file_name"]), str(file), objects[key], _size(image, file))
         for key, image in images.items()
     ]
+    if twice := [path for path, n in Counter(each.photo for each in photos).items() if n > 1]:
+        raise UserError(f"{file} lists {twice[0]} under two ids. Give each photo one entry.")
     return Annotations(photos, tuple(names.values()))
 
 

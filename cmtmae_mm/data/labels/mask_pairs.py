@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from cmtmae_mm.data.labels.samples import LeftOut, read_each
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
 from cmtmae_mm.errors import UserError
 
 MASK_WORDS = ("mask", "label", "gt", "seg")
@@ -20,7 +19,7 @@ def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]
         photos, masks = (_paths(folder / part) for part in ("images", "masks"))
         roots = folder / "images", folder / "masks"
     else:
-        names, roots = find_images(folder), (folder, folder)
+        names, roots = find_photos(folder), (folder, folder)
         masks = [folder / name for name in masks_among(names)]
         photos = sorted({folder / name for name in names} - set(masks))
         if not masks:
@@ -54,7 +53,7 @@ def masks_among(names: Iterable[str]) -> list[str]:
 
 
 def _paths(folder: Path) -> list[Path]:
-    return [folder / name for name in find_images(folder)]
+    return [folder / name for name in find_photos(folder)]
 
 
 def _stem(name: PurePath) -> str:

@@ -23,6 +23,7 @@ class Scheme(NamedTuple):
     numbers: dict[int, int]  # each stored value's class, or IGNORED
     note: str
     by_colour: bool = False  # a palette's colours count, and not its indices
+    by_rank: bool = False  # the values that occur are the classes, in rising order
 
     def read(self, path: Path) -> np.ndarray:
         values, places = np.unique(
@@ -68,16 +69,17 @@ class Survey:
         values = sorted(self.pixels)
         if self.is_black_and_white():
             soft = ", and soft edges are cut at half" if set(values) - {0, 1, WHITE} else ""
-            least = 128 if soft else 1
+            sides = {value: int(value >= (128 if soft else 1)) for value in values}
             note = f"Masks are black and white: 255 is the foreground, not 'ignore'{soft}."
-            return Scheme(TWO_CLASSES, {v: int(v >= least) for v in values}, note, self.by_colour)
+            return Scheme(TWO_CLASSES, sides, note, self.by_colour, by_rank=True)
         self._refuse_blends(values)
         numbers = [value for value in values if value != WHITE]
         spread = len(values) > 1 and all(b - a >= LEVEL_GAP for a, b in pairwise(values))
         if values[-1] > WHITE or (spread and not self.palette):
             note = "Each colour or grey level in the masks is a class, and none is ignored."
             names = [f"#{v - COLOUR:06x}" if v >= COLOUR else str(v) for v in values]
-            return Scheme(names, {v: i for i, v in enumerate(values)}, note, self.by_colour)
+            ranks = {value: rank for rank, value in enumerate(values)}
+            return Scheme(names, ranks, note, self.by_colour, by_rank=True)
         if len(numbers) < 2:
             raise UserError(
                 f"The masks, such as {self.first_in[values[0]]}, hold one class; two are needed."
@@ -85,6 +87,10 @@ class Survey:
         names = TWO_CLASSES if numbers == [0, 1] else [str(n) for n in range(numbers[-1] + 1)]
         ignored = ", and 255 is ignored" if IGNORED in values else ""
         return Scheme(names, {v: v for v in values}, f"Masks hold class numbers{ignored}.")
+
+    def indices_mislead(self) -> bool:
+        """One colour has two numbers, or a number in one file and none in another."""
+        return self.palettes_differ or bool(self.palette and max(self.pixels) >= COLOUR)
 
     def is_black_and_white(self) -> bool:
         values = sorted(self.pixels)

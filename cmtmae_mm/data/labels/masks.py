@@ -9,12 +9,14 @@ from PIL import Image
 
 from cmtmae_mm.data.labels.mask_pairs import find_pairs
 from cmtmae_mm.data.labels.mask_values import Scheme, Survey
+from cmtmae_mm.data.labels.names import class_name
 from cmtmae_mm.data.labels.samples import LeftOut, Sample, check_size, photo_sample, read_each
 from cmtmae_mm.data.text import read_lines
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import atomic_write
 
 NAMES_FILE = "classes.txt"
+MOST_NAMED = 12
 
 
 def read_masks(
@@ -25,9 +27,9 @@ def read_masks(
     for by_colour in (False, True):
         survey = Survey(by_colour)
         sets = [read_each(own, partial(_sample, survey)) for own in pairs]
-        if not survey.palettes_differ:
+        if not survey.indices_mislead():
             break
-    return _named(survey.scheme(), folders[0] / NAMES_FILE), sets
+    return _named(survey.scheme(), folders), sets
 
 
 def with_plain_mask(sample: Sample, scheme: Scheme, folder: Path) -> Sample:
@@ -48,13 +50,30 @@ def _sample(survey: Survey, pair: tuple[Path, Path]) -> Sample:
     return sample | {"seg_map_path": str(mask)}
 
 
-def _named(scheme: Scheme, file: Path) -> Scheme:
-    if not file.is_file():
+def _named(scheme: Scheme, folders: Sequence[Path]) -> Scheme:
+    found = [file for folder in folders for file in sorted(folder.iterdir())]
+    lists = {
+        file: [class_name(line, file) for line in read_lines(file).values()]
+        for file in found
+        if file.name.lower() == NAMES_FILE
+    }
+    if not lists:
         return scheme
-    names = list(read_lines(file).values())
-    if len(set(names)) < max(len(names), len(scheme.classes)):
+    (file, names), *others = lists.items()
+    if rival := next((other for other, own in others if own != names), None):
+        raise UserError(f"{file} and {rival} differ. Give both the same names in one order.")
+    # Class numbers may leave the last names unused. Of colours, any one might be the absent one.
+    spare = scheme.by_rank and len(names) > len(scheme.classes)
+    if spare or len(set(names)) < max(len(names), len(scheme.classes)):
         raise UserError(
             f"{file} has {len(set(names))} different names, and the masks have "
-            f"{len(scheme.classes)} classes. Give one a line, starting with the lowest value's."
+            f"{len(scheme.classes)} classes: {_first(scheme.classes)}. Name each on a line."
         )
+    if scheme.by_rank:
+        pairs = [f"{value} is {name}" for value, name in zip(scheme.classes, names, strict=True)]
+        scheme = scheme._replace(note=f"{scheme.note} By {file.name}, {_first(pairs)}.")
     return scheme._replace(classes=names)
+
+
+def _first(names: list[str]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from cmtmae_mm.data.decode import DamagedImage, measure
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
@@ -16,11 +18,19 @@ Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
 LeftOut = Callable[[Path], bool] | None
 IGNORED = 255  # in a mask
 MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
+UNSEEN = ("broken links", "unreadable folders", "work folders")  # these may hide photos
 
 
 class Labels(NamedTuple):
     classes: list[str]
     samples: list[Sample]
+
+
+def find_photos(folder: Path) -> ImageFiles:
+    files = find_images(folder)
+    if any(files.passed_over[kind] for kind in UNSEEN):
+        warn(f"Found {files.summary()}.")
+    return files
 
 
 def photo_sample(path: Path) -> Sample:

@@ -3,9 +3,10 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
+from cmtmae_mm.data.labels.names import class_name
 from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
-from cmtmae_mm.data.labels.samples import read_each
-from cmtmae_mm.data.sources.folders import SUFFIXES, find_images
+from cmtmae_mm.data.labels.samples import find_photos, read_each
+from cmtmae_mm.data.sources.folders import SUFFIXES
 from cmtmae_mm.data.text import path_in, read_lines
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -23,7 +24,7 @@ def xml_files(root: Path) -> dict[str, Path]:
 
 def read_voc(source: Path) -> Annotations:
     root = source if source.is_dir() else _root_above(source)
-    files, labels = find_images(_subfolder(root, "JPEGImages", "images")), xml_files(root)
+    files, labels = find_photos(_subfolder(root, "JPEGImages", "images")), xml_files(root)
     photos = {name.rpartition(".")[0]: files.root / name for name in files}
 
     def read(key: str) -> Annotated:
@@ -55,7 +56,10 @@ def _root_above(split: Path) -> Path:
     for root in split.absolute().parents[:3]:
         if _subfolder(root, "Annotations", "annotations") != root:
             return root
-    raise UserError(f"{split} is taken for a VOC split file, but no Annotations is near it.")
+    raise UserError(
+        f"{split} is taken for a VOC split file, but no Annotations is near it. For YOLO, give "
+        "the folder of a split's photos, such as images/train or train/images."
+    )
 
 
 def _read_xml(file: Path, photo: Path | None, folder: Path) -> Annotated:
@@ -67,11 +71,13 @@ def _read_xml(file: Path, photo: Path | None, folder: Path) -> Annotated:
         raise UserError(f"{file} is not in VOC's format, whose outermost element is <annotation>.")
     objects = []
     for entry in tree.findall("object"):
-        if not (name := entry.findtext("name", "").strip()):
-            raise UserError(f"{file} has an object without a name.")
+        name = class_name(entry.findtext("name", ""), file)
         box = numbers([entry.findtext(f"bndbox/{corner}") for corner in CORNERS], str(file))
-        objects.append(Object(name, box, entry.findtext("difficult", "").strip() == "1"))
+        difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
+        objects.append(Object(name, box, difficult))
     sides = [tree.findtext(f"size/{side}", "").strip() or 0 for side in ("width", "height")]
     width, height = numbers(sides, str(file))
-    photo = photo or path_in(folder, tree.findtext("filename", "").strip() or file.stem)
+    named = path_in(photo.parent if photo else folder, tree.findtext("filename", "").strip())
+    if not photo or (named.stem == photo.stem and named.is_file()):  # a.png may lie beside a.jpg
+        photo = folder / file.stem if named == folder else named
     return Annotated(photo, str(file), objects, (width, height) if width and height else None)

@@ -1,12 +1,16 @@
 """YOLO's text files, in labels/ for images/ or beside the photos."""
 
+import os
+from fnmatch import fnmatch
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import yaml
 
+from cmtmae_mm.data.labels.names import class_name
 from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
-from cmtmae_mm.data.labels.samples import read_each
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.data.labels.samples import find_photos, read_each
 from cmtmae_mm.data.text import read_lines, read_text
 from cmtmae_mm.errors import UserError, first_line, some
 from cmtmae_mm.runtime.log import warn
@@ -16,52 +20,75 @@ LARGEST_SHARE = 2  # a box may cross the edge, but more than this is pixels
 
 
 def read_yolo(folder: Path) -> Annotations:
-    files = find_images(folder / "images" if (folder / "images").is_dir() else folder)
-    labels = {files.root / name: _label_file((files.root / name).absolute()) for name in files}
-    present = [file for file in labels.values() if file.is_file()]
-    if not present:
+    files = find_photos(folder / "images" if (folder / "images").is_dir() else folder)
+    texts, names_in = cache(_texts_in), cache(_names_in)
+    labels = {}
+    for photo in (files.root / name for name in files):
+        here = os.path.abspath(photo.parent)
+        before, found, after = f"{here}/".rpartition("/images/")
+        apart = texts(Path(f"{before}/labels/{after}")) if found else {}
+        labels[photo] = apart.get(photo.stem) or texts(Path(here)).get(photo.stem)
+    places = {file.parent for file in labels.values() if file}
+    if not places:
         raise UserError(
             f"{folder} holds no boxes. Give a COCO JSON, a VOC root or split file, or a YOLO "
             "folder with images/ and labels/."
         )
-    texts = {
-        file for place in {file.parent for file in present} for file in place.glob("[!.]*.txt")
-    }
-    if orphans := [str(file) for file in texts - {*present} if file.name != "classes.txt"]:
+    spare = {file for place in places for file in texts(place).values()} - {*labels.values()}
+    if orphans := [str(file) for file in spare if file.name.lower() != "classes.txt"]:
         warn(f"Left out, for lack of a photo: {some(orphans)}.")
-    names = _class_names([present[0].parent, folder, *folder.absolute().parents[:2]])
+    if bare := [str(photo) for photo, file in labels.items() if not file]:
+        warn(f"Taken to show no object, for lack of a text file: {some(bare)}.")
+    top = Path(os.path.abspath(folder))
+    # A labelling tool writes a list in each folder, and their orders may differ.
+    names = {
+        place: next(filter(None, map(names_in, _searched(place, top))), {}) for place in places
+    }
 
     def read(photo: Path) -> Annotated:
-        file = labels[photo]
-        lines = read_lines(file) if file.is_file() else {}
-        objects = [_object(text, f"Line {line} of {file}", names) for line, text in lines.items()]
+        if not (file := labels[photo]):
+            return Annotated(photo, str(folder), [])
+        lines, own = read_lines(file).items(), names[file.parent]
+        objects = [_object(text, f"Line {line} of {file}", own) for line, text in lines]
         return Annotated(photo, str(file), objects, in_shares=True)
 
-    return Annotations(read_each(labels, read), tuple(names.values()))
+    declared = tuple(name for own in names.values() for name in own.values())
+    return Annotations(read_each(labels, read), declared)
 
 
-def _label_file(photo: Path) -> Path:
-    before, found, after = str(photo.with_suffix(".txt")).rpartition("/images/")
-    apart = Path(f"{before}/labels/{after}")
-    return apart if found and apart.is_file() else photo.with_suffix(".txt")
+def _texts_in(folder: Path) -> dict[str, Path]:
+    return {file.stem: file for file in folder.glob("[!.]*.[tT][xX][tT]")}
 
 
-def _class_names(places: list[Path]) -> dict[int, str]:
-    """From the nearest list. Without one, the classes are called by their numbers."""
-    for file in (f for place in places for kind in NAME_LISTS for f in sorted(place.glob(kind))):
-        if file.suffix in (".txt", ".names"):
-            return dict(enumerate(read_lines(file).values()))
-        try:
-            content = yaml.load(read_text(file), yaml.BaseLoader)  # `no` and `1` stay text
-            names = content.get("names") if isinstance(content, dict) else None
-            if names:
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): str(name) for number, name in pairs}
-        except (yaml.YAMLError, ValueError) as error:
-            raise UserError(
-                f"The class names in {file} are unclear: {first_line(error)}."
-            ) from None
+def _searched(place: Path, top: Path) -> list[Path]:
+    """From a folder of labels up to the one that was given, and the two above that."""
+    below = takewhile(lambda each: not top.is_relative_to(each), [place, *place.parents])
+    return [*below, top, *top.parents[:2]]
+
+
+def _names_in(folder: Path) -> dict[int, str]:
+    files = sorted(folder.glob("[!.]*"))
+    for file in (f for kind in NAME_LISTS for f in files if fnmatch(f.name.lower(), kind)):
+        is_list = file.suffix.lower() in (".txt", ".names")
+        names = dict(enumerate(read_lines(file).values())) if is_list else _yaml_names(file)
+        if names:
+            return {number: class_name(name, file) for number, name in names.items()}
     return {}
+
+
+def _yaml_names(file: Path) -> dict[int, str]:
+    try:
+        content = yaml.load(read_text(file), yaml.BaseLoader)  # `no` and `1` stay text
+        content = content if isinstance(content, dict) else {}
+        if isinstance(names := content.get("names") or [], str):
+            raise ValueError("`names` must be a list, such as [cat, dog]")
+        pairs = names.items() if isinstance(names, dict) else enumerate(names)
+        numbered = {int(number): name for number, name in pairs}
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"The class names in {file} are unclear: {first_line(error)}.") from None
+    if "kpt_shape" in content:
+        raise UserError(f"{file} is for keypoints. Export the labels as boxes or outlines.")
+    return numbered
 
 
 def _object(text: str, where: str, names: dict[int, str]) -> Object:

@@ -1,0 +1,29 @@
+"""Class names as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from cmtmae_mm.errors import UserError
+
+# What a spreadsheet shows where a formula or a look-up failed.
+FAILED_CELL = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
+
+
+def class_name(written: object, where: object) -> str:
+    """The same for names that differ only in their spaces, or in how accents are stored."""
+    name = "" if written is None else " ".join(unicodedata.normalize("NFC", str(written)).split())
+    if not name or FAILED_CELL.fullmatch(name) or re.search(r"[\x00-\x1f]", name):
+        raise UserError(f"{where} has {written!r} where the name of a class belongs.")
+    return name
+
+
+def lookalikes(classes: Iterable[str]) -> str | None:
+    """Names two classes that are probably one."""
+    seen: dict[str, str] = {}
+    for name in sorted(classes):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        plain = re.sub(r"^(\d+)[.,]0+$", r"\1", plain)
+        if seen.setdefault(plain, name) != name:
+            return f"both {seen[plain]!r} and {name!r}"
+    return None
