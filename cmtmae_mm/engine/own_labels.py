@@ -18,38 +18,41 @@ FINETUNE = "`cmtmae finetune` reads such labels as they are."
 
 
 def fit_to_labels(config: Config) -> None:
-    """Acts where a stock data set would refuse the classes, or find none of its own."""
+    """Acts where a stock data set would refuse the classes, or give them the wrong names."""
     dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
     if (kind := type_name(dataset)) not in LIBRARIES:
         return
     usual = getattr(import_module(f"{LIBRARIES[kind]}.datasets"), kind).METAINFO["classes"]
     metainfo = dict(dataset.get("metainfo") or {})
-    file = Path(dataset.get("data_root") or "", dataset.get("ann_file", ""))
-    if kind == "CocoDataset" and file.is_file():
+    if kind == "CocoDataset" and (file := _ann_file(dataset)).is_file():
         metainfo |= _fit_to_coco(config, file, metainfo.get("classes"), usual)
-    if set(classes := metainfo.get("classes", ())) <= set(usual):
+    classes = metainfo.get("classes", usual)
+    own = not set(classes) <= set(usual)
+    if tuple(classes) == tuple(usual) or not (own or kind == "CocoDataset"):
         return
     for section in sections([config[key] for key in config if key.endswith("_dataloader")]):
         if type_name(section) == kind:
             section["metainfo"] = {**metainfo, **(section.get("metainfo") or {})}
             section["type"] = kind.replace("ADE20K", "BaseSeg")
     for section in sections(config.model):
-        if section.get("num_classes") == len(usual):
+        if own and section.get("num_classes") == len(usual):
             section["num_classes"] = len(classes)
 
 
 def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...]) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-        names = [category["name"] for category in content["categories"]]
-        has_masks = any(entry.get("segmentation") for entry in content["annotations"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{file} is not a JSON file in COCO's format.") from None
-    classes = list(given or (usual if set(names) <= set(usual) else names))
-    # CocoDataset numbers the classes in the file's order, whatever `metainfo` says.
-    present = [name for name in names if name in classes]
-    if given and classes[: len(present)] != present:
-        raise UserError(f"metainfo.classes must follow the order in {file}: {', '.join(present)}.")
+    names, has_masks = _read_coco(file)
+    # With some of COCO's own classes, the head keeps its size, and the others come last.
+    absent = [name for name in usual if name not in names] if set(names) <= set(usual) else []
+    classes = list(given or (*names, *absent))
+    if not _numbers_alike(names, classes):
+        present = ", ".join(name for name in names if name in classes)
+        raise UserError(f"metainfo.classes must follow the order in {file}: {present}.")
+    loaders = sections([config.get(key) for key in ("val_dataloader", "test_dataloader")])
+    for other in {_ann_file(each) for each in loaders if type_name(each) == "CocoDataset"} - {file}:
+        if other.is_file() and not _numbers_alike(_read_coco(other)[0], classes):
+            raise UserError(
+                f"{other} must list the categories of {file}, in the same order.\n{FINETUNE}"
+            )
     if not has_masks and type_name(config.model) == "MaskRCNN":
         drop_mask_head(config.model)
         for section in sections([config[k] for k in config if k.endswith(("loader", "evaluator"))]):
@@ -58,6 +61,26 @@ def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...])
             if type_name(section) == "CocoMetric":
                 section["metric"] = "bbox"
     return {"classes": tuple(classes)}
+
+
+def _ann_file(dataset: dict) -> Path:
+    return Path(dataset.get("data_root") or "", dataset.get("ann_file", ""))
+
+
+def _read_coco(file: Path) -> tuple[list[str], bool]:
+    """Its categories, and whether it has masks."""
+    try:
+        content = json.loads(file.read_bytes())
+        names = [category["name"] for category in content["categories"]]
+        return names, any(entry.get("segmentation") for entry in content.get("annotations", ()))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{file} is not a JSON file in COCO's format.") from None
+
+
+def _numbers_alike(categories: list[str], classes: list[str]) -> bool:
+    """CocoDataset numbers the classes in each file's order, whatever `metainfo` says."""
+    present = [name for name in categories if name in classes]
+    return classes[: len(present)] == present
 
 
 def drop_mask_head(model: Any) -> None:
