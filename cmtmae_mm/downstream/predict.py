@@ -9,6 +9,7 @@ from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK, locked
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.model_file import TaskModel
 
@@ -23,6 +24,8 @@ def write_answers(model: TaskModel, files: ImageFiles, folder: Path, show: bool)
     inputs = {files.path(index).parent for index in range(len(files))}
     if any(place.resolve().is_relative_to(path.resolve()) for path in taken for place in inputs):
         raise UserError(f"The answers would replace the images in {files.root}. Choose another -o.")
+    for path in filter(Path.is_dir, taken):
+        warn(f"{path} is from an earlier run. Those of its files that are not written again stay.")
     predictor, task = Predictor(model), TASKS[model.task](model.classes)
     predictor.model.to(best_device())
 

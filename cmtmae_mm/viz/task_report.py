@@ -16,6 +16,7 @@ from torch import Tensor
 from cmtmae_mm.viz.page import embedded, items, picture, write_page
 
 MOST_CLASSES, PICTURE_SIZE = 25, (640, 640)
+LARGEST_COUNT = 99_999  # that fits a cell
 CURVES = {"loss": "Training loss", "score": "Validation score, %"}
 
 
@@ -48,6 +49,7 @@ def write_task_report(path: Path, report: TaskReport) -> None:
 <p class="note">The epoch was chosen on these same photos, which flatters its scores a little.</p>
 <ul>{items(report.notes)}</ul>
 <h2>Curves</h2>
+<p class="note">The score, which chose the epoch, is top-1, mIoU or AP, by the task.</p>
 <div class="charts">{curves}</div>
 <h2>Confusion matrix</h2>
 <p class="note">It counts photos, pixels, or boxes with a score of 0.5 and an IoU of 0.5, for the
@@ -72,9 +74,15 @@ def _curve(history: list[dict[str, float]], key: str) -> Figure:
 def _confusion(counts: Tensor, classes: list[str]) -> str:
     shown = (counts.sum(0) + counts.sum(1)).argsort(descending=True)[:MOST_CLASSES].sort().values
     names = [[*classes, "(nothing)"][index] for index in shown]
+    cells = counts[shown][:, shown]
+    if in_percent := cells.max() > LARGEST_COUNT:
+        cells = (100 * cells / counts[shown].sum(1, keepdim=True).clamp(min=1)).round().long()
     with plt.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of missing glyphs
-        figure = ConfusionMatrix.plot(counts[shown][:, shown], True, "Blues", names, False, False)
+        figure = ConfusionMatrix.plot(cells, True, "Blues", names, False, False)
+        plt.setp(figure.axes[0].get_xticklabels(), ha="left", rotation_mode="anchor")
+        if in_percent:
+            figure.axes[0].set_xlabel("Predicted label, in percent of each row")
         figure.set_size_inches(2 * [min(11, 2.5 + 0.6 * len(names))])
         plt.close(figure)
         return _svg(figure, "The confusion matrix")

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from mmengine.config import Config
+from mmengine.structures import InstanceData, PixelData
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,8 +20,12 @@ from torch.testing import assert_close
 
 import cmtmae_mm
 from cmtmae_mm import UserError, load_encoder
+from cmtmae_mm.downstream.predictor import Answer
+from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
+from cmtmae_mm.engine.own_labels import fit_to_labels
 from cmtmae_mm.models import CMTMAEViT
+from cmtmae_mm.viz import task_report
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 from tests.downstream import labelled
@@ -405,3 +411,63 @@ def test_embed_takes_paths_pictures_and_arrays(encoder, photos, cmtmae, tmp_path
     assert_close(loaded.normalise(forms[-1].float()), loaded.normalise(forms[-1]))
     with pytest.raises(UserError, match="Multiply these by 255"):
         loaded.normalise(forms[-1] / 255)
+
+
+def test_a_small_photo_is_drawn_large_and_no_name_covers_its_mask():
+    structures = pytest.importorskip("mmseg.structures")
+    mask = torch.zeros(1, 64, 80)
+    mask[:, 40:44, 50:54] = 1
+    sample = structures.SegDataSample(pred_sem_seg=PixelData(data=mask))
+    answer = Answer(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
+    drawn = TASKS["segment"](["wall", "crack"]).draw(answer)
+    assert drawn.size == (640, 512)
+    assert drawn.crop((0, 100, 640, 512)).getbbox() == (400, 220, 432, 252)
+    assert drawn.crop((0, 0, 640, 100)).getbbox()  # the legend
+
+
+def detected(boxes, **more):
+    boxes, ones = torch.tensor(boxes).float(), torch.ones(len(boxes))
+    found = InstanceData(bboxes=boxes, labels=0 * ones.long(), **{"scores": ones} | more)
+    sample = pytest.importorskip("mmdet.structures").DetDataSample(pred_instances=found)
+    return Answer(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
+
+
+def test_boxes_and_masks_grow_with_a_small_photo():
+    masks = torch.zeros(2, 64, 80, dtype=torch.bool)
+    masks[0, 20:50, 10:60] = True
+    boxes, task = [[10, 20, 60, 50], [0, 0, 9, 9]], TASKS["detect"](["a"])
+    answer = detected(boxes, masks=masks, scores=torch.tensor([0.9, 0.1]))
+    for truth in (None, {"instances": [{"bbox": boxes[0], "bbox_label": 0}]}):
+        assert task.draw(answer, truth).getbbox() == pytest.approx((80, 160, 480, 400), abs=3)
+    assert answer.sample.pred_instances.bboxes.tolist() == boxes
+    assert not task.draw(detected(boxes, masks=masks, scores=torch.zeros(2))).getbbox()
+
+
+def test_the_confusion_matrix_counts_all_boxes_of_a_crowded_photo():
+    boxes = [[x, y, x + 4, y + 4] for x in range(0, 60, 5) for y in range(0, 50, 5)]
+    truth = {"instances": [{"bbox": box, "bbox_label": 0, "ignore_flag": 0} for box in boxes]}
+    confusion = TASKS["detect"](["a"]).score([detected(boxes)], [truth]).confusion
+    assert confusion.tolist() == [[120, 0], [0, 0]]
+
+
+def test_a_benchmark_config_names_some_of_cocos_classes_in_the_files_order(tmp_path):
+    pytest.importorskip("mmdet")
+
+    def fitted(**splits):
+        config = {"model": {"num_classes": 80}}
+        for split, names in splits.items():
+            content = {"categories": [{"name": name} for name in names], "annotations": []}
+            file = labelled.write(tmp_path / f"{split}.json", json.dumps(content))
+            config[f"{split}_dataloader"] = {"dataset": dict(type="CocoDataset", ann_file=file)}
+        fit_to_labels(config := Config(config))
+        return config.val_dataloader.dataset.metainfo["classes"]
+
+    assert fitted(train=["dog", "car"], val=["dog", "car"])[:3] == ("dog", "car", "person")
+    with pytest.raises(UserError, match=r"val\.json must list the categories"):
+        fitted(train=["rust", "dent"], val=["dent", "rust"])
+
+
+def test_the_report_gives_millions_of_pixels_in_percent(monkeypatch):
+    monkeypatch.setattr(task_report, "_svg", lambda figure, _: figure)
+    figure = task_report._confusion(torch.tensor([[9_900_000, 100_000], [10, 30]]), ["a", "b"])
+    assert [text.get_text() for text in figure.axes[0].texts] == ["99", "1", "25", "75"]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.downstream.predictor import Answer
 from cmtmae_mm.viz.masks import colours
 
-DRAWN_SIDE = 448  # smaller photos leave no room for the text
+DRAWN_SIDE = 640  # smaller photos leave no room for the text
 
 
 class Scores(NamedTuple):
@@ -43,7 +43,10 @@ class Task(ABC):
     def _visualizer(self) -> Any: ...
 
     @abstractmethod
-    def _draw(self, visualizer: Any, answer: Answer, truth: Sample | None) -> None: ...
+    def _draw(
+        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+    ) -> None:
+        """`photo` is the answer's, perhaps enlarged."""
 
     def draw(self, answer: Answer, truth: Sample | None = None) -> Image.Image:
         """The answer, or else the `truth`, on the photo."""
@@ -51,10 +54,18 @@ class Task(ABC):
             self._drawer = self._visualizer()
             palette = self.palette(len(self.classes))
             self._drawer.dataset_meta = {"classes": self.classes, "palette": palette}
+        photo = Image.fromarray(answer.photo)
+        if max(photo.size) < DRAWN_SIDE:
+            photo = ImageOps.contain(photo, (DRAWN_SIDE, DRAWN_SIDE))
         with rc_context({"text.parse_math": False}), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing glyphs, and of boxes at the edge
-            self._draw(self._drawer, answer, truth)
+            self._draw(self._drawer, np.array(photo), answer, truth)
             return Image.fromarray(self._drawer.get_image())
+
+
+def font_size(photo: np.ndarray) -> float:
+    """In points. It grows with the photo, which a viewer shrinks to fit."""
+    return 12 * max(photo.shape) / DRAWN_SIDE
 
 
 def resized(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmpretrain.evaluation import ConfusionMatrix
 from mmpretrain.visualization import UniversalVisualizer
 
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.downstream.predictor import Answer
-from cmtmae_mm.downstream.tasks.base import DRAWN_SIDE, Scores, Task, percent
+from cmtmae_mm.downstream.tasks.base import Scores, Task, font_size, percent
 from cmtmae_mm.weights.atomic import atomic_write
 
 
@@ -52,16 +53,12 @@ class Classify(Task):
     def _visualizer(self) -> Any:
         return UniversalVisualizer()
 
-    def _draw(self, visualizer: Any, answer: Answer, truth: Sample | None) -> None:
+    def _draw(
+        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+    ) -> None:
         sample = answer.sample.clone().set_gt_label(truth["gt_label"]) if truth else answer.sample
-        enlarged = max(1, DRAWN_SIDE / max(answer.photo.shape))
-        visualizer.visualize_cls(
-            answer.photo,
-            sample,
-            draw_pred=not truth,
-            rescale_factor=enlarged,
-            text_cfg={"size": 10},
-        )
+        text = {"size": font_size(photo)}
+        visualizer.visualize_cls(photo, sample, draw_pred=not truth, text_cfg=text)
 
 
 def _as_text(cell: str) -> str:

@@ -73,9 +73,8 @@ class Detect(Task):
     def _mistakes(self, truth: list, found: list, samples: Sequence[Sample]) -> tuple[Any, dict]:
         """The sure boxes are matched at an IoU of a half, whatever their classes."""
         sure, nothing = [each for each in found if each["score"] >= SURE], len(self.classes)
-        evaluation = self._evaluated(
-            truth, sure, samples, "bbox", useCats=0, iouThrs=np.array([0.5])
-        )
+        settings = {"useCats": 0, "iouThrs": np.array([0.5]), "maxDets": [len(sure) + 1]}
+        evaluation = self._evaluated(truth, sure, samples, "bbox", **settings)
         pairs, errors = [], {}
         for photo in filter(None, evaluation.evalImgs):
             true, answered = (
@@ -121,29 +120,34 @@ class Detect(Task):
 
         return DetLocalVisualizer(line_width=2)
 
-    def _draw(self, visualizer: Any, answer: Answer, truth: Sample | None) -> None:
-        sample = answer.sample
+    def _draw(
+        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+    ) -> None:
+        size = photo.shape[1], photo.shape[0]
         if truth:
             boxes = torch.tensor([each["bbox"] for each in truth["instances"]]).view(-1, 4)
             labels = torch.tensor([each["bbox_label"] for each in truth["instances"]]).long()
-            sample = type(sample)(
-                gt_instances=InstanceData(bboxes=boxes / _scale(answer), labels=labels)
-            )
-        visualizer.add_datasample(
-            "", answer.photo, sample, bool(truth), not truth, pred_score_thr=SURE
-        )
+            shown = InstanceData(bboxes=boxes * _scale(answer.size, size), labels=labels)
+        else:
+            shown = answer.sample.pred_instances[answer.sample.pred_instances.scores >= SURE]
+            shown.bboxes = shown.bboxes * _scale(answer.photo.shape[1::-1], size)
+            if "masks" in shown:
+                masks = np.array([resized(mask.numpy(), size) for mask in shown.masks], bool)
+                shown.masks = torch.from_numpy(masks).view(-1, *photo.shape[:2])
+        sample = type(answer.sample)(gt_instances=shown)
+        visualizer.add_datasample("", photo, sample, draw_pred=False)
 
 
-def _scale(answer: Answer) -> torch.Tensor:
-    """Of a box, from the reduced photo to the whole one."""
-    return (torch.tensor(answer.size) / torch.tensor(answer.photo.shape[1::-1])).repeat(2)
+def _scale(size: Sequence[int], to: Sequence[int]) -> torch.Tensor:
+    """Of a box, from one width and height of its photo to another."""
+    return (torch.tensor(to) / torch.tensor(size)).repeat(2)
 
 
 def _detections(answer: Answer) -> Iterator[dict[str, Any]]:
     from pycocotools.mask import encode
 
-    found = answer.sample.pred_instances
-    for index, box in enumerate((found.bboxes * _scale(answer)).tolist()):
+    found, scale = answer.sample.pred_instances, _scale(answer.photo.shape[1::-1], answer.size)
+    for index, box in enumerate((found.bboxes * scale).tolist()):
         entry = {
             "label": int(found.labels[index]),
             "score": round(float(found.scores[index]), 6),

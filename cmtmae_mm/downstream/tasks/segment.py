@@ -13,7 +13,7 @@ from mmpretrain.evaluation import ConfusionMatrix
 from cmtmae_mm.data.decode import read_stored
 from cmtmae_mm.data.labels.samples import IGNORED, Sample
 from cmtmae_mm.downstream.predictor import Answer
-from cmtmae_mm.downstream.tasks.base import Scores, Task, percent, resized
+from cmtmae_mm.downstream.tasks.base import Scores, Task, font_size, percent, resized
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.viz.masks import palette_image
 from cmtmae_mm.weights.atomic import atomic_write
@@ -57,12 +57,19 @@ class Segment(Task):
 
         return SegLocalVisualizer(alpha=0.5)
 
-    def _draw(self, visualizer: Any, answer: Answer, truth: Sample | None) -> None:
-        sample = answer.sample
-        if truth:
-            mask = resized(_truth(truth), (answer.photo.shape[1], answer.photo.shape[0]))
-            sample = type(sample)(pred_sem_seg=PixelData(data=torch.from_numpy(mask)[None]))
-        visualizer.add_datasample("", answer.photo, sample, draw_gt=False)
+    def _draw(
+        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+    ) -> None:
+        mask = _truth(truth) if truth else answer.sample.pred_sem_seg.data[0].numpy()
+        mask = resized(mask, (photo.shape[1], photo.shape[0]))
+        sample = type(answer.sample)(pred_sem_seg=PixelData(data=torch.from_numpy(mask)[None]))
+        # mmseg's own names lie on the objects, in boxes that look like more of the mask.
+        visualizer.add_datasample("", photo, sample, draw_gt=False, with_labels=False)
+        size, palette = font_size(photo), visualizer.dataset_meta["palette"]
+        for row, label in enumerate(n for n in np.unique(mask) if n < len(self.classes)):
+            box = {"facecolor": np.divide(palette[label], 255), "edgecolor": "white", "pad": 2}
+            place = np.array([0.7, 0.7 + 2.1 * row]) * size
+            visualizer.draw_texts(self.classes[label], place, round(size), "white", bboxes=box)
 
 
 def _mask(answer: Answer) -> np.ndarray:
