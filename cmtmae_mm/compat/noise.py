@@ -16,5 +16,5 @@ for advice in ("For binary segmentation, we suggest", "``build_loss`` would", "T
 
 def is_actionable(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(
-        ('"FileClient"', '"HardDiskBackend"', "The prefix is not set")
+        ('"FileClient"', '"HardDiskBackend"', "The prefix is not set", "Since `metrics` is an")
     )

@@ -122,7 +122,15 @@ def _check_values(survey: Survey, info: Sample, classes: int) -> None:
             f"The masks, such as {survey.first_in[max(survey.pixels)]}, are black and white, and "
             f"mmseg would ignore their white.\n{FINETUNE}"
         )
-    known = info.get("label_map") or range(classes + bool(info.get("reduce_zero_label")))
+    numbers = info.get("label_map") or {}
+    if numbers and max(survey.pixels.keys() - {IGNORED}, default=0) < len(
+        {*numbers.values()} - {IGNORED}
+    ):
+        raise UserError(
+            "The classes have ADE20K's names, so mmseg would expect its numbers, but the masks "
+            "count from 0. Give each data set type='BaseSegDataset', and set the heads' num_classes."
+        )
+    known = numbers or range(classes + bool(info.get("reduce_zero_label")))
     if wrong := [value for value in survey.pixels if value not in known and value != IGNORED]:
         raise UserError(
             f"{survey.first_in[wrong[0]]} has a value outside the head's {classes} classes; "

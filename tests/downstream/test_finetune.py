@@ -152,7 +152,7 @@ def test_masks_give_mask_rcnn(encoder, cmtmae, tmp_path):
     shown = cmtmae("finetune", "detect", encoder, *options)
     assert "Mask R-CNN" in shown
     assert "11 to train on, 2 held out" in shown
-    assert len(shown.splitlines()) <= 26  # mmengine warns after each epoch that finds no box
+    assert len(shown.splitlines()) <= 24
     found = cmtmae_mm.predict(tmp_path / "run", tmp_path / "images", tmp_path / "answers")
     assert {tuple(each["mask"]["size"]) for each in json.loads(found.read_text())} == {(64, 80)}
 
