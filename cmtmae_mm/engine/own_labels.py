@@ -128,7 +128,7 @@ def _check_values(survey: Survey, info: Sample, classes: int) -> None:
     ):
         raise UserError(
             "The classes have ADE20K's names, so mmseg would expect its numbers, but the masks "
-            "count from 0. Give each data set type='BaseSegDataset', and set the heads' num_classes."
+            "count from 0. Give each data set type='BaseSegDataset', and the heads num_classes."
         )
     known = numbers or range(classes + bool(info.get("reduce_zero_label")))
     if wrong := [value for value in survey.pixels if value not in known and value != IGNORED]:

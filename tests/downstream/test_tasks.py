@@ -308,3 +308,10 @@ def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, s
             Image.fromarray(mask).save(file)
         with pytest.raises(UserError, match=rf"training/\d\.png.*{cause}"):
             initialised(configure("upernet", options))
+
+
+def test_own_masks_under_ade20ks_names_are_refused(configure, shapes):
+    metainfo = dict(classes=("road", "car", "sky"))
+    options = {"data_root": str(shapes), "train_dataloader.dataset.metainfo": metainfo}
+    with pytest.raises(UserError, match="ADE20K's names"):
+        initialised(configure("upernet", options))

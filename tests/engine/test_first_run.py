@@ -11,6 +11,7 @@ import torch
 from mmengine.device import utils as mmengine_devices
 
 from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.runtime import devices
@@ -133,3 +134,8 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     assert file.read_text() == edited
     refused(*command, "--batch-size", 8, "--no-compile")
     assert file.read_text() == edited.replace("compile_blocks=True", "compile_blocks=False")
+
+
+def test_none_removes_one_of_our_hooks(config):
+    runner = build_runner(config({"default_hooks.progress": None}))
+    assert "ProgressHook" not in [type(hook).__name__ for hook in runner.hooks]

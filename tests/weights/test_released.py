@@ -1,6 +1,6 @@
 """Files that a release wrote still open, whole.
 
-Each folder of `released/` is one format version: a tiny stage 2 on the `photos` fixture, stopped at
+`released/v1` holds format version 1: a tiny stage 2 on the `photos` fixture, stopped at
 step 5 of 8, with its seeded teacher, its final encoder, and the tokens that both files gave then.
 `half_run` is a work folder of `cmtmae pretrain` on `photos/`, stopped at step 3 of stage 1, and
 `half_run_end.safetensors` what the same command gave without a stop.

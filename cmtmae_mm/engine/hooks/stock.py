@@ -6,6 +6,9 @@ from mmengine.hooks import RuntimeInfoHook
 
 from cmtmae_mm.data.pipelines import type_name
 
+# mmengine lets None remove only these.
+STOCK = ("runtime_info", "timer", "sampler_seed", "logger", "param_scheduler", "checkpoint")
+
 
 class QuietRuntimeInfoHook(RuntimeInfoHook):
     """Keeps the message hub up to date, except for the losses, which it would have to read."""
@@ -23,4 +26,5 @@ def with_stock_hooks(default_hooks: dict | None, custom_hooks: list | None) -> d
     logs = hooks["logger"] or any("LoggerHook" in (type_name(h), type(h).__name__) for h in given)
     info = {"type": "RuntimeInfoHook"} if logs else QuietRuntimeInfoHook()
     needed = {"runtime_info": info, "timer": {"type": "IterTimerHook"} if logs else None}
+    hooks = {name: hook for name, hook in hooks.items() if hook is not None or name in STOCK}
     return hooks | {name: hooks.get(name) or hook for name, hook in needed.items()}

@@ -40,7 +40,8 @@ def read_open_clip(
         elif Path(weights).is_file():
             quick_gelu, statistics = _describe(Path(weights), architecture, quick_gelu, statistics)
     if quick_gelu is not None:
-        options["quick_gelu"] = quick_gelu
+        # Without the second, it warns of a mismatch that the first has removed.
+        options |= {"quick_gelu": quick_gelu, "force_quick_gelu": quick_gelu}
     logging.getLogger("open_clip.factory").setLevel(logging.CRITICAL)  # it logs what it raises
     visual = open_clip.create_model(**options, require_pretrained=True).visual
     mean, std = statistics or (visual.preprocess_cfg["mean"], visual.preprocess_cfg["std"])
