@@ -87,7 +87,9 @@ def pretrain(
             saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
             hint = CARRY_OVER if begun else DROP_EDITS
-            check_unchanged(as_flags(saved), as_flags(asdict(request)), folder, hint)
+            # A stage that has begun refuses another window by itself.
+            budget = {"store_gib": request.store_gib} if request.recipe == "fast" else {}
+            check_unchanged(as_flags(saved | budget), as_flags(asdict(request)), folder, hint)
             if _is_whole(encoder):
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
@@ -106,6 +108,10 @@ def pretrain(
             del listing  # each stage reads it
             (folder / PLAN_MARK).unlink(missing_ok=True)
         for stage, config in enumerate(stages, 1):
+            if store_gib and config.train_cfg.get("store"):
+                config.train_cfg.store.gib = store_gib
+            elif store_gib:
+                raise UserError("--store-gib has no use in this run, which has no rolling store.")
             if not compile:
                 config.model.compile_blocks = False
             _save_in(folder, config, stage)

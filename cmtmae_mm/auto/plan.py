@@ -15,7 +15,7 @@ from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import auto_precision, unusable_gpu
+from cmtmae_mm.runtime.devices import GIB, auto_precision, host_memory, unusable_gpu
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
@@ -79,7 +79,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
     model = config.model
     model.backbone.update(choices.backbone)
     if store := config.train_cfg.get("store"):
-        store.gib = request.store_gib or store.gib
+        store.gib = request.store_gib or min(store.gib, round(host_memory() / 2 / GIB, 1))
         if choices.model == "mini":  # whose teacher costs many steps
             store.times_seen = max(
                 store.times_seen, min(TIMES_SEEN_PER_CROP, int(choices.epochs / 2))
@@ -133,11 +133,9 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         )
     if store := stages[0].train_cfg.get("store"):
         crops = 2 * math.ceil(choices.steps / store.times_seen) * choices.batch
-        lines["Crops"] = (
-            f"{crops:,} in all, each seen {store.times_seen} times for one teacher's pass"
-        )
+        lines["Crops"] = f"{crops:,} in all, each taught once and seen {store.times_seen} times"
         if crops < 2 * choices.images:
-            lines["Crops"] += f"; from --epochs {2 * store.times_seen}, every image has some"
+            lines["Crops"] += "; some images are not seen"
     if problem := unusable_gpu():
         lines["GPU"] = problem
     if choices.images < choices.found:

@@ -14,7 +14,6 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.devices import has_bf16
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.outputs import check_replaceable
 
@@ -26,7 +25,8 @@ def train(
     if resume:
         config.resume, config.load_from = True, None if resume == "auto" else resume
     if amp and config.optim_wrapper.type == "GuardedOptimWrapper" and torch.cuda.is_available():
-        config.optim_wrapper.precision = "bf16" if has_bf16() else "fp16"
+        if config.optim_wrapper.get("precision") == "fp32":
+            config.optim_wrapper.precision = "auto"  # which is mixed on a GPU
     elif amp:
         config.optim_wrapper.type = "AmpOptimWrapper"
     if auto_scale_lr:

@@ -48,7 +48,8 @@ class ReducedCopies:
         with suppress(OSError, SafetensorError), safe_open(slot or "", "pt") as file:
             if file.metadata() == record:
                 return file.get_tensor("pixels")
-            slot = slot if file.metadata()["image"] == record["image"] else None
+            owner = int(file.metadata()["image"])  # whose slot moves if the budget changes
+            slot = None if owner != image and self._slot(owner) == slot else slot
         across, down, _ = measure(source, decode=False)
         gain, most = sorted((across / width, down / height))
         if gain < SMALLEST_GAIN or most > LONGEST * gain:

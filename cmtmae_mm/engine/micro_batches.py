@@ -91,6 +91,8 @@ class MicroBatches:
                 f"{cause}.\nNot even one image fits. Free the device, or choose a smaller model."
             )
         self._limit(self.size // 2)
+        if self.runner.bare_model.is_compiled:  # each size counts against its limit of variants
+            torch.compiler.reset()
         self.file.write_text(f"{self.size}\n")
         warn(f"Memory ran out. The same steps go on in micro-batches of {self.size} images.")
 

@@ -7,7 +7,7 @@ from mmengine.config import Config
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.weights.checkpoints import checkpoints_in
 
-RECIPE = ("train_cfg", "optim_wrapper", "auto_scale_lr", "param_scheduler")
+USUAL_BATCH = 512  # ViT-B's, which was 128 with four masks an image
 
 
 def keep_released_recipe(config: Config) -> str | None:
@@ -20,9 +20,11 @@ def keep_released_recipe(config: Config) -> str | None:
     saved = load_config(file)
     if "store" in saved.train_cfg or not (saved.model.get("head") or {}).get("visible_weight"):
         return None
-    for key in RECIPE:
-        config[key] = saved[key]
-    config.model.masker, config.model.neck = saved.model.masker, saved.model.neck
-    config.model.head = saved.model.head
-    config.train_dataloader.batch_size = saved.train_dataloader.batch_size
-    return f"This run began without a rolling store, so it keeps the recipe saved in {file}."
+    # The fast configs changed these, and so the same command line no longer gives the old values.
+    del config.train_cfg.store
+    config.train_cfg.max_epochs = saved.train_cfg.max_epochs
+    config.optim_wrapper.optimizer = saved.optim_wrapper.optimizer
+    config.auto_scale_lr, config.model.masker = saved.auto_scale_lr, saved.model.masker
+    if config.train_dataloader.batch_size == USUAL_BATCH:
+        config.train_dataloader.batch_size = saved.train_dataloader.batch_size
+    return f"This run began without a rolling store, so it keeps the length, optimiser and masks of {file}."

@@ -12,10 +12,12 @@ from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.teacher_output import stored_output
 from cmtmae_mm.models.tokens import resize
-from cmtmae_mm.runtime.devices import GIB
+from cmtmae_mm.runtime.devices import GIB, host_memory
+from cmtmae_mm.runtime.workers import local_processes
 
 CROPS_AT_ONCE = 128
 GPU_SHARE = 1 / 4  # of its memory; a larger store is kept in the host's
+HOST_SHARE = 3 / 4
 
 
 class RollingStore:
@@ -115,6 +117,11 @@ class RollingStore:
         shape = self.windows.length, len(self.slots), *value.shape[1:]
         memory = value.is_cuda and torch.cuda.get_device_properties(value.device).total_memory
         fits = self.own_gib * GIB <= GPU_SHARE * memory
+        if not fits and self.own_gib * GIB * local_processes() > HOST_SHARE * host_memory():
+            raise UserError(
+                f"The store needs {self.own_gib:.3g} GiB for each process, which this machine "
+                "lacks. Lower --store-gib or train_cfg.store.gib."
+            )
         return value.new_empty(shape, device=value.device if fits else "cpu")
 
 

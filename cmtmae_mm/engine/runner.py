@@ -1,6 +1,7 @@
 """mmengine's Runner, made strict about weights and able to run on CPUs and current torch."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -28,7 +29,7 @@ from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.runtime.devices import unusable_gpu, unwrapped
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import explaining_ranks
-from cmtmae_mm.runtime.workers import explaining_workers, loader_workers, workers_that_fit
+from cmtmae_mm.runtime.workers import PATIENCE, explaining_workers, loader_workers, workers_that_fit
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.checkpoints import header_of, read_weights_file
@@ -36,7 +37,8 @@ from cmtmae_mm.weights.downloads import is_url, local_path
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
 
-IMAGE_BYTES = 2**20  # a guess at what a stock pipeline gives
+# Guesses at a sample of a stock pipeline: a classifier's, or one with masks at 1024 px.
+SAMPLE_BYTES, DENSE_SAMPLE_BYTES = 2**18, 2**23
 
 
 @RUNNERS.register_module()
@@ -117,10 +119,16 @@ class StrictRunner(Runner):
         if isinstance(dataloader, dict):
             workers = dataloader.get("num_workers", 0)
             workers = loader_workers() if workers is None else workers
-            room = IMAGE_BYTES * dataloader.get("batch_size", 1)
+            is_dense = re.search("Pack(Det|Seg)Inputs", str(dataset))
+            room = dataloader.get("batch_size", 1) * (
+                DENSE_SAMPLE_BYTES if is_dense else SAMPLE_BYTES
+            )
             dataloader = {**dataloader, "num_workers": workers_that_fit(workers, room)}
-            if not dataloader["num_workers"]:  # mmpretrain's train.py sets this for every loader
-                dataloader.pop("persistent_workers", None)
+            if dataloader["num_workers"]:
+                dataloader.setdefault("timeout", PATIENCE)
+            else:  # torch refuses these then, and mmpretrain's train.py always sets the first
+                for key in ("persistent_workers", "prefetch_factor", "timeout"):
+                    dataloader.pop(key, None)
         loader = Runner.build_dataloader(dataloader, *args, **kwargs)
         if loader.drop_last and not len(loader):
             raise UserError(

@@ -11,6 +11,7 @@ from mmengine.model import is_model_wrapper
 
 GIB = 2**30
 DEVICE_FILES = Path("/dev")
+MEMORY_LIMITS = [Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")]
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -58,6 +59,13 @@ def unusable_gpu() -> str | None:
 def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
     return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def host_memory() -> int:
+    """In bytes: the machine's, or a container's limit."""
+    limits = [file.read_text().strip() for file in MEMORY_LIMITS if file.is_file()]
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([whole, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def keep_freed_memory() -> None:

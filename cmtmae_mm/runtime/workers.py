@@ -22,7 +22,7 @@ def loader_workers(processes: int | None = None) -> int:
     """Decoders for each of a node's training processes. On a CPU they would starve the model."""
     if not torch.cuda.is_available():
         return 0
-    processes = processes or _local_processes()
+    processes = processes or local_processes()
     # torchrun's processes share all of the job's cores on the node; srun's tasks have their own.
     allowed = os.environ.get("SLURM_CPUS_ON_NODE" if processes > 1 else "SLURM_CPUS_PER_TASK")
     available = min(cores(), int(allowed or cores()))
@@ -34,9 +34,9 @@ def workers_that_fit(workers: int, batch_bytes: int = USUAL_BATCH_BYTES, prefetc
     if not workers or not SHARED_MEMORY.is_dir():
         return workers
     free = shutil.disk_usage(SHARED_MEMORY).free
-    batches = free // _local_processes() // max(1, batch_bytes) - 2  # two are in use
+    batches = free // local_processes() // max(1, batch_bytes) - 2  # two are in use
     if (fitting := max(0, batches // prefetch)) < workers:
-        wanted = (workers * prefetch + 2) * batch_bytes * _local_processes()
+        wanted = (workers * prefetch + 2) * batch_bytes * local_processes()
         warn(
             f"{SHARED_MEMORY} has {free / 2**20:,.0f} MiB free, so {fitting} of {workers} loader "
             f"workers run. Give a container --shm-size={wanted // 2**30 + 1}g."
@@ -57,5 +57,5 @@ def explaining_workers() -> Iterator[None]:
         ) from None
 
 
-def _local_processes() -> int:
+def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # set by torchrun

@@ -16,6 +16,7 @@ def planned(monkeypatch, tmp_path):
         monkeypatch.setattr("cmtmae_mm.auto.plan.list_images", lambda *given: listing)
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_disk * GIB))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(memory))
+        monkeypatch.setattr("cmtmae_mm.auto.plan.host_memory", lambda: 512 * GIB)
         if memory:
             card = SimpleNamespace(total_memory=memory * GIB)
             monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)

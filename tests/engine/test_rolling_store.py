@@ -137,6 +137,7 @@ def test_a_run_of_the_released_fast_config_keeps_its_recipe(clip, photos, tmp_pa
         before.model.head = config.model.head
         for key in before if released else ("work_dir", "model", "default_hooks", "data_root"):
             config[key] = copy.deepcopy(before[key])
+        config.train_dataloader, config.train_cfg.log_interval = before.train_dataloader, 3
         config.model.masker.masks_per_image = 4 if released else 1
         return config
 

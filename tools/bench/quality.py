@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
 from cmtmae_mm import export, load_encoder
@@ -66,6 +67,8 @@ def _train_and_probe(run: str, data: list[str], folder: Path, arguments: Namespa
         command = [arguments.peer_python, peer, data[0], str(teacher), str(folder), *options]
     else:
         command += ["--recipe", name]
+        if not torch.cuda.is_available() and "--precision" not in options:
+            command += ["--precision", "fp32"]  # as the release trains
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     started = time.perf_counter()

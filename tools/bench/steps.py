@@ -104,9 +104,10 @@ def _config(name: str, setting: Setting) -> Config:
     return config
 
 
-def ours(name: str, setting: Setting, precision: str = "auto") -> Work:
+def ours(name: str, setting: Setting, precision: str | None = None) -> Work:
     """The bare step of a shipped config with AdamW, on a batch that is already on the device."""
     config = _config(name, setting)
+    precision = precision or ("bf16" if has_bf16() else "fp32")  # as the other contenders
     config.optim_wrapper.precision, config.optim_wrapper.optimizer.type = precision, "AdamW"
     init_default_scope("mmpretrain")
     model = MODELS.build(config.model).to(best_device())
