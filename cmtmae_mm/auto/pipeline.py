@@ -83,12 +83,12 @@ def pretrain(
     encoder = folder / ENCODER_FILE
     results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
     with locked(folder):
-        if (begun := _holds_a_run(folder)) or _was_edited(folder):
+        is_new = not (begun := _holds_a_run(folder)) and not _was_edited(folder)
+        if not is_new:
             saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
             hint = CARRY_OVER if begun else DROP_EDITS
-            # A stage that has begun refuses another window by itself.
-            budget = {"store_gib": request.store_gib} if request.recipe == "fast" else {}
+            budget = {"store_gib": store_gib}  # which may change
             check_unchanged(as_flags(saved | budget), as_flags(asdict(request)), folder, hint)
             if _is_whole(encoder):
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
@@ -108,10 +108,8 @@ def pretrain(
             del listing  # each stage reads it
             (folder / PLAN_MARK).unlink(missing_ok=True)
         for stage, config in enumerate(stages, 1):
-            if store_gib and config.train_cfg.get("store"):
-                config.train_cfg.store.gib = store_gib
-            elif store_gib:
-                raise UserError("--store-gib has no use in this run, which has no rolling store.")
+            if store_gib and not is_new:
+                _set_budget(config, store_gib, folder / f"stage{stage}")
             if not compile:
                 config.model.compile_blocks = False
             _save_in(folder, config, stage)
@@ -162,6 +160,15 @@ def _holds_a_run(folder: Path) -> bool:
     if taken and not (folder / REQUEST_FILE).exists():
         raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
     return saved
+
+
+def _set_budget(config: Config, gib: float, stage: Path) -> None:
+    if not (store := config.train_cfg.get("store")):
+        raise UserError("--store-gib has no use in this run, which has no rolling store.")
+    if not checkpoints_in(stage):
+        store.gib = gib
+    elif store.get("gib") != gib:
+        warn(f"{stage} has begun, so it keeps its store of {store.get('gib')} GiB.")
 
 
 def _was_edited(folder: Path) -> bool:

@@ -27,4 +27,4 @@ def keep_released_recipe(config: Config) -> str | None:
     config.auto_scale_lr, config.model.masker = saved.auto_scale_lr, saved.model.masker
     if config.train_dataloader.batch_size == USUAL_BATCH:
         config.train_dataloader.batch_size = saved.train_dataloader.batch_size
-    return f"This run began without a rolling store, so it keeps the length, optimiser and masks of {file}."
+    return f"This run began without a rolling store, so it keeps the recipe saved in {file}."

@@ -134,6 +134,8 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     assert file.read_text() == edited
     refused(*command, "--batch-size", 8, "--no-compile")
     assert file.read_text() == edited.replace("compile_blocks=True", "compile_blocks=False")
+    refused(*command, "--batch-size", 8, "--store-gib", 0.5)
+    assert "gib=0.5" in file.read_text()
 
 
 def test_none_removes_one_of_our_hooks(config):
