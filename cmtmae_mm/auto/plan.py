@@ -21,6 +21,7 @@ from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
 STEPS_WORTH_COMPILING = 2000
+STEPS_A_MEASUREMENT = 200  # which costs about ten of mini's
 SMALL_FOLDER = 50_000
 
 
@@ -67,7 +68,7 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
             "train_cfg.max_epochs": choices.epochs / 2,
             "train_cfg.log_interval": max(1, min(20, steps // 20)),
             "default_hooks.monitor.val_root": request.val,
-            "default_hooks.monitor.times": max(1, min(10, steps // 100)),
+            "default_hooks.monitor.times": max(1, min(10, steps // STEPS_A_MEASUREMENT)),
             "model.compile_blocks": torch.cuda.is_available() and steps >= STEPS_WORTH_COMPILING,
         }
     )
