@@ -44,9 +44,7 @@ def test_every_stage_2_starts_from_a_shipped_stage_1():
 def test_paper_configs_match_the_teachers_grid_and_the_papers_batch(
     size, teacher_px, width, monkeypatch
 ):
-    def shallow(
-        model_name, pretrained, require_pretrained, quick_gelu, real=open_clip.create_model
-    ):
+    def shallow(model_name, pretrained, quick_gelu, real=open_clip.create_model, **_):
         assert (pretrained, quick_gelu) == ("openai", True)
         config = open_clip.get_model_config(model_name)
         text = dict(vocab_size=8, width=8, heads=1, layers=1)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmengine.device import utils as mmengine_devices
+from torch._inductor import config as inductor_config
 
 from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.engine.launch import build_runner
@@ -87,8 +88,8 @@ def test_a_mac_without_a_compiler_or_locks_trains_alike(
 
     monkeypatch.setattr("fcntl.lockf", no_locks)
     monkeypatch.setattr(mmengine_devices, "DEVICE", "mps")
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
-    train(config({"model.compile_blocks": True}))
+    with inductor_config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        train(config({"model.compile_blocks": True}))
     out = capsys.readouterr().out
     assert "torch.compile fails here" in out
     assert "has no locks" in out

@@ -6,6 +6,7 @@ the same commands gave without a stop, and `features.npy` and `predictions.csv` 
 """
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -13,17 +14,27 @@ import numpy as np
 import pytest
 
 import cmtmae_mm
+from cmtmae_mm.auto.finetuning.labelled import Labelled
 
 RELEASED = Path(__file__).with_name("released") / "v2"
+WRITTEN_IN = "/tmp/v2"
 
 
 @pytest.fixture
-def root(tmp_path):
+def root(tmp_path, monkeypatch):
     """The release's folder, as if it had been written here."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     for file in tmp_path.glob("half_*/**/*"):
         if file.suffix in (".py", ".json"):
-            file.write_text(file.read_text().replace("/tmp/v2", str(tmp_path)))
+            file.write_text(file.read_text().replace(WRITTEN_IN, str(tmp_path)))
+
+    def moved_back(samples):
+        return json.loads(json.dumps(samples).replace(str(tmp_path), WRITTEN_IN))
+
+    def fingerprint(labels, real=Labelled.fingerprint):  # it covers the photos' whole paths
+        return real(labels._replace(train=moved_back(labels.train), val=moved_back(labels.val)))
+
+    monkeypatch.setattr(Labelled, "fingerprint", fingerprint)
     return tmp_path
 
 
