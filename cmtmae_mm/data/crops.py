@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from cmtmae_mm.data.boxes import random_box
 from cmtmae_mm.data.decode import DamagedImage, read_crop
-from cmtmae_mm.data.reduced import ReducedCopies, cut_out
+from cmtmae_mm.data.reduced import ReducedCopies
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import own_listing
@@ -140,8 +140,8 @@ class ImageCrops(Dataset):
         random = Random(f"{image}/{crop}")
         aspect, old = self.size[1] / self.size[0], self.files.as_released
         box = partial(random_box, aspect=aspect, area=self.area, random=random, as_released=old)
-        if old or (copy := self.copies.get(image)) is None:
+        if old:
             pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
         else:
-            pixels = cut_out(copy, self.size, box)
+            pixels = self.copies.crop(image, self.size, box)
         return pixels.flip(1) if self.flip and random.random() < 0.5 else pixels

@@ -5,7 +5,7 @@ import math
 import struct
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -53,7 +53,17 @@ class Member(NamedTuple):
         return f"{self.shard}/{self.name}"
 
 
-Source = Path | Member | Image.Image | Samples
+class OpenFile(NamedTuple):
+    """A file that is read more than once, for one `open`."""
+
+    source: Path | Member
+    file: IO[bytes]
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+Source = Path | Member | OpenFile | Image.Image | Samples
 AS_STORED = Reading()
 
 
@@ -134,6 +144,12 @@ def read_whole(source: Source, size: tuple[int, int], reading: Reading = AS_STOR
     return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading)
 
 
+@contextmanager
+def kept_open(source: Path | Member) -> Iterator[OpenFile]:
+    with _decoding(source) as file:
+        yield OpenFile(source, file)
+
+
 def _with_8_bits(content: Image.Image | Samples, reading: Reading, name: object) -> Image.Image:
     return content.picture(reading, name) if isinstance(content, Samples) else content
 
@@ -157,7 +173,7 @@ def _opened(
 
 
 @contextmanager
-def _decoding(source: Path | Member) -> Iterator[IO[bytes]]:
+def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
     limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
     # Pillow warns above its limit of pixels, and refuses above twice that.
     Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
@@ -181,7 +197,10 @@ def _decoding(source: Path | Member) -> Iterator[IO[bytes]]:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
 
 
-def _bytes_of(source: Path | Member) -> IO[bytes]:
+def _bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(source, OpenFile):
+        source.file.seek(0)
+        return nullcontext(source.file)
     if not isinstance(source, Member):
         return open(source, "rb")
     with source.shard.open("rb") as file:

@@ -49,3 +49,30 @@ def test_a_cut_copy_or_an_edited_photo_is_read_again(large):
     after = cropping(large)[DRAWS[:2]]["inputs"]
     assert torch.equal(after[0], before[0])
     assert (after[1].int() + before[1] - 255).abs().max() <= 2
+
+
+def test_an_ordinary_photo_is_opened_once_and_no_copy_is_sought(tmp_path, monkeypatch):
+    (folder := tmp_path / "photos").mkdir()
+    noise = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(folder / "coco.jpg")
+    assert (folder / "coco.jpg").stat().st_size > 125_000
+    crops, opened = ImageCrops(str(folder), (224, 224)), []
+    crops.keep_copies_in(tmp_path / "copies")
+    monkeypatch.setattr("cmtmae_mm.data.reduced.safe_open", None)
+    counted = lambda *args: opened.append(args[0]) or open(*args)  # noqa: E731, SIM115
+    monkeypatch.setattr("cmtmae_mm.data.decode.open", counted, raising=False)
+    found = crops.crop(Draw(0, 0))
+    assert opened == [folder / "coco.jpg"]
+    crops.copies.size = 10_000, 10_000  # beside which the file is too light to be looked into
+    assert torch.equal(found, crops.crop(Draw(0, 0)))
+
+
+def test_a_light_file_of_a_large_photo_is_decoded_once_too(large, monkeypatch):
+    for path in large.iterdir():
+        Image.open(path).save(path.with_suffix(".jpg"), quality=30)
+        path.unlink()
+    assert all(2600 < path.stat().st_size < 20_000 for path in large.iterdir())
+    first = cropping(large)[DRAWS]["inputs"]
+    monkeypatch.setattr("cmtmae_mm.data.reduced.read_whole", None)
+    monkeypatch.setattr("cmtmae_mm.data.reduced.read_crop", None)
+    assert torch.equal(cropping(large)[DRAWS]["inputs"], first)
