@@ -6,6 +6,8 @@ Models:
   - {Name: cmtmae_vit-s, Config: backbones/cmtmae_vit-s.py}
   - {Name: cmtmae_vit-b_fast_stage1, Config: cmtmae_vit-b_fast_stage1.py}
   - {Name: cmtmae_vit-b_fast_stage2, Config: cmtmae_vit-b_fast_stage2.py}
+  - {Name: cmtmae_vit-b_from-mae_stage1, Config: cmtmae_vit-b_from-mae_stage1.py}
+  - {Name: cmtmae_vit-b_from-mae_stage2, Config: cmtmae_vit-b_from-mae_stage2.py}
   - {Name: cmtmae_vit-b_stage1, Config: cmtmae_vit-b_stage1.py}
   - {Name: cmtmae_vit-b_stage2, Config: cmtmae_vit-b_stage2.py}
   - {Name: cmtmae_vit-l_stage1, Config: cmtmae_vit-l_stage1.py}
@@ -17,4 +19,7 @@ Models:
   - {Name: cmtmae_vit-s_stage1, Config: cmtmae_vit-s_stage1.py}
   - {Name: cmtmae_vit-s_stage2, Config: cmtmae_vit-s_stage2.py}
   - {Name: mae_vit-b, Config: mae_vit-b.py}
+  - {Name: mae_vit-b_1600e, Config: mae_vit-b_1600e.py}
+  - {Name: mae_vit-h, Config: mae_vit-h.py}
+  - {Name: mae_vit-l, Config: mae_vit-l.py}
   - {Name: mae_vit-mini, Config: mae_vit-mini.py}

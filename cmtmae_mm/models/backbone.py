@@ -17,6 +17,7 @@ from cmtmae_mm.compat.calling_runner import calling_runner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of, pretrained_in
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
+from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.preprocessor import Statistics, normalisation_mismatch, statistics_of
 from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
@@ -127,6 +128,14 @@ class CMTMAEViT(MAEViT):
         """The class token and the `visible` patches, (B, 1 + V, D). No other pixel is read."""
         patches = take(patchify(images, self.patch_size), visible)
         x = self._embed(patches, take(self._patch_positions(self.grid), visible))
+        return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
+
+    def encode_with_placeholders(self, images: Tensor, mask: Mask, token: Tensor) -> Tensor:
+        """As `encode_visible`, followed by `token` at each hidden patch: (B, 1 + V + M, D)."""
+        positions = self._patch_positions(self.grid)
+        patches = take(patchify(images, self.patch_size), mask.visible)
+        seen = self._embed(patches, take(positions, mask.visible))
+        x = torch.cat([seen, self.pre_norm(token + take(positions, mask.hidden))], dim=1)
         return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
 
     def guide(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:

@@ -164,8 +164,11 @@ class CMTMAE(BaseSelfSupervisor):
             mask = self.masker(images, attention_map)
             targets = self._targets(images, teacher, student, mask)
         del teacher, student  # frees their last blocks' activations
-        predictions = self.neck(self.backbone.encode_visible(images, mask.visible), mask)
-        return MaskedPrediction(attention_map, mask, predictions, targets)
+        if getattr(self.neck, "masks_in_encoder", False):
+            latent = self.backbone.encode_with_placeholders(images, mask, self.neck.mask_token)
+        else:
+            latent = self.backbone.encode_visible(images, mask.visible)
+        return MaskedPrediction(attention_map, mask, self.neck(latent, mask), targets)
 
     attempt = predict_masked  # its name in the first release
 

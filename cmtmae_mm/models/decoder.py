@@ -23,6 +23,9 @@ class CMTMAEDecoder(MAEPretrainDecoder):
     """`CMTMAE` supplies `grid`, `embed_dim` and `targets`, the width of each target in use.
 
     Only those targets get a head, since an idle parameter breaks DDP.
+
+    Args:
+        masks_in_encoder: The mask token enters the encoder instead, as in MAE's ablation.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         decoder_num_heads: int = 16,
         mlp_ratio: int = 4,
         with_cp: bool = False,
+        masks_in_encoder: bool = False,
     ) -> None:
         super().__init__(
             num_patches=grid[0] * grid[1],
@@ -45,6 +49,9 @@ class CMTMAEDecoder(MAEPretrainDecoder):
             mlp_ratio=mlp_ratio,
         )
         self.targets, self.with_cp = list(targets), with_cp
+        self.masks_in_encoder = masks_in_encoder
+        if masks_in_encoder:
+            self.mask_token = nn.Parameter(torch.zeros(1, 1, embed_dim))
         del self.decoder_pred
         for target, width in targets.items():
             source_width = embed_dim if target == "visible" else decoder_embed_dim
@@ -60,8 +67,12 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         """Predictions by target: (B, M, width), or (B, 1 + V, width) for `visible`."""
         # Attention ignores order, so the tokens stay sorted as class, visible, hidden.
         positions = self.decoder_pos_embed
+        placeholders: Tensor = self.mask_token
+        if self.masks_in_encoder:
+            latent, encoded = latent.tensor_split([1 + mask.visible.shape[1]], dim=1)
+            placeholders = self.decoder_embed(encoded)
         seen = self.decoder_embed(latent) + take(positions, with_class_token(mask.visible))
-        unseen = self.mask_token + take(positions, mask.hidden + 1)
+        unseen = placeholders + take(positions, mask.hidden + 1)
         *blocks, last = self.decoder_blocks
         x = run_blocks(blocks, torch.cat([seen, unseen], dim=1), self.with_cp)
         q, k, v = begin_block(last, x)

@@ -30,13 +30,13 @@ def block(w, name, x, heads=2):
     ), attention
 
 
-def vit(w, name, image, keep=None):
+def vit(w, name, image, keep=None, depth=2):
     conv = f"{name}.patch_embed.projection"
     x = torch.conv2d(image[None], w[f"{conv}.weight"], w[f"{conv}.bias"], stride=8)[0].flatten(1).T
     x = torch.cat([w[f"{name}.cls_token"][0], x]) + w[f"{name}.pos_embed"][0]
     if keep is not None:
         x = x[[0, *(keep + 1).tolist()]]
-    for index in range(2):
+    for index in range(depth):
         x, attention = block(w, f"{name}.layers.{index}", x)
     return x, attention
 

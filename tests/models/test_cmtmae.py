@@ -201,3 +201,25 @@ def test_each_block_compiles_to_one_graph_and_keeps_its_names(clip):
         make_model(clip, stage=2, compile_blocks=True).state_dict().keys()
         == model.state_dict().keys()
     )
+
+
+def test_mask_tokens_in_the_encoder_give_maes_ablation(clip):
+    """In the image's own order: every token passes the encoder, and then the decoder."""
+    options = dict(masker=dict(strategy="random"), head=dict(target="pixels"))
+    model = make_model(clip, neck=DECODER | dict(masks_in_encoder=True), **options)
+    inputs = batch(model, 1)[1]
+    masked = model.predict_masked(inputs)
+    w, hidden = {k: v.double() for k, v in model.state_dict().items()}, masked.mask.hidden[0]
+    x = model.backbone.patch_embed.projection(inputs)[0].flatten(1).T.double()
+    x[hidden] = w["neck.mask_token"][0, 0]
+    x = torch.cat([w["backbone.cls_token"][0], x]) + w["backbone.pos_embed"][0]
+    for index in range(2):
+        x, _ = reference.block(w, f"backbone.layers.{index}", x)
+    x = reference.linear(w, "neck.decoder_embed", reference.norm(w, "backbone.ln1", x))
+    x = x + w["neck.decoder_pos_embed"][0]
+    for index in range(2):
+        x, _ = reference.block(w, f"neck.decoder_blocks.{index}", x)
+    expected = reference.linear(w, "neck.decoder_pred", reference.norm(w, "neck.ln1", x))
+    assert_close(masked.predictions["pixel"][0].double(), expected[hidden + 1], atol=1e-4, rtol=0)
+    masked.predictions["pixel"].sum().backward()
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)

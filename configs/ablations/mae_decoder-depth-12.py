@@ -1,0 +1,4 @@
+# MAE's ablation: a decoder of 12 blocks.
+_base_ = "../mae_vit-b.py"
+
+model = dict(neck=dict(decoder_depth=12))
