@@ -13,6 +13,7 @@ from cmtmae_mm.data.sources.gather import Images, gather
 from cmtmae_mm.downstream.exporting import export_model
 from cmtmae_mm.downstream.predict import write_answers
 from cmtmae_mm.evaluation import probes
+from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced
 from cmtmae_mm.evaluation.features import features_of
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.runtime.devices import best_device
@@ -33,6 +34,7 @@ def embed(
     images: Any,
     *,
     pool: str = "mean",
+    standardise: Images | None = None,
     image_size: Size = None,
     fit: str | None = None,
     exclude: Patterns = None,
@@ -44,11 +46,17 @@ def embed(
     Args:
         images: Any IMAGES, or one or several PIL images or arrays. An array is RGB or grey, as
             (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
+        standardise: Any IMAGES, over which the channels are centred and made equally wide.
     """
     if exclude:
         images = gather(images, exclude).sources()
     given = Reading.of({"bands": bands, "range": range, "fit": fit})
-    return features_of(_encoder(encoder, image_size), images, pool, given).cpu().numpy()
+    loaded = _encoder(encoder, image_size)
+    if standardise is not None:
+        reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
+        loaded, given = standardised_on(loaded, reference, pool), reference.reading
+    warn_if_imbalanced(features := features_of(loaded, images, pool, given))
+    return features.cpu().numpy()
 
 
 def probe(

@@ -16,7 +16,7 @@ from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.features import Features, collect, stream_features
-from cmtmae_mm.evaluation.probes import Labelled, knn_guesses
+from cmtmae_mm.evaluation.probes import Labelled, knn_guesses, standardised
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.runtime.devices import best_device
@@ -46,6 +46,15 @@ class Verdict(NamedTuple):
     fit: str | None = None  # `whole`, if that did better than the usual crop
 
 
+class Scored(NamedTuple):
+    """Leave-one-out k-NN of one set of features."""
+
+    correct: Tensor
+    labels: Tensor
+    form: str  # plain or standardised
+    fit: str | None
+
+
 def judge(
     folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None = None
 ) -> Verdict:
@@ -55,50 +64,56 @@ def judge(
     classes = classes_of(files)
     files = files.spread(GPU_IMAGES if torch.cuda.is_available() else CPU_IMAGES)
 
-    def correct(features: Features) -> Tensor:
-        labels = torch.tensor(labels_of(features.names, classes))
-        return knn_guesses(Labelled(features.values.cpu(), labels)) == labels
+    def best(features: Features, fit: str | None = None) -> Scored:
+        """The plain features come first, and so win a tie."""
+        plain = Labelled(features.values.cpu(), torch.tensor(labels_of(features.names, classes)))
+        forms = {"plain": plain, "standardised": standardised(plain)[0]}
+        found = (
+            Scored(knn_guesses(own) == own.labels, own.labels, form, fit)
+            for form, own in forms.items()
+        )
+        return max(found, key=_percent)
 
-    def by_fit(encoder: Encoder) -> dict[str | None, Features]:
-        """The usual crop comes first, and so wins a tie."""
-        encoder.spec, found = replace(encoder.spec, reading=spec.reading), {}
+    def by_fit(encoder: Encoder) -> list[Scored]:
+        """The usual crop comes first, likewise."""
+        encoder.spec, found = replace(encoder.spec, reading=spec.reading), []
         for fit in (None, "whole"):
             files.reading = replace(spec.reading, fit=fit)
-            found[fit] = collect(stream_features(encoder.to(best_device()), files))
+            found.append(best(collect(stream_features(encoder.to(best_device()), files)), fit))
         return found
 
-    def score(encoder: Encoder) -> Tensor:
-        return max(map(correct, by_fit(encoder).values()), key=_percent)
+    def score(encoder: Encoder) -> Scored:
+        return max(by_fit(encoder), key=_percent)
 
     spec = (encoder := load_encoder(folder / "stage2")).spec
-    features = by_fit(encoder)
-    results = {fit: correct(own) for fit, own in features.items()}
-    result = results[fit := max(results, key=lambda fit: _percent(results[fit]))]
-    counts = torch.tensor(labels_of(features[fit].names, classes)).bincount()
+    cropped, whole = by_fit(encoder)
+    share, count = _percent(result := max(cropped, whole, key=_percent)), len(result.correct)
     try:
         start = score(_start(first, init, spec))
         teacher = build_part("target_generator", first.model.target_generator, grid=spec.grid)
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
-        return Verdict([f"k-NN is {_percent(result):.1f}%."], result=_percent(result), fit=fit)
-    share, count = _percent(result), len(result)
+        return Verdict([f"k-NN is {share:.1f}%, {result.form}."], result=share, fit=result.fit)
+    taught = best(_teacher_features(teacher, files))
     figures = {
-        "majority": 100 * int(counts.max()) / count,
+        "majority": 100 * int(result.labels.bincount().max()) / count,
         "start": _percent(start),
-        "teacher": _percent(correct(_teacher_features(teacher, files))),
+        "teacher": _percent(taught),
         "result": share,
         "error": math.sqrt(share * (100 - share) / count),
     }
-    sizes = ["x".join(map(str, size)) for size in (spec.image_size, teacher.img_size)]
+    own, large = ("x".join(map(str, size)) for size in (spec.image_size, teacher.img_size))
+    origin = init or "random weights"
     lines = [
         f"k-NN top-1 on {count:,} held-out images, sampling error {figures['error']:.1f}:",
         f"  {figures['majority']:5.1f}%  always the largest class",
-        f"  {figures['start']:5.1f}%  the start, {init or 'random weights'}, at {sizes[0]} px",
-        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {sizes[1]} px",
-        f"  {share:5.1f}%  the result, at {sizes[0]} px",
-        f"The result has {_percent(results[None]):.1f}% with the centre crop and "
-        f"{_percent(results['whole']):.1f}% with the whole image, and records the better.",
-        compare(result, start),
+        f"  {figures['start']:5.1f}%  the start, {origin}, at {own} px, {start.form}",
+        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, {taught.form}",
+        f"  {share:5.1f}%  the result, at {own} px, {result.form}",
+        "Each has the better of its plain and its standardised features.",
+        f"The result has {_percent(cropped):.1f}% with the centre crop and "
+        f"{_percent(whole):.1f}% with the whole image, and records the better.",
+        compare(result.correct, start.correct),
     ]
     if share < figures["start"]:
         halfway = folder / "stage1" / ENCODER_FILE
@@ -107,9 +122,9 @@ def judge(
             str(halfway): _percent(score(load_encoder(halfway))),
             str(folder / ENCODER_FILE): share,
         }
-        best = max(saved, key=saved.__getitem__)
-        lines.append(f"The best saved encoder is {best}, with {saved[best]:.1f}%.")
-    return Verdict(lines, **figures, fit=fit)
+        winner = max(saved, key=saved.__getitem__)
+        lines.append(f"The best saved encoder is {winner}, with {saved[winner]:.1f}%.")
+    return Verdict(lines, **figures, fit=result.fit)
 
 
 def compare(result: Tensor, start: Tensor) -> str:
@@ -140,5 +155,5 @@ def _teacher_features(teacher: Any, files: ImageFiles) -> Features:
     )
 
 
-def _percent(correct: Tensor) -> float:
-    return 100 * int(correct.sum()) / len(correct)
+def _percent(scored: Scored) -> float:
+    return 100 * int(scored.correct.sum()) / len(scored.correct)

@@ -36,7 +36,9 @@ def _probe_table(scores: dict) -> str:
     row = "{:<{width}}{images:>8,}{knn:>7.1f}%{linear:>7.1f}%".format
     return "\n".join(
         [
-            "k-NN top-1    {knn:.1f}%\nLinear top-1  {linear:.1f}%".format_map(scores),
+            "k-NN top-1    {knn:.1f}%".format_map(scores),
+            "Standardised  {knn_standardised:.1f}%  k-NN with equal channels".format_map(scores),
+            "Linear top-1  {linear:.1f}%".format_map(scores),
             "Balanced      {balanced:.1f}%  the linear mean over the classes".format_map(scores),
             "Majority      {majority:.1f}%  always the largest class".format_map(scores),
             "Seen          {seen:.0f}%  of the images' area\n".format_map(scores),
@@ -51,12 +53,17 @@ def embed(
     images: list[str],
     output: Path,
     pool: str,
+    standardise: str | None,
     exclude: list[str] | None,
     **options: Any,
 ) -> None:
     check_replaceable(output, "embed")
     files, loaded = gather(images, exclude), encoder_on_device(encoder, options["image_size"])
-    print(with_reading(files, loaded.spec.reading, Reading.of(options)).summary(), flush=True)
+    given = Reading.of(options)
+    if standardise is not None:  # a range that is found in the files is the collection's too
+        reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
+        loaded, given = embedding.standardised_on(loaded, reference, pool), reference.reading
+    print(with_reading(files, loaded.spec.reading, given).summary(), flush=True)
     shape = embedding.embed(loaded, files, output, pool)
     print(f"Wrote features of shape {shape} to {output}. They saw {files.seen:.0%} of the images.")
 

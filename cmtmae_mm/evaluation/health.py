@@ -9,7 +9,7 @@ from torch import Tensor
 from cmtmae_mm.data.centred import BATCH_SIZE, CentreCrops
 from cmtmae_mm.data.labels.class_folders import class_of, labels_of
 from cmtmae_mm.evaluation.features import Features, collect
-from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy
+from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy, standardised
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.tokens import resize
 
@@ -58,11 +58,15 @@ def held_out_loss(model: CMTMAE, crops: CentreCrops, limit: int) -> float:
     return total / count
 
 
-def held_out_knn(model: CMTMAE, crops: CentreCrops, limit: int) -> float:
+def held_out_knn(model: CMTMAE, crops: CentreCrops, limit: int) -> dict[str, float]:
     """Leave-one-out, since the training images have no labels."""
     names, features = pooled_features(model, crops, limit)
     labels = labels_of(names, sorted({class_of(name) or "" for name in names}))
-    return knn_accuracy(Labelled(features, torch.tensor(labels, device=features.device)))
+    plain = Labelled(features, torch.tensor(labels, device=features.device))
+    return {
+        "val_knn": knn_accuracy(plain),
+        "val_knn_standardised": knn_accuracy(*standardised(plain)),
+    }
 
 
 def _inputs(

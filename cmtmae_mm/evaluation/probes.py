@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.evaluation.features import collect, stream_features
+from cmtmae_mm.evaluation.channels import channel_statistics
+from cmtmae_mm.evaluation.features import Features, collect, stream_features
 from cmtmae_mm.models.encoder import Encoder
 
 NEIGHBOURS = 20
@@ -37,6 +38,7 @@ class ProbeScores(NamedTuple):
     majority: float  # of always answering with the training set's largest class
     balanced: float  # the linear classifier's mean over the classes
     per_class: dict[str, ClassScores]
+    knn_standardised: float  # with each channel standardised over the training set
 
     def as_json(self) -> dict:
         per_class = {name: scores._asdict() for name, scores in self.per_class.items()}
@@ -44,10 +46,8 @@ class ProbeScores(NamedTuple):
 
 
 def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
-    classes, sets = shared_classes(train, val), []
-    for files in (train, val):
-        names, values = collect(stream_features(encoder, files))
-        sets.append(Labelled(values, torch.tensor(labels_of(names, classes), device=values.device)))
+    classes = shared_classes(train, val)
+    sets = [with_labels(collect(stream_features(encoder, each)), classes) for each in (train, val)]
     guesses, labels = (knn_guesses(*sets), linear_guesses(*sets)), sets[1].labels
     per_class = {
         name: ClassScores(int(own.sum()), *(_percent(g[own], labels[own]) for g in guesses))
@@ -60,7 +60,19 @@ def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
         majority=_percent(sets[0].labels.bincount().argmax(), labels),
         balanced=statistics.mean(scores.linear for scores in per_class.values()),
         per_class=per_class,
+        knn_standardised=knn_accuracy(*standardised(*sets)),
     )
+
+
+def with_labels(features: Features, classes: list[str]) -> Labelled:
+    names, values = features
+    return Labelled(values, torch.tensor(labels_of(names, classes), device=values.device))
+
+
+def standardised(*sets: Labelled) -> list[Labelled]:
+    """Each channel by its mean and deviation in the first set."""
+    mean, std = channel_statistics(sets[0].features)
+    return [Labelled((features - mean) / std, labels) for features, labels in sets]
 
 
 def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
@@ -90,8 +102,8 @@ def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
 
 def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
     """L2-penalised logistic regression on standardised features, fitted by L-BFGS."""
-    mean, std = train.features.mean(0), train.features.std(0, correction=0) + 1e-6
-    features, classes = (train.features - mean) / std, int(train.labels.max()) + 1
+    train, val = standardised(train, val)
+    features, classes = train.features, int(train.labels.max()) + 1
     weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
     bias = features.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
@@ -108,7 +120,7 @@ def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
         return total
 
     optimizer.step(objective)
-    return F.linear((val.features - mean) / std, weight, bias).argmax(1)
+    return F.linear(val.features, weight, bias).argmax(1)
 
 
 def _percent(guesses: Tensor, labels: Tensor) -> float:

@@ -34,7 +34,7 @@ CHARTS = (
         "k-NN top-1, %",
         "Each held-out image is classified by the others; compare it with the largest class's "
         "share. The best sign of useful features, given some hundreds of images and steps.",
-        {"val_knn": "k-NN"},
+        {"val_knn": "plain", "val_knn_standardised": "standardised"},
     ),
     Chart(
         "Feature spread",

@@ -15,5 +15,5 @@ adapt = dict(
         ),
     ),
     auto_scale_lr=dict(enable=False),
-    default_hooks=dict(adapt=dict(type="AdaptHook")),
+    default_hooks=dict(adapt=dict(type="AdaptHook", standardise=True)),
 )

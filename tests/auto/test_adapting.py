@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import stats
 from torch.testing import assert_close
 
 from cmtmae_mm import load_encoder
@@ -17,7 +18,7 @@ from cmtmae_mm.auto.request import Request
 from cmtmae_mm.cli import main
 from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.adapt import fit_visible_head, shift_features
+from cmtmae_mm.engine.hooks.adapt import fit_visible_head, transform_features
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.encoder_file import read_encoder
@@ -87,7 +88,7 @@ def test_the_recipe_follows_the_start_unless_it_is_given(
     assert planned(None) == ("fast", "facebook/dinov2-small", True)
 
 
-def test_the_adapted_encoder_keeps_its_architecture_and_is_centred(adapted, start, photos):
+def test_the_adapted_encoder_keeps_its_architecture_and_is_standardised(adapted, start, photos):
     before, after = read_encoder(start), read_encoder(adapted)
     assert after.spec == before.spec.on_grid((3, 3))
     moved = [
@@ -97,7 +98,11 @@ def test_the_adapted_encoder_keeps_its_architecture_and_is_centred(adapted, star
     assert 0 < moved[0] < moved[1] < 1e-3
     encoder = load_encoder(adapted)
     pixels = torch.stack([centre_crop(path, (24, 24)) for path in photos.glob("*/*")])
-    assert encoder(encoder.normalise(pixels))[:, 4:].mean((0, 1)).abs().max() < 1e-5
+    features = encoder(encoder.normalise(pixels))[:, 4:].mean(1).detach()
+    assert features.mean(0).abs().max() < 1e-5
+    assert_close(
+        features.std(0), features.std(0).median().expand(features.shape[1]), rtol=1e-3, atol=0
+    )
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
@@ -120,7 +125,7 @@ def test_adapting_resumes_bit_for_bit(adapted, tmp_path):
     assert_same_bits(read_encoder(tmp_path).state, read_encoder(adapted / "stage1").state)
 
 
-def test_the_fitted_head_is_the_least_squares_one_and_a_shift_keeps_the_loss(clip, monkeypatch):
+def test_the_fitted_head_is_the_least_squares_one_and_a_rescaling_keeps_the_loss(clip, monkeypatch):
     monkeypatch.setattr("cmtmae_mm.engine.hooks.adapt.RIDGE", 1e-12)
     model = make_model(clip, head=dict(visible_weight=1), masker=dict(strategy="keep_top"))
     batch = {"inputs": torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8)}
@@ -131,23 +136,28 @@ def test_the_fitted_head_is_the_least_squares_one_and_a_shift_keeps_the_loss(cli
     (masked.predictions["visible"] - masked.targets["visible"]).square().mean().backward()
     assert model.neck.visible_pred.weight.grad.abs().max() < 1e-4
     before = model.loss(inputs)
-    shift_features(model, torch.randn(32))
+    transform_features(model, torch.rand(32) + 0.5, torch.randn(32))
     assert_close(model.loss(inputs), before, atol=1e-4, rtol=0)
 
 
 def leave_one_out(encoder, root):
+    """With the better of the plain and the standardised features."""
     paths = sorted(root.glob("*/*"))
     pixels = torch.stack([centre_crop(path, encoder.spec.image_size) for path in paths])
     features = encoder(encoder.normalise(pixels))[:, 4:].mean(1).detach().double().numpy()
-    features /= np.linalg.norm(features, axis=1, keepdims=True)
-    labels, right = np.array([path.parent.name for path in paths]), 0
+    labels = np.array([path.parent.name for path in paths])
+    return max(percent_right(features, labels), percent_right(stats.zscore(features), labels))
+
+
+def percent_right(features, labels):
+    features, right = features / np.linalg.norm(features, axis=1, keepdims=True), 0
     for index, similarity in enumerate(features @ features.T):
         near = [other for other in np.argsort(-similarity) if other != index][:20]
         votes = {
             name: np.exp(similarity[near] / 0.07)[labels[near] == name].sum() for name in labels
         }
         right += max(votes, key=votes.get) == labels[index]
-    return 100 * right / len(paths)
+    return 100 * right / len(labels)
 
 
 def test_the_verdict(adapted, photos, start, noise, cmtmae):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmengine.dist import all_reduce
+from mmengine.dist import all_reduce, broadcast
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from cmtmae_mm.data.centred import CentreCrops
 from cmtmae_mm.engine.batches import split
 from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.evaluation.channels import FEWEST_IMAGES, equalising, fold_into
 from cmtmae_mm.evaluation.health import pooled_features
 from cmtmae_mm.models.tokens import resize
 
@@ -29,12 +30,22 @@ class AdaptHook(PretrainHook):
 
     Args:
         images: How many each step uses.
+        standardise: After stage 2, also give the centred channels one deviation.
     """
 
     priority = "NORMAL"  # after the teacher's store, and before the monitor and the checkpoint
 
-    def __init__(self, images: int = 256, fit_head: bool = True, centre: bool = True) -> None:
-        self.images, self.fit_head, self.centre = images, fit_head, centre
+    def __init__(
+        self,
+        images: int = 256,
+        fit_head: bool = True,
+        centre: bool = True,
+        standardise: bool = False,
+    ) -> None:
+        if standardise and not centre:
+            raise UserError("AdaptHook's standardise centres too. Set standardise=False.")
+        self.images, self.fit_head = images, fit_head
+        self.centre, self.standardise = centre, standardise
 
     def before_train(self, runner: Any) -> None:
         model = runner.bare_model
@@ -56,9 +67,14 @@ class AdaptHook(PretrainHook):
         if self.centre and runner.iter + 1 == runner.max_iters:
             model, files = runner.bare_model.eval(), runner.train_loop.dataloader.files
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                mean = pooled_features(model, CentreCrops(files), self.images).values.mean(0)
-            all_reduce(mean, "mean")  # the ranks must stay bit-equal
-            shift_features(model.train(), -mean)
+                features = pooled_features(model, CentreCrops(files), self.images).values
+            if self.standardise and model.stage == 2 and len(features) >= FEWEST_IMAGES:
+                scale, shift = equalising(features)
+            else:
+                scale, shift = torch.ones_like(features[0]), -features.mean(0)
+            for values in (scale, shift):  # the ranks must stay bit-equal
+                broadcast(values)
+            transform_features(model.train(), scale, shift)
 
 
 @torch.no_grad()
@@ -84,10 +100,11 @@ def fit_visible_head(model: Any, batches: Iterator[dict]) -> None:
 
 
 @torch.no_grad()
-def shift_features(model: Any, shift: Tensor) -> None:
-    """Adds to every token that the encoder gives. The layers that read them undo it."""
-    model.backbone.ln1.bias += shift
+def transform_features(model: Any, scale: Tensor, shift: Tensor) -> None:
+    """Scales and shifts every token that the encoder gives. The layers that read them undo it."""
+    fold_into(model.backbone.ln1, scale, shift)
     for layer in filter(
         None, (model.neck.decoder_embed, getattr(model.neck, "visible_pred", None))
     ):
+        layer.weight /= scale
         layer.bias -= layer.weight @ shift
