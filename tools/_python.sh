@@ -10,6 +10,11 @@ export PYTHONPATH=$TOOLS/..${PYTHONPATH:+:$PYTHONPATH}
 
 # launch PROCESSES SCRIPT [ARGUMENTS]
 launch() {
+    # The seconds that the ranks get to save after a signal.
+    export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
+    if [[ $(trap -p HUP) == *"''"* ]]; then  # nohup, which torchrun would undo
+        export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGQUIT
+    fi
     exec "$PYTHON" -m torch.distributed.run \
         --nnodes="${NNODES:-1}" --node-rank="${NODE_RANK:-0}" \
         --master-addr="${MASTER_ADDR:-127.0.0.1}" --master-port="${PORT:-29500}" \

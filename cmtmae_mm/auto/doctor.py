@@ -13,7 +13,8 @@ from cmtmae_mm.compat.installs import EXTRAS, PROVIDERS, clashes, installed
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.compiling import compiling_failure
-from cmtmae_mm.runtime.devices import cores, fastest_precision, unusable_gpu
+from cmtmae_mm.runtime.devices import cores, fastest_precision
+from cmtmae_mm.runtime.gpus import unusable_gpu
 from cmtmae_mm.runtime.workers import SHARED_MEMORY, loader_workers, workers_that_fit
 
 LIBRARIES = ("cmtmae_mm", "torch", "torchvision", "timm", "open_clip_torch", "pillow", "numpy")
@@ -49,7 +50,7 @@ def examine(teacher: str | None = None) -> Iterator[Finding]:
             yield Finding("problem", f"Teacher ({models}): {' '.join(str(error).splitlines())}")
     try:
         yield Finding("ok", time_a_step(teacher))
-    except (UserError, RuntimeError) as error:  # such as a torch without kernels for this GPU
+    except (UserError, RuntimeError) as error:
         yield Finding("problem", f"A training step failed: {first_line(error)}.")
 
 
@@ -60,7 +61,7 @@ def _versions(*distributions: str) -> str:
 def _devices() -> Iterator[Finding]:
     precision = fastest_precision()
     if problem := unusable_gpu():
-        yield Finding("problem", problem)
+        yield Finding("problem", " ".join(problem.splitlines()))
     if not torch.cuda.is_available():
         yield Finding("note", f"No GPU; {cores()} CPU cores in {precision}, which suit mini.")
         return

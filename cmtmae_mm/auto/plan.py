@@ -15,7 +15,7 @@ from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import GIB, auto_precision, host_memory, unusable_gpu
+from cmtmae_mm.runtime.devices import GIB, auto_precision, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
@@ -93,9 +93,14 @@ def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpe
         model.data_preprocessor.update(mean=start.mean, std=start.std)
     if start and stage == 1:
         model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": request.init}
-    if stage == 2:  # it remembers an eighth of the stage
-        model.momentum_encoder.momentum = round(min(0.999, max(0.9, 1 - 8 / steps)), 4)
+    if stage == 2:
+        model.momentum_encoder.momentum = momentum_for(steps)
     return config
+
+
+def momentum_for(steps: int) -> float:
+    """The average's horizon is an eighth of a stage of this length."""
+    return round(min(0.999, max(0.9, 1 - 8 / steps)), 4)
 
 
 def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpec) -> None:
@@ -137,8 +142,6 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         lines["Crops"] = f"{crops:,} in all, each taught once and seen {store.times_seen} times"
         if crops < 2 * choices.images:
             lines["Crops"] += "; some images are not seen"
-    if problem := unusable_gpu():
-        lines["GPU"] = problem
     if choices.images < choices.found:
         lines["Images"] = f"evenly spaced among the {choices.found:,}; with --epochs, all are used"
     if request.images and not request.init and choices.found < SMALL_FOLDER:

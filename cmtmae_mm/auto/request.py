@@ -12,6 +12,7 @@ from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import cores, has_bf16
+from cmtmae_mm.runtime.gpus import check_gpus
 from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.public import public_name
 from cmtmae_mm.weights.spec import Reading
@@ -59,8 +60,8 @@ class Request:
 
 def check_numbers(request: Any) -> None:
     """Those that `pretrain` and `finetune` share."""
-    devices = max(MOST_CPU_PROCESSES, cores(), torch.cuda.device_count())
-    for name, (least, most) in (LIMITS | {"devices": (1, devices)}).items():
+    check_devices(request.devices)
+    for name, (least, most) in LIMITS.items():
         if (value := getattr(request, name)) is not None and not least <= value <= most:
             raise UserError(
                 f"--{name.replace('_', '-')} is {value}; it must be above zero, from {least:g} "
@@ -69,10 +70,17 @@ def check_numbers(request: Any) -> None:
     Reading.of(vars(request))
     if not 0 <= request.seed < 2**32:
         raise UserError(f"--seed is {request.seed}; it must lie between 0 and {2**32 - 1}.")
-    if 0 < (gpus := torch.cuda.device_count()) < request.devices:
-        raise UserError(f"--devices is {request.devices}, but there are {gpus} GPUs.")
     if request.batch_size and request.batch_size % request.devices:
         raise UserError("--batch-size counts all devices, so it must be a multiple of --devices.")
+
+
+def check_devices(devices: int) -> None:
+    if 0 < (gpus := torch.cuda.device_count()) < devices:
+        raise UserError(f"--devices is {devices}, but there are {gpus} GPUs.")
+    most = max(MOST_CPU_PROCESSES, cores(), gpus)
+    if not 1 <= devices <= most:
+        raise UserError(f"--devices is {devices}; it must be above zero, from 1 to {most:,}.")
+    check_gpus()
 
 
 def as_source(encoder: str | Path) -> str:

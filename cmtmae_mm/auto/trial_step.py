@@ -1,21 +1,18 @@
 """A few real steps of what `cmtmae pretrain` would train on this machine."""
 
-import resource
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import torch
 from mmengine.hooks import Hook
 
 from cmtmae_mm.auto.plan import plan
 from cmtmae_mm.auto.request import Request
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.engine.optim.wrapper import precision_of
-from cmtmae_mm.runtime.devices import GIB
+from cmtmae_mm.runtime.devices import GIB, peak_memory
 
 STEPS = 3  # the first one allocates and tunes, and is not timed
 
@@ -49,12 +46,5 @@ def time_a_step(teacher: str | None) -> str:
         f"A training step works: {spec.depth} blocks of width {spec.width} at "
         f"{spec.image_size[0]} px in {precision_of(runner.optim_wrapper)}, {batch} images, loss "
         f"{clock.loss:.2f}, {batch / statistics.median(clock.seconds[1:]):,.0f} images/s, "
-        f"{_peak_bytes() / GIB:.1f} GiB at most."
+        f"{peak_memory() / GIB:.1f} GiB at most."
     )
-
-
-def _peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

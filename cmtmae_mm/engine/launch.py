@@ -17,6 +17,9 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.micro_batches import LIMIT_FILE, read_limit
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.runtime.devices import cores
+from cmtmae_mm.runtime.signals import under_nohup
+
+SECONDS_TO_SAVE = 300  # after a signal
 
 
 def build_runner(config: Config) -> Runner:
@@ -27,7 +30,13 @@ def build_runner(config: Config) -> Runner:
 def train(config: Path, processes: int = 1) -> None:
     if processes == 1:
         build_runner(load_config(config)).train()
-        return
+    else:
+        launch(config, processes)
+
+
+def launch(config: Path, processes: int) -> None:
+    """As `tools/dist_train.sh` does on one node."""
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
     settings = LaunchConfig(
         min_nodes=1,
@@ -39,6 +48,8 @@ def train(config: Path, processes: int = 1) -> None:
         local_addr="localhost",
         max_restarts=0,
     )
+    if under_nohup():  # which the launcher would undo
+        settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     command = ("-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch")
     before = read_limit(limit := Path(load_config(config).work_dir, LIMIT_FILE))
     try:
@@ -49,4 +60,4 @@ def train(config: Path, processes: int = 1) -> None:
         if read_limit(limit) >= before:
             raise UserError("A training process stopped; its reason is above.") from None
         print("Starting again with smaller micro-batches.", flush=True)
-        train(config, processes)
+        launch(config, processes)

@@ -101,6 +101,7 @@ class PretrainLoop(EpochBasedTrainLoop):
             self._run_step(self._iter - first)
             if self.news.signal_number:
                 self.runner.save_step(self._iter)
+                self.runner.call_hook("after_interrupt")  # for what can be lost to a kill
                 raise Interrupted(self.news.signal_number)
             if self.stop_training:
                 break

@@ -13,6 +13,7 @@ from cmtmae_mm.runtime.log import warn
 
 LIMIT_FILE = "micro_batch.txt"
 STATE_COPIES = 3  # of the trained weights: AdamW's two averages, and DDP's buckets
+HEADROOM = 0.05  # of the card, for NCCL's buffers and for fragmentation
 
 
 def read_limit(file: Path) -> float:
@@ -42,7 +43,9 @@ class MicroBatches:
     def train_on(self, batch: Batch, seed: int) -> dict[str, Tensor]:
         runner, wrapper = self.runner, self.runner.optim_wrapper
         while not self._tried:
-            failures = list(filter(None, runner.ranks.gather(self._failure_of_trial(batch))))
+            failure = self._failure_of_trial(batch)
+            torch.cuda.empty_cache()  # NCCL cannot use what torch has freed and keeps
+            failures = list(filter(None, runner.ranks.gather(failure)))
             self._tried = not failures
             if failures:
                 self._halve(failures[0])
@@ -72,8 +75,11 @@ class MicroBatches:
         part = split(batch, min(self.rows // self.size, rows_in(batch)))[0]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         copies = 1 if wrapper.optimizer.state else STATE_COPIES
+        size, device = copies * sum(p.nbytes for p in trained), trained[0].device
+        if device.type == "cuda":
+            size += int(HEADROOM * torch.cuda.get_device_properties(device).total_memory)
         try:
-            ballast = trained[0].new_empty(copies * sum(p.numel() for p in trained))
+            ballast = torch.empty(size, dtype=torch.uint8, device=device)
             with wrapper.optim_context(model):
                 losses = model(**model.data_preprocessor(part, True), mode="loss")
             torch.stack(list(losses.values())).sum().backward()

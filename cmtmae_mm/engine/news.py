@@ -5,7 +5,7 @@ import time
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
 
-SECONDS_APART = 5  # well within the 30 that torchrun allows after a signal
+SECONDS_APART = 5  # well within the 30 that Slurm and older torchruns allow after a signal
 
 
 class News:

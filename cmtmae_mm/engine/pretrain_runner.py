@@ -20,7 +20,13 @@ from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
 from cmtmae_mm.engine.released_fast import keep_released_recipe
 from cmtmae_mm.engine.runner import StrictRunner
-from cmtmae_mm.engine.settings import check_unchanged, default_settings, run_settings
+from cmtmae_mm.engine.settings import (
+    check_unchanged,
+    cure,
+    default_settings,
+    migrated,
+    run_settings,
+)
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.stage1 import find_stage1
@@ -148,8 +154,9 @@ class PretrainRunner(StrictRunner):
                     f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
                     "optimiser.\nSet resume=False to start a new work folder from its weights."
                 )
-            defaults = default_settings(self)
-            check_unchanged(run["settings"], run_settings(self), checkpoint.path, "", defaults)
+            before = migrated(run["settings"])
+            hint, defaults = self._batch_hint(before["images_per_step"]), default_settings(self)
+            check_unchanged(before, run_settings(self), checkpoint.path, hint, defaults)
             self.train_loop.history = run["history"]
             self.train_loop.damaged.update(run["damaged"])
             if self.train_loop.store:
@@ -157,6 +164,16 @@ class PretrainRunner(StrictRunner):
             # The settings cover the data set, and version 1 recorded no `metainfo`.
             content["meta"]["dataset_meta"] = getattr(self.train_loop.dataset, "metainfo", None)
         return checkpoint.content
+
+    def _batch_hint(self, images_per_step: int) -> str:
+        """How another number of devices makes up the run's batch, in parts no larger than now."""
+        rows, rest = divmod(images_per_step, self.world_size)
+        if rest or images_per_step == self.train_loop.sampler.step_size:
+            return ""
+        wanted = self.cfg.train_dataloader.batch_size
+        size = next(size for size in range(min(wanted, rows), 0, -1) if rows % size == 0)
+        smaller = f"train_dataloader.batch_size={size} " * (size != wanted)
+        return cure(f"{smaller}optim_wrapper.accumulative_counts={rows // size}")
 
     def check_finite(self, loss: float = 0.0) -> None:
         """Waits for the GPU. A stock wrapper has applied the step, so the weights are looked at."""

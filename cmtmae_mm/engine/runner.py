@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections.abc import Sized
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -21,15 +23,21 @@ from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
 from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels
-from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.engine.settings import check_unchanged, cure
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
-from cmtmae_mm.runtime.devices import unusable_gpu, unwrapped
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.runtime.ranks import explaining_ranks
-from cmtmae_mm.runtime.workers import PATIENCE, explaining_workers, loader_workers, workers_that_fit
+from cmtmae_mm.runtime.devices import tf32_matmuls, unwrapped
+from cmtmae_mm.runtime.gpus import check_gpus
+from cmtmae_mm.runtime.ranks import check_same, explaining_ranks
+from cmtmae_mm.runtime.workers import (
+    PATIENCE,
+    explaining_workers,
+    loader_workers,
+    local_processes,
+    workers_that_fit,
+)
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.checkpoints import header_of, read_weights_file
@@ -39,6 +47,7 @@ from cmtmae_mm.weights.strict import load_strictly
 
 # Guesses at a sample of a stock pipeline: a classifier's, or one with masks at 1024 px.
 SAMPLE_BYTES, DENSE_SAMPLE_BYTES = 2**18, 2**23
+SHARE_CHECKPOINTS = "Make the newest checkpoint readable on every node."
 
 
 @RUNNERS.register_module()
@@ -56,7 +65,8 @@ class StrictRunner(Runner):
     def from_cfg(cls, cfg: Any) -> Runner:
         config = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
         cls.complete(config)
-        return super().from_cfg(config)
+        with explaining_ranks():  # wrapping the model is the ranks' first exchange
+            return super().from_cfg(config)
 
     @classmethod
     def complete(cls, config: Config) -> None:
@@ -68,8 +78,13 @@ class StrictRunner(Runner):
             config.test_pipeline = pipeline
 
     def train(self) -> nn.Module:
-        with explaining_ranks(), explaining_workers():
+        tf32 = self.cfg.get("env_cfg", {}).get("tf32") and not cpu_ddp.on_cpu()
+        with explaining_ranks(), explaining_workers(), tf32_matmuls() if tf32 else nullcontext():
             return super().train()
+
+    def test(self) -> dict:
+        with explaining_ranks(), explaining_workers():
+            return super().test()
 
     @property
     def bare_model(self) -> Any:
@@ -81,6 +96,7 @@ class StrictRunner(Runner):
 
     def setup_env(self, env_cfg: dict) -> None:
         keep_off_mps()
+        check_gpus(local_processes() if self.distributed else 1)
         options = fresh_store_options() if self.launcher == "pytorch" else {}
         if self.distributed and cpu_ddp.on_cpu():
             cpu_ddp.join_gloo_group(self.launcher, **options)
@@ -146,9 +162,15 @@ class StrictRunner(Runner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         check_amp(optim_wrapper)
-        if problem := unusable_gpu():
-            warn(problem)
         return super().build_optim_wrapper(optim_wrapper)
+
+    def build_evaluator(self, evaluator: Any) -> Any:
+        """By default mmengine gathers results through `./.dist_test`, which nodes may not share."""
+        built = super().build_evaluator(evaluator)
+        for metric in getattr(built, "metrics", ()):
+            if getattr(metric, "collect_dir", None) is None:
+                metric.collect_device = "gpu"  # through the process group, on CPUs too
+        return built
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict | None = None) -> None:
         """Unlike mmengine's rule, this one counts accumulation."""
@@ -168,7 +190,19 @@ class StrictRunner(Runner):
     def _continues(self) -> bool:
         return bool(self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)))
 
+    def _check_ranks_agree(self) -> None:
+        loader = self.train_dataloader
+        images = loader.fingerprint() if hasattr(loader, "fingerprint") else _size_of(loader)
+        check_same("their images", images, "Give every node the same files.")
+        check_same("their start", "a checkpoint" if self._continues else "none", SHARE_CHECKPOINTS)
+
+    def resume(self, *args: Any, **kwargs: Any) -> None:
+        super().resume(*args, **kwargs)
+        check_same("the step that they resume from", self.iter, SHARE_CHECKPOINTS)
+
     def _init_model_weights(self) -> None:
+        if self.distributed:
+            self._check_ranks_agree()
         if self._continues:
             return  # every tensor is about to be loaded, so the encoder file is not needed
         super()._init_model_weights()
@@ -196,7 +230,10 @@ class StrictRunner(Runner):
     def _read_checkpoint(self, source: str) -> dict:
         checkpoint = read_weights_file(local_path(source))
         if self._resume and (before := checkpoint.get("meta", {}).get("batch")):
-            check_unchanged(before, self._batch(), source)
+            size, rest = divmod(before["images_per_iteration"], self.world_size)
+            counts = f"optim_wrapper.accumulative_counts={before['accumulation']}"
+            hint = "" if rest else cure(f"train_dataloader.batch_size={size} {counts}")
+            check_unchanged(before, self._batch(), source, hint)
         return checkpoint
 
     def _batch(self) -> dict[str, int]:
@@ -212,3 +249,8 @@ class StrictRunner(Runner):
             return
         with atomic_write(Path(out_dir, filename)) as partial:
             super().save_checkpoint(out_dir, partial.name, *args, **kwargs)
+
+
+def _size_of(loader: Any) -> str | None:
+    dataset = getattr(loader, "dataset", None)
+    return f"{len(dataset):,} samples" if isinstance(dataset, Sized) else None

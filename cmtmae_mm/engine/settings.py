@@ -96,6 +96,11 @@ def check_unchanged(
         )
 
 
+def cure(options: str) -> str:
+    """A hint for `check_unchanged`, where the batch is split in another way."""
+    return f" To keep the batch on these devices, add --cfg-options {options}"
+
+
 def _sections(runner: Any) -> dict[str, Any]:
     config = runner.cfg.to_dict()
     loader = config["train_dataloader"]

@@ -91,7 +91,8 @@ class StepLoader:
             )
         if len(set(runner.ranks.gather(order.steps_per_epoch))) > 1:
             raise UserError(
-                "The sampler gives the ranks epochs of unequal length. Set round_up=True."
+                "The sampler gives the ranks epochs of unequal length. Set round_up=True, and "
+                "give every node the same images."
             )
         return order
 

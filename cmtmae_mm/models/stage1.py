@@ -8,8 +8,9 @@ from mmengine.logging import print_log
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.checkpoints import Checkpoint, read_pretraining
+from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_pretraining
 from cmtmae_mm.weights.downloads import local_path
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 from cmtmae_mm.weights.spec import EncoderSpec
 
 
@@ -27,16 +28,29 @@ def find_stage1(source: str | None, stage: int = 2) -> Path:
 
 
 def load_stage1(model: Any, source: str | None) -> Checkpoint:
-    checkpoint = read_pretraining(find_stage1(source, model.stage))
+    checkpoint = read_pretraining(path := find_stage1(source, model.stage))
     run, state, teacher = checkpoint.run, checkpoint.content["state_dict"], model.target_generator
     if run["model"].get("stage", 1) != 1:
         raise UserError(f"stage1_from leads to {checkpoint.path}, a checkpoint of stage 2.")
+    _check_finished(checkpoint, is_named=not path.is_dir())
     model.backbone.accept(EncoderSpec.of(run["encoder"]), checkpoint.path)
     state = keys.under("module.", state) or state
     print_log(model.start_from_stage1(state, checkpoint.path), "current")
-    stock_record = checkpoint.content.get("message_hub", {}).get("runtime_info", {})
-    if checkpoint.step < (steps := run.get("steps", stock_record.get("max_iters", 0))):
-        warn(f"Stage 1 stopped at step {checkpoint.step} of {steps}.")
     if run["teacher"] and teacher and run["teacher"]["fingerprint"] != teacher.fingerprint:
         warn(f"Stage 1 had another teacher, {run['teacher']['name']}.")
     return checkpoint
+
+
+def _check_finished(checkpoint: Checkpoint, is_named: bool) -> None:
+    """A named file is the user's choice, and so is the end of a run that a hook stopped early."""
+    stock_record = checkpoint.content.get("message_hub", {}).get("runtime_info", {})
+    if checkpoint.step >= (steps := checkpoint.run.get("steps", stock_record.get("max_iters", 0))):
+        return
+    stopped, folder = f"stopped at step {checkpoint.step} of {steps}", checkpoint.path.parent
+    ended = (folder / ENCODER_FILE).is_file() and checkpoints_in(folder)[:1] == [checkpoint.path]
+    if not is_named and not ended:
+        raise UserError(
+            f"Stage 1 is unfinished: it {stopped}. Run its command again to finish it.\n"
+            f"To start from there anyway, add --cfg-options model.stage1_from={checkpoint.path}"
+        )
+    warn(f"Stage 1 {stopped}.")

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -30,5 +31,6 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "on_bar", False):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage())
-            sys.stdout.flush()
+            with suppress(OSError):  # a run whose terminal has gone must still reach its save
+                tqdm.write(prefix + record.getMessage())
+                sys.stdout.flush()

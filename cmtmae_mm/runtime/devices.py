@@ -3,20 +3,29 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.model import is_model_wrapper
 
+from cmtmae_mm.runtime.gpus import unusable_gpu
+from cmtmae_mm.runtime.log import warn
+
 GIB = 2**30
-DEVICE_FILES = Path("/dev")
 MEMORY_LIMITS = [Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")]
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """For inference, which falls back to the CPU."""
+    if problem := unusable_gpu():
+        warn(f"This runs on the CPU. {problem}")
+    return torch.device("cuda" if torch.cuda.is_available() and not problem else "cpu")
 
 
 def has_bf16() -> bool:
@@ -40,20 +49,22 @@ def fastest_precision() -> str:
     return "bf16" if not torch.cuda.is_available() and cpu_has_bf16() else auto_precision()
 
 
-def unusable_gpu() -> str | None:
-    """Why an NVIDIA GPU that is present and not hidden will not be used."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if torch.cuda.is_available() or hidden or not any(DEVICE_FILES.glob("nvidia[0-9]*")):
-        return None
-    cause = (
-        f"cannot use it. Its driver may be too old for CUDA {torch.version.cuda}"
-        if torch.version.cuda
-        else "is a build for CPUs"
-    )
-    return (
-        f"There is an NVIDIA GPU, but torch {torch.__version__} {cause}. Install the build for "
-        "the CUDA version that `nvidia-smi` shows, or set CUDA_VISIBLE_DEVICES= to use the CPU."
-    )
+@contextmanager
+def tf32_matmuls() -> Iterator[None]:
+    """fp32 products on tensor cores, which torch allows convolutions alone by default."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def peak_memory() -> int:
+    """In bytes: this process's on its GPU, or else on the host."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def cores() -> int:
@@ -62,10 +73,11 @@ def cores() -> int:
 
 
 def host_memory() -> int:
-    """In bytes: the machine's, or a container's limit."""
+    """In bytes: the machine's, a container's limit, or a Slurm job's."""
     limits = [file.read_text().strip() for file in MEMORY_LIMITS if file.is_file()]
     whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([whole, *(int(limit) for limit in limits if limit.isdigit())])
+    job = 2**20 * int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or whole
+    return min([whole, job, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Decisions that all ranks take together, on the CPU so that no GPU is waited for."""
+"""What all ranks decide or check together, and what their failures mean."""
 
 import time
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 import torch.distributed as dist
+from mmengine.dist import all_gather_object
 
 from cmtmae_mm.errors import UserError, first_line
 
@@ -25,14 +26,35 @@ def explaining_ranks() -> Iterator[None]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
+        if "NCCL error" in str(error):
+            raise UserError(
+                f"NCCL failed: {_nccl_cause(error)}.\n"
+                "NCCL_DEBUG=INFO before the command shows more. Run it again to resume."
+            ) from None
         raise UserError(
             f"Another rank stopped or is stuck: {first_line(error)}.\n"
             "Its own output has the cause. Run the command again to resume."
         ) from None
 
 
+def _nccl_cause(error: RuntimeError) -> str:
+    """The first line only says where it was noticed. A C++ stack may follow the last."""
+    message = str(error).partition("Exception raised from")[0].strip().removesuffix("Last error:")
+    return first_line(RuntimeError(message.strip().splitlines()[-1]))
+
+
+def check_same(what: str, value: object, cure: str) -> None:
+    """On every rank. Ranks that differ would drift apart, or wait for each other for ever."""
+    values = all_gather_object(value)
+    if (rank := next((r for r, own in enumerate(values) if own != values[0]), None)) is not None:
+        raise UserError(
+            f"The ranks differ in {what}: rank 0 has {values[0]}, and rank {rank} has "
+            f"{values[rank]}.\n{cure}"
+        )
+
+
 class Ranks:
-    """Every rank must build it, and make the same calls in the same order."""
+    """Talks on the CPU, so that no GPU is waited for. Every rank must make the same calls."""
 
     def __init__(self) -> None:
         self.several = dist.is_initialized() and dist.get_world_size() > 1

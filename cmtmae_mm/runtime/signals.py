@@ -1,11 +1,15 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop after the current step."""
+"""Turns Ctrl-C, SIGTERM and a hang-up into a request to stop after the current step."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def under_nohup() -> bool:
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 class StopRequest:
@@ -14,7 +18,8 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         allowed = threading.current_thread() is threading.main_thread()
-        earlier = {number: signal.signal(number, self._note) for number in SIGNALS if allowed}
+        heard = (number for number in SIGNALS if number != signal.SIGHUP or not under_nohup())
+        earlier = {number: signal.signal(number, self._note) for number in heard if allowed}
         try:
             yield
         finally:

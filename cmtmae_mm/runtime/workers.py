@@ -22,7 +22,7 @@ def loader_workers(processes: int | None = None) -> int:
     """Decoders for each of a node's training processes. On a CPU they would starve the model."""
     if not torch.cuda.is_available():
         return 0
-    processes = processes or local_processes()
+    processes = processes or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # torchrun's processes share all of the job's cores on the node; srun's tasks have their own.
     allowed = os.environ.get("SLURM_CPUS_ON_NODE" if processes > 1 else "SLURM_CPUS_PER_TASK")
     available = min(cores(), int(allowed or cores()))
@@ -58,4 +58,9 @@ def explaining_workers() -> Iterator[None]:
 
 
 def local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # set by torchrun
+    """The training processes that share this node's memory: torchrun's, or else srun's."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]  # 8(x2),4
+    return by_node[int(os.environ.get("SLURM_NODEID", 0))] if by_node else 1

@@ -1,7 +1,10 @@
 # What all downstream configs share. Names carry their scope, since mmdet and mmseg read them too.
 custom_imports = dict(imports=["cmtmae_mm"])
 runner_type = "mmpretrain.StrictRunner"
-env_cfg = dict(dist_cfg=dict(backend="nccl"))  # CPUs use gloo
+env_cfg = dict(
+    dist_cfg=dict(backend="nccl"),  # CPUs use gloo
+    tf32=True,  # ours: fp32 training uses the tensor cores of Ampere and later GPUs
+)
 randomness = dict(seed=0)
 resume = False
 

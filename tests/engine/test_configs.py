@@ -1,13 +1,21 @@
+from types import SimpleNamespace
+
+import mmengine
 import mmpretrain
 import open_clip
 import pytest
 import torch
+from mmengine.dataset import Compose
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
 from mmpretrain.registry import MODELS
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
-from cmtmae_mm.runtime.workers import loader_workers
-from tests.support import model_config
+from cmtmae_mm.models.preprocessor import BatchPreprocessor
+from cmtmae_mm.runtime.devices import host_memory
+from cmtmae_mm.runtime.workers import loader_workers, local_processes, workers_that_fit
+from tests.support import DECODER, model_config, train
 
 TERMS = {
     "neither": ({"pixel": 1}, False),
@@ -31,9 +39,80 @@ def test_ablations_have_their_terms_and_masks(clip, name):
     assert (model.loss_weights, model.masker.is_guided) == TERMS[name]
 
 
+SHIPPED = [
+    str(path.relative_to(CONFIGS))
+    for path in sorted(CONFIGS.rglob("*.py"))
+    if not path.parent.name.startswith("_") and path.stem != "__init__"
+]
+
+
+class AnyTeacher(torch.nn.Module):
+    """The shipped teachers are built in the test of their grid, and in tests/models."""
+
+    width, tower = 8, SimpleNamespace(blocks=[])
+
+    def __init__(self, **options):
+        super().__init__()
+
+
+@pytest.fixture
+def without_memory(monkeypatch):
+    monkeypatch.setattr(BatchPreprocessor, "device", torch.device("meta"))
+    return build_on_meta
+
+
+def build_on_meta(config):
+    config.model.backbone.init_cfg = None
+    if config.model.get("target_generator"):
+        config.model.target_generator.type = AnyTeacher
+    with torch.device("meta"):
+        return mmengine.MODELS.build(config.model)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_config_builds(name, without_memory):
+    config = load_config(name)
+    pytest.importorskip(scope := config.get("default_scope", "mmpretrain"))
+    with DefaultScope.overwrite_default_scope(scope):
+        model = without_memory(config)
+        for loader in filter(
+            None, (config.get(f"{s}_dataloader") for s in ("train", "val", "test"))
+        ):
+            Compose(loader.dataset.get("pipeline"))
+        if "optim_wrapper" in config:
+            wrapper = build_optim_wrapper(model, config.optim_wrapper)
+            mmengine.PARAM_SCHEDULERS.build(
+                dict(config.param_scheduler, optimizer=wrapper, end=1000)
+            )
+            optimised = {p for group in wrapper.optimizer.param_groups for p in group["params"]}
+            assert optimised >= {p for p in model.parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("name", "millions", "patches"),
+    [("mae_vit-b_1600e", 86, 196), ("mae_vit-l", 303, 196), ("mae_vit-h", 631, 256)],
+)
+def test_the_mae_baselines_have_its_sizes_and_schedule(name, millions, patches, without_memory):
+    model = without_memory(config := load_config(f"{name}.py"))
+    assert round(sum(p.numel() for p in model.backbone.parameters()) / 1e6) == millions
+    assert (model.loss_weights, model.masker.visible) == ({"pixel": 1}, patches // 4)
+    epochs = config.train_cfg.max_epochs
+    assert (epochs, epochs * config.param_scheduler.warmup) == (1600, 40)
+    assert 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts == 4096
+
+
+@pytest.mark.parametrize("name", ["colour-jitter", "encoder-mask-tokens", "block-0p50", "grid"])
+def test_maes_ablations_train(name, photos, tmp_path):
+    options = {"data_root": str(photos), "work_dir": str(tmp_path), "default_hooks.monitor": None}
+    options |= {"model.backbone": dict(arch="mini", patch_size=56), "model.neck": DECODER}
+    options |= {"train_dataloader.batch_size": 16, "train_cfg.max_epochs": 3}
+    options |= {"optim_wrapper.optimizer.lr": 0.1}
+    first, last = train(load_config(f"ablations/mae_{name}.py", options)).train_loop.history
+    assert last["loss_pixel"] < first["loss_pixel"]
+
+
 def test_every_stage_2_starts_from_a_shipped_stage_1():
-    paths = [path for path in CONFIGS.rglob("*.py") if not path.parent.name.startswith("_")]
-    configs = [load_config(path) for path in paths if path.stem != "__init__"]
+    configs = list(map(load_config, SHIPPED))
     folders = {config.work_dir for config in configs if config.model.get("stage") == 1}
     assert {
         config.model.stage1_from for config in configs if config.model.get("stage") == 2
@@ -86,6 +165,7 @@ def test_an_empty_config_and_a_misspelt_option_are_refused(tmp_path):
         (64, {"LOCAL_WORLD_SIZE": "8"}, 7),
         (10, {"SLURM_CPUS_PER_TASK": "10"}, 9),
         (96, {"SLURM_CPUS_PER_TASK": "6"}, 5),
+        (12, {"SLURM_CPUS_PER_TASK": "12", "SLURM_STEP_TASKS_PER_NODE": "8"}, 11),
         (96, {"SLURM_CPUS_PER_TASK": "12", "LOCAL_WORLD_SIZE": "8"}, 11),
         (96, {"SLURM_CPUS_ON_NODE": "48", "LOCAL_WORLD_SIZE": "8"}, 5),
     ],
@@ -95,3 +175,20 @@ def test_loader_workers_share_the_cores_of_a_gpu_node(monkeypatch, cores, variab
     monkeypatch.setattr("cmtmae_mm.runtime.workers.cores", lambda: cores)
     monkeypatch.setattr("os.environ", variables)
     assert loader_workers() == workers
+
+
+@pytest.mark.parametrize(
+    ("variables", "processes"),
+    [
+        ({"SLURM_TASKS_PER_NODE": "8"}, 1),  # a batch script, without srun
+        ({"SLURM_STEP_TASKS_PER_NODE": "8"}, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "1"}, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "1(x4)", "LOCAL_WORLD_SIZE": "8"}, 8),
+    ],
+)
+def test_the_memory_guards_count_a_nodes_processes(monkeypatch, variables, processes):
+    monkeypatch.setattr("os.environ", variables | {"SLURM_MEM_PER_NODE": "512"})
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=80))
+    assert (local_processes(), host_memory()) == (processes, 2**29)
+    assert workers_that_fit(99, batch_bytes=1, prefetch=1) == 80 // processes - 2

@@ -15,7 +15,7 @@ from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.runtime import devices
+from cmtmae_mm.runtime import devices, gpus
 from cmtmae_mm.runtime.ranks import explaining_ranks
 from tests.support import assert_same_bits, final_state, run_config, stop_at, train
 
@@ -80,6 +80,23 @@ def test_a_lost_rank_ends_in_a_message():
         raise torch.distributed.DistBackendError("Watchdog caught collective operation timeout")
 
 
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        ("Cuda failure 2 'out of memory'", "Cuda failure 2 'out of memory'"),
+        ("No route to host\nException raised from getNCCLComm:\nframe #0: c10", "No route to host"),
+        ("", "ncclUnhandledCudaError: Call to CUDA function failed"),
+    ],
+)
+def test_an_nccl_error_is_given_by_its_cause(end, cause):
+    message = (
+        "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error, NCCL version 2.27.5\n"
+        f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{end}"
+    )
+    with pytest.raises(UserError, match=f"^NCCL failed: {cause}.\n"), explaining_ranks():
+        raise torch.distributed.DistBackendError(message)
+
+
 def test_a_mac_without_a_compiler_or_locks_trains_alike(
     config, trained, tmp_path, monkeypatch, capsys
 ):
@@ -97,14 +114,43 @@ def test_a_mac_without_a_compiler_or_locks_trains_alike(
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
+@pytest.mark.parametrize(
+    ("cuda", "cure"),
+    [("13.0", "whl/cu126`."), ("12.6", "Update the driver."), (None, "torch torchvision`.")],
+)
+def test_a_gpu_that_torch_cannot_use_is_refused(tmp_path, monkeypatch, refused, photos, cuda, cure):
+    monkeypatch.setattr(gpus, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert devices.unusable_gpu() is None
+    gpus.check_gpus()
     (tmp_path / "nvidia0").touch()
-    assert "There is an NVIDIA GPU" in devices.unusable_gpu()
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.unusable_gpu() is None
+    for command in (
+        ["train", "cmtmae_vit-b_stage2.py", "--launcher", "pytorch"],
+        ["pretrain", photos],
+        ["finetune", "classify", "none", "--train", photos],
+    ):
+        assert cure in refused(*command, "--work-dir", tmp_path / "run")
+    assert devices.best_device().type == "cpu"  # inference goes on
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    gpus.check_gpus()
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "runs"),
+    [
+        ("sm_75 sm_80 sm_86 sm_90 sm_100 sm_120", (7, 0), False),
+        ("sm_75 sm_80 sm_86 sm_90 sm_100 sm_120", (8, 9), True),
+        ("sm_50 sm_60 sm_70 sm_90a", (7, 0), True),
+        ("sm_50 sm_60 sm_70 sm_90", (12, 0), False),
+        ("sm_70 sm_90 compute_90", (12, 0), True),
+        ("gfx90a gfx942", (9, 4), True),
+    ],
+)
+def test_which_cards_a_builds_kernels_serve(monkeypatch, built, card, runs):
+    facts = dict(is_available=True, device_count=1, get_arch_list=built.split())
+    for name, value in (facts | dict(get_device_capability=card, get_device_name="")).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert (gpus.unusable_gpu() is None) == runs
 
 
 @pytest.mark.parametrize(

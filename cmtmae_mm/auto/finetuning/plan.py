@@ -102,7 +102,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
         "val_cfg": {},
         "test_cfg": {},
         "optim_wrapper": {
-            # mmdet's and mmseg's losses have not been tried in bf16.
+            # bf16 cannot hold a box's pixel coordinates, so mmdet and mmseg run in TF32.
             "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
             "constructor": "mmpretrain.LayerDecayConstructor",
             "optimizer": {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True},
@@ -117,7 +117,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
         "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.best}],
         "visualizer": {"type": recipe.visualizer, "vis_backends": [{"type": "LocalVisBackend"}]},
         "find_unused_parameters": not classifies,  # a batch may have no objects
-        "env_cfg": {"dist_cfg": {"backend": "nccl"}},
+        "env_cfg": {"dist_cfg": {"backend": "nccl"}, "tf32": True},
         "randomness": {"seed": request.seed},
     }
     return Config(config)

@@ -21,6 +21,7 @@ from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.viz.report import Report, write_report
 
 PICTURES = 4
+MEASURED = "feature_spread"  # in every row of measurements
 
 
 @HOOKS.register_module()
@@ -55,15 +56,22 @@ class MonitorHook(PretrainHook):
             self.val.reading = self._files(runner.train_loop).reading
         self._train = CentreCrops(self._files(runner.train_loop))
         self._shown = CentreCrops(self.val) if self.val else self._train
-        if runner.iter == 0:
-            self._monitor(runner, 0)
+        measured = {(r["stage"], r["step"]) for r in runner.train_loop.history if MEASURED in r}
+        missed = (runner.bare_model.stage, runner.iter) not in measured  # for a signal
+        if runner.iter == 0 or (missed and self._is_due(runner.iter, runner.max_iters)):
+            self._monitor(runner, runner.iter)
 
     def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        step, steps = runner.iter + 1, runner.max_iters
-        if step * self.times // steps > runner.iter * self.times // steps:
+        step = runner.iter + 1
+        if self._is_due(step, runner.max_iters) and not runner.train_loop.news.signal_number:
             self._monitor(runner, step)
-        elif runner.train_loop.news.signal_number:  # there is little time
-            self._monitor(runner, step, measure=False)
+
+    def after_interrupt(self, runner: Any) -> None:
+        """The checkpoint is written, and there is little time."""
+        self._monitor(runner, runner.iter, measure=False)
+
+    def _is_due(self, step: int, steps: int) -> bool:
+        return step * self.times // steps > (step - 1) * self.times // steps
 
     def _monitor(self, runner: Any, step: int, measure: bool = True) -> None:
         runner.check_finite()
@@ -87,7 +95,7 @@ class MonitorHook(PretrainHook):
         if self.val:
             values["val_loss"] = health.held_out_loss(model, self._shown, self.images)
         if self.val and self.labelled:
-            values["val_knn"] = health.held_out_knn(model, self._shown, self.knn_images)
+            values |= health.held_out_knn(model, self._shown, self.knn_images)
         loop.record(step, values)
         runner.logger.info(f"Step {step}: " + ", ".join(f"{k} {v:.3g}" for k, v in values.items()))
         enough = min(len(loop.dataset), self.images) >= health.FEWEST_FOR_COLLAPSE

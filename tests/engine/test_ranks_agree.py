@@ -1,0 +1,56 @@
+"""Two nodes that do not see the same files stop at once, and say how they differ."""
+
+import shutil
+
+import pytest
+import torch
+
+from cmtmae_mm import UserError
+from cmtmae_mm.engine import pretrain_runner
+from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.weights import checkpoints
+from tests.forks import on_two_nodes
+from tests.support import run_config, stop_at, train
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its forks cannot use a GPU")
+TWO = {"launcher": "pytorch", "train_dataloader.batch_size": 2}
+
+
+def refusal(config):
+    with pytest.raises(UserError) as error:
+        train(config)
+    return str(error.value)
+
+
+def test_one_missing_image(clip, photos, tmp_path):
+    fewer = shutil.copytree(photos, tmp_path / "fewer")
+    (fewer / "cat/3.jpg").unlink()
+    first, second = on_two_nodes(
+        lambda rank: refusal(run_config(clip, (photos, fewer)[rank], tmp_path, 1, TWO))
+    )
+    assert first == second
+    assert "their images: rank 0 has 16 files" in first
+    assert "rank 1 has 15 files" in first
+
+
+@pytest.mark.parametrize(
+    ("fault", "difference"),
+    [("unreadable", "rank 0 has 3, and rank 1 has 2"), ("unseen", "and rank 1 has none")],
+)
+def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, difference):
+    with pytest.raises(Interrupted):
+        train(
+            run_config(clip, photos, tmp_path, 1, {"default_hooks.checkpoint.steps": 2}), stop_at(3)
+        )
+
+    def node(rank):
+        read = checkpoints.read_weights_file
+        if rank and fault == "unseen":
+            pretrain_runner.checkpoints_in = lambda folder: []
+        elif rank:
+            checkpoints.read_weights_file = lambda path: read(
+                path.with_suffix(".gone") if path.name == "step_3.pth" else path
+            )
+        return refusal(run_config(clip, photos, tmp_path, 1, TWO))
+
+    assert all(difference in message for message in on_two_nodes(node))

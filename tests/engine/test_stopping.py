@@ -1,0 +1,105 @@
+"""Signals, and what a run that did not finish allows."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from cmtmae_mm.engine.hooks.monitor import MonitorHook
+from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
+from tests.support import (
+    ROOT,
+    Watch,
+    assert_same_bits,
+    final_state,
+    launcher_env,
+    run_config,
+    stop_at,
+    train,
+)
+
+
+def test_stage_2_refuses_an_unfinished_folder_and_takes_a_named_file(clip, photos, tmp_path):
+    with pytest.raises(Interrupted):
+        train(run_config(clip, photos, tmp_path), stop_at(3))
+    with pytest.raises(UserError, match="unfinished: it stopped at step 3 of 8") as refusal:
+        train(run_config(clip, photos, tmp_path, 2))
+    assert not checkpoints_in(tmp_path / "stage2")
+    key, file = str(refusal.value).split()[-1].split("=")
+    assert train(run_config(clip, photos, tmp_path, 2, {key: file})).iter == 8
+
+
+def test_a_hook_may_end_stage_1_but_a_damaged_last_checkpoint_does_not(clip, photos, tmp_path):
+    early = Watch(lambda runner: setattr(runner.train_loop, "stop_training", runner.iter == 4))
+    train(run_config(clip, photos, tmp_path, 1, {"default_hooks.checkpoint.steps": 2}), early)
+    assert train(run_config(clip, photos, tmp_path, 2)).iter == 8
+    shutil.rmtree(tmp_path / "stage2")
+    (tmp_path / "stage1/step_5.pth").write_bytes(b"cut")
+    with pytest.raises(UserError, match="stopped at step 4 of 8"):
+        train(run_config(clip, photos, tmp_path, 2))
+
+
+def test_a_signal_saves_before_the_report_and_loses_no_measurement(
+    clip, photos, tmp_path, monkeypatch
+):
+    seen = []
+    monkeypatch.setattr(
+        MonitorHook,
+        "_write_report",
+        lambda _, runner, step, warning: seen.append(
+            (step, len(checkpoints_in(tmp_path / "stage1")))
+        ),
+    )
+    config = run_config(
+        clip, photos, tmp_path, 1, {"default_hooks.monitor": dict(type="MonitorHook", times=2)}
+    )
+    with pytest.raises(Interrupted) as stop:
+        train(config, stop_at(4, signal.SIGHUP))
+    assert (seen, stop.value.exit_code) == ([(0, 0), (4, 1)], 129)
+    history = train(config).train_loop.history
+    assert [row["step"] for row in history if "effective_rank" in row] == [0, 4, 8]
+
+
+def test_a_resume_in_another_split_is_told_how_to_keep_the_batch(clip, photos, tmp_path):
+    whole = {"train_dataloader.batch_size": 2, "optim_wrapper.accumulative_counts": 2}
+    train(run_config(clip, photos, tmp_path / "whole", 1, whole))
+    with pytest.raises(Interrupted):
+        train(run_config(clip, photos, tmp_path, 1, whole), stop_at(3))
+    cures = {2: "", 3: "train_dataloader.batch_size=2 "}
+    for size, smaller in cures.items():
+        with pytest.raises(
+            UserError, match=f"options {smaller}optim_wrapper.accumulative_counts=2$"
+        ):
+            train(run_config(clip, photos, tmp_path, 1, {"train_dataloader.batch_size": size}))
+    train(run_config(clip, photos, tmp_path, 1, whole))
+    assert_same_bits(final_state(tmp_path), final_state(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("nohup", [False, True], ids=["saves", "nohup-goes-on"])
+def test_a_dropped_connection_under_the_launcher(clip, photos, tmp_path, nohup):
+    """The terminal goes, so that every print fails, and the launcher gets SIGHUP."""
+    options = {"train_cfg.max_epochs": 25 if nohup else 10_000, "train_cfg.log_interval": 1}
+    run_config(clip, photos, tmp_path, 1, options).dump(tmp_path / "stage1.py")
+    ours, terminal = pty.openpty()
+    command = ["nohup"] * nohup + [ROOT / "tools/dist_train.sh", tmp_path / "stage1.py", "1"]
+    job = subprocess.Popen(
+        command, env=launcher_env(), stdout=terminal, stderr=terminal, cwd=tmp_path
+    )
+    try:
+        while not any("step 2/" in log.read_text() for log in tmp_path.glob("stage1/*/*.log")):
+            assert job.poll() is None
+            time.sleep(0.02)
+        os.close(ours)
+        time.sleep(0 if nohup else 0.5)
+        job.send_signal(signal.SIGHUP)
+        code = job.wait(120)
+    finally:
+        job.terminate()
+        os.close(terminal)
+    step = read_checkpoint(tmp_path / "stage1").step
+    assert (code, step) == (0, 100) if nohup else code and 2 <= step < 40_000
