@@ -4,12 +4,13 @@ import gc
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from uuid import uuid4
 
 import torch
 from mmengine.logging import MMLogger
 
-from cmtmae_mm.cli import configs, davis, encoder, finetune, pretrain
+from cmtmae_mm.cli import configs, davis, doctor, encoder, finetune, pretrain
 from cmtmae_mm.cli.arguments import parse
 from cmtmae_mm.errors import Interrupted, UserError, first_line
 from cmtmae_mm.runtime.console import Console
@@ -18,7 +19,7 @@ from cmtmae_mm.runtime.devices import keep_freed_memory
 COMMANDS: dict[str, Callable[..., None]] = {
     command.__name__: command
     for command in (
-        *(pretrain.demo, pretrain.pretrain, pretrain.doctor, finetune.finetune, finetune.predict),
+        *(pretrain.demo, pretrain.pretrain, doctor.doctor, finetune.finetune, finetune.predict),
         *(encoder.probe, encoder.embed, encoder.show, encoder.export),
         *(davis.davis, davis.davis_score, configs.train, configs.test),
     )
@@ -38,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         COMMANDS[options.pop("command")](**options)
         return 0
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
+        with suppress(OSError):  # after a hang-up
+            print(stop, file=sys.stderr)
         return stop.exit_code
     except KeyboardInterrupt:
         return 130

@@ -22,6 +22,10 @@ LABELS = (
     "detect: a COCO JSON, a VOC split file or root, or a YOLO folder"
 )
 DAVIS_ROOT = "the folder that holds JPEGImages, Annotations and ImageSets"
+REHEARSAL = (
+    "instead, time and check a few steps of both stages of a config "
+    "(default: ViT-B on a GPU, mini on a CPU)"
+)
 
 Add = Callable[..., Any]
 
@@ -76,6 +80,10 @@ def pretrain(add: Add) -> None:
 def doctor(add: Add) -> None:
     """Check the installation, the devices and the teachers, and time a training step."""
     add("--teacher", metavar="NAME", help="try this teacher instead of the default ones")
+    add("--train", nargs="?", const="", metavar="CONFIG", help=REHEARSAL)
+    add("--devices", type=int, metavar="N", help="with --train (default: every GPU)")
+    _overrides(add)
+    _json(add)
 
 
 def finetune(add: Add) -> None:
@@ -113,6 +121,7 @@ def embed(add: Add) -> None:
     add("encoder", metavar="ENCODER", help=ENCODER)
     _images_to(add, "FILE.npz")
     add("--pool", choices=CHOICES["pool"], default="mean", help="the tokens kept (default: mean)")
+    add("--standardise", metavar="IMAGES", help="give the channels one spread over these images")
     _fitting(add, "the encoder's")
 
 
@@ -135,6 +144,7 @@ def davis(add: Add) -> None:
     """Propagate each video's first mask, and score the result."""
     add("encoder", metavar="ENCODER", help=ENCODER)
     add("-o", "--output", type=Path, required=True, metavar="DIR")
+    add("--compare", metavar="ENCODER", help="score this one too, and draw both in DIR/compare")
     _videos(add)
 
 
@@ -164,9 +174,13 @@ def test(add: Add) -> None:
 def _config(add: Add) -> None:
     add("config", metavar="CONFIG", help="a config file, or the name of a shipped one")
     add("--work-dir", metavar="D", help="default: work_dirs/CONFIG")
-    add("--cfg-options", nargs="+", action="extend", type=_pair, metavar="K=V", help="overrides")
+    _overrides(add)
     add("--launcher", choices=["none", "pytorch", "slurm"], default="none")
     add("--local-rank", "--local_rank", type=int, help="ignored; torchrun sets LOCAL_RANK")
+
+
+def _overrides(add: Add) -> None:
+    add("--cfg-options", nargs="+", action="extend", type=_pair, metavar="K=V", help="overrides")
 
 
 def _videos(add: Add) -> None:

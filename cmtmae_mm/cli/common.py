@@ -3,8 +3,12 @@
 import json
 import os
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from mmengine.config import DictAction
 
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.runtime.devices import best_device
@@ -34,3 +38,9 @@ def print_result(
 
 def encoder_on_device(path: str, image_size: tuple[int, int] | None = None) -> Encoder:
     return load_encoder(path, image_size).to(best_device())
+
+
+def overrides(cfg_options: list[str] | None) -> dict[str, Any]:
+    parser = ArgumentParser()
+    parser.add_argument("overrides", nargs="*", action=DictAction)  # mmengine's reading of values
+    return parser.parse_args(cfg_options or []).overrides

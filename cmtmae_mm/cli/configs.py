@@ -1,15 +1,15 @@
 """train and test, with OpenMMLab's usual arguments."""
 
 import json
-from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from mmengine.config import Config, DictAction
+from mmengine.config import Config
 from mmengine.dist import is_main_process
 
+from cmtmae_mm.cli.common import overrides
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
@@ -60,9 +60,7 @@ def _configure(
     launcher: str,
     local_rank: int | None,
 ) -> Config:
-    parser = ArgumentParser()
-    parser.add_argument("overrides", nargs="*", action=DictAction)  # mmengine's reading of values
-    loaded = load_config(config, parser.parse_args(cfg_options or []).overrides)
+    loaded = load_config(config, overrides(cfg_options))
     loaded.launcher, loaded.work_dir = launcher, work_dir or loaded.work_dir
     return loaded
 

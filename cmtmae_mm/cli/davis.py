@@ -6,15 +6,27 @@ from cmtmae_mm.cli.common import (
     encoder_on_device,
     print_result,
 )
+from cmtmae_mm.evaluation.davis.compare import COMPARE_FOLDER, write_comparisons
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 
 
-def davis(encoder: str, root: Path, output: Path, split: str, as_json: bool) -> None:
-
+def davis(
+    encoder: str, root: Path, output: Path, split: str, compare: str | None, as_json: bool
+) -> None:
     def compute() -> dict:
-        segment_videos(encoder_on_device(encoder), root, output, split)
-        return score_results(output, root, split)
+        runs = [(encoder, output)]
+        if compare is not None:
+            runs.append((compare, output / COMPARE_FOLDER / "masks"))
+        # A wrong second name is met before the first encoder's work.
+        loaded = [encoder_on_device(name) for name, _ in runs]
+        for each, (_, folder) in zip(loaded, runs, strict=True):
+            segment_videos(each, root, folder, split)
+        scores, *other = (score_results(folder, root, split) for _, folder in runs)
+        if not other:
+            return scores
+        write_comparisons(root, split, runs, output / COMPARE_FOLDER)
+        return scores | {"compare": other[0]}
 
     print_result(compute, as_json, _table)
 
@@ -24,6 +36,8 @@ def davis_score(results: Path, root: Path, split: str, as_json: bool) -> None:
 
 
 def _table(scores: dict) -> str:
+    if other := scores.pop("compare", None):
+        return f"{_table(scores)}\n\nThe encoder of --compare:\n{_table(other)}"
     overall = {name: value for name, value in scores.items() if name != "objects"}
     width = max(len("Object"), *map(len, scores["objects"]))
     return "\n".join(

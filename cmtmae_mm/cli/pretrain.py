@@ -1,11 +1,10 @@
-"""demo, pretrain and doctor."""
+"""demo and pretrain."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from cmtmae_mm.auto import pipeline
-from cmtmae_mm.auto.doctor import examine
 from cmtmae_mm.auto.verdict import FIGURES
 from cmtmae_mm.cli.common import (
     output_to_stderr,
@@ -27,8 +26,3 @@ def pretrain(as_json: bool, **options: Any) -> None:
     with output_to_stderr():
         verdict = pipeline.verdict_of(pipeline.pretrain(**options).parent)
     print(json.dumps({name: getattr(verdict, name) for name in FIGURES}))
-
-
-def doctor(teacher: str | None) -> None:
-    for level, text in examine(teacher):
-        print(f"{level:<8}{text}", flush=True)

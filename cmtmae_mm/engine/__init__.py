@@ -10,6 +10,7 @@ from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.engine.hooks.progress import ProgressHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.hooks.teacher_store import TeacherStoreHook
+from cmtmae_mm.engine.hooks.trial import TrialHook
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.layer_decay import LayerDecayConstructor
 from cmtmae_mm.engine.optim.muon import MuonAdamW
@@ -35,6 +36,7 @@ __all__ = [
     "StepCheckpointHook",
     "StrictRunner",
     "TeacherStoreHook",
+    "TrialHook",
     "WarmupCosineLR",
     "WarmupLinearLR",
     "WarmupStepLR",

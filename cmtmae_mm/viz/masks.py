@@ -30,16 +30,19 @@ def palette_image(mask: np.ndarray) -> Image.Image:
 def write_overlay(path: Path, frames: Sequence[Path], masks: Sequence[Path]) -> None:
     """A GIF of the masks over the frames. Pillow holds all its frames, so long videos skip some."""
     stride = -(-len(frames) // MAX_OVERLAY_FRAMES)
-    first, *rest = map(_overlay, frames[::stride], masks[::stride])
+    first, *rest = map(_gif_frame, frames[::stride], masks[::stride])
     first.save(
         path, save_all=True, append_images=rest, duration=stride * FRAME_MILLISECONDS, loop=0
     )
 
 
-def _overlay(frame_path: Path, mask_path: Path) -> Image.Image:
-    frame = read_image(frame_path)
+def overlay(frame: Image.Image, mask: np.ndarray) -> Image.Image:
+    bright = palette_image(mask).convert("RGB").point(lambda level: min(255, 2 * level))
+    return Image.composite(bright, frame, Image.fromarray((mask > 0).astype(np.uint8) * 150))
+
+
+def _gif_frame(frame_path: Path, mask_path: Path) -> Image.Image:
     with Image.open(mask_path) as mask:
-        strength = Image.fromarray((np.asarray(mask) > 0).astype(np.uint8) * 150)
-        frame.paste(mask.convert("RGB").point(lambda level: min(255, 2 * level)), mask=strength)
+        frame = overlay(read_image(frame_path), np.asarray(mask))
     frame.thumbnail((OVERLAY_WIDTH, OVERLAY_WIDTH))
     return frame.quantize(method=Image.Quantize.FASTOCTREE)

@@ -14,6 +14,8 @@ from cmtmae_mm.evaluation.davis import run
 from cmtmae_mm.evaluation.davis.propagation import propagate
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.viz.masks import PALETTE, palette_image
+from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
 from tests.evaluation.dense import propagate_densely
 from tests.support import shared
 
@@ -95,3 +97,34 @@ def test_bad_input_is_named(davis, mini_run, tmp_path, refused):
         assert f"00002.png {cause}" in refused("davis-score", results, davis)
     (davis / "JPEGImages/480p/squares/00003.jpg").unlink()
     assert "00003.jpg is missing" in refused("davis", mini_run, davis, "-o", tmp_path / "out")
+
+
+def test_compare_draws_frames_truth_and_each_encoders_masks(
+    trained, davis, tmp_path, cmtmae, refused, monkeypatch
+):
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    monkeypatch.setattr("cmtmae_mm.viz.comparison.TILE_WIDTH", 128)  # the frames' own
+    encoder, other, out = trained / "stage2", tmp_path / "blind.safetensors", tmp_path / "out"
+    spec, state = read_encoder(encoder)
+    write_encoder(
+        other,
+        EncoderWeights(
+            spec,
+            state | {"patch_embed.projection.weight": 0 * state["patch_embed.projection.weight"]},
+        ),
+    )
+    refused("davis", encoder, davis, "-o", out, "--compare", tmp_path / "none.pth")
+    assert not out.exists()
+    both = json.loads(cmtmae("davis", encoder, davis, "-o", out, "--compare", other, "--json"))
+    alone = json.loads(cmtmae("davis", other, davis, "-o", tmp_path / "alone", "--json"))
+    assert both["compare"] == alone
+    assert both["J&F"] != alone["J&F"]
+    sheet = np.array(Image.open(out / "compare/squares.png"))
+    frame, *rows = (sheet[24 + 120 * row :][:96, -128:] for row in range(4))
+    assert np.array_equal(frame, Image.open(davis / "JPEGImages/480p/squares/00004.jpg"))
+    for row, folder in zip(
+        rows, (davis / "Annotations/480p", out, tmp_path / "alone"), strict=True
+    ):
+        mask = np.array(Image.open(folder / "squares/00004.png"))
+        changed, grey = (row != frame).any(-1), np.ptp(frame, axis=-1) < 30
+        assert np.array_equal(changed[grey], mask[grey] > 0)

@@ -1,0 +1,67 @@
+"""Mixed precision and compiled blocks against eager fp32, on one batch under one mask."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.engine.optim.wrapper import DTYPES
+from cmtmae_mm.errors import first_line
+from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.runtime.devices import auto_precision
+
+IMAGES = 4
+# Relative errors. An untrained model's loss hardly depends on its weights, but its gradient does.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.02, 0.15
+LOSS_SCALE = 1024  # keeps fp16's gradients from vanishing
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    text: str
+
+
+class _Result(NamedTuple):
+    loss: float
+    gradient: Tensor
+
+
+def check_numerics(model: CMTMAE) -> Iterator[Check]:
+    """Uses the model up. It must be on the device."""
+    _, images = next(centred_batches(sample_photos().spread(IMAGES), model.input_size, IMAGES))
+    inputs = model.data_preprocessor({"inputs": images})["inputs"]
+    with torch.no_grad():
+        mask = model.predict_masked(inputs).mask
+    model.masker.register_forward_hook(lambda *_: mask)  # rounding could change a patch's rank
+    exact = _run(model, inputs, "fp32")
+    mixed = "fp16" if auto_precision() == "fp16" else "bf16"
+    yield _compare(mixed, _run(model, inputs, mixed), exact)
+    model.set_compiled(True)
+    try:
+        with torch._dynamo.config.patch(suppress_errors=False):
+            yield _compare("compiled", _run(model, inputs, auto_precision()), exact)
+    except Exception as error:  # a missing compiler, header or Triton each raise their own kind
+        text = f"torch.compile fails, so leave model.compile_blocks off: {first_line(error)}."
+        yield Check("compiled", False, text)
+
+
+def _run(model: CMTMAE, inputs: Tensor, precision: str) -> _Result:
+    model.zero_grad()
+    model.set_teacher_precision(precision == "bf16")
+    is_mixed = precision != "fp32"
+    with torch.autocast(inputs.device.type, DTYPES[precision] if is_mixed else None, is_mixed):
+        loss = torch.stack(list(model.loss(inputs).values())).sum()
+    (LOSS_SCALE * loss).backward()
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return _Result(loss.item(), torch.cat(gradients))
+
+
+def _compare(name: str, found: _Result, exact: _Result) -> Check:
+    loss = abs(found.loss / exact.loss - 1)
+    gradient = float((found.gradient - exact.gradient).norm() / exact.gradient.norm())
+    text = f"The {name} loss is {loss:.2%} from eager fp32's, and its gradient {gradient:.2%}."
+    return Check(name, loss <= LOSS_TOLERANCE and gradient <= GRADIENT_TOLERANCE, text)
