@@ -17,6 +17,8 @@ from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.viz.masks import palette_image
 from tests.support import make_clip, run_config, train
 
+pytest_plugins = ["tests.simulated.plugin"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -25,11 +27,6 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that was imported
     # Laying out a config's text takes two fifths of a tiny run. Subprocesses still do it.
     mmengine.config.config.FormatCode = lambda text, **options: (text, False)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

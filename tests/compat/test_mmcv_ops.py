@@ -11,7 +11,8 @@ from tests.support import run_python
 
 compiled = not isinstance(importlib.import_module("mmcv._ext"), TorchvisionOps)
 ops = importlib.import_module("mmcv.ops")
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_gpu = pytest.param("cuda", marks=pytest.mark.gpu(only="real"))
+devices = pytest.mark.parametrize("device", ["cpu", on_gpu])
 needs_compiled = pytest.mark.skipif(not compiled, reason="needs mmcv's compiled operators")
 
 
