@@ -6,18 +6,31 @@ from argparse import Namespace
 
 import pytest
 import study
-from ablation.claims import Claim, difference
-from ablation.runs import _stages, training_minutes
+import torch
+from ablation.claims import Claim, difference, paired_difference
+from ablation.configs import stages_of
+from ablation.readings import TemperedMasker
+from ablation.runs import training_minutes
+from ablation.scores import few_shot_hits
 from ablation.split import hold_out
 from ablation.summary import arms_table, claims_table
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 
 from cmtmae_mm import UserError
 from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.evaluation.probes import Labelled
 from cmtmae_mm.weights.checkpoints import read_checkpoint
-from tests.support import ROOT, assert_same_bits, final_state
+from cmtmae_mm.weights.encoder_file import read_encoder
+from tests.models import reference
+from tests.support import ROOT, assert_same_bits, final_state, make_model
+from tests.weights import public_models as public
+
+
+@pytest.fixture(autouse=True)
+def few_draws(monkeypatch):
+    monkeypatch.setattr("ablation.scores.DRAWS", 3)
 
 
 @pytest.fixture
@@ -71,7 +84,7 @@ def test_davis_can_come_later_but_its_scores_are_never_mixed(
     run(*arms, "--davis", davis)
     encoder = tmp_path / "study/untrained/seed0/stage1"
     expected = json.loads(cmtmae("davis", encoder, davis, "-o", tmp_path / "out", "--json"))
-    assert f"| {100 * expected['J&F']:.1f} |" in run(*arms)
+    assert f"| {100 * expected['J&F']:.1f} ± " in run(*arms)
     moved = shutil.move(davis, tmp_path / "moved")
     assert "seed 0" not in run(*arms, "--davis", moved)
     for path in moved.rglob("00004.*"):
@@ -153,7 +166,7 @@ def test_the_tables_give_spreads_and_verdicts():
         alpha_1=[0, 50, 100],  # shares a stage 1, so it stays out of the pooled variance
         fast=[49, 50, 51],
     )
-    assert "| both | 3 | 60.0 ± 1.0 | 60.0 ± 1.0 |  |  | 79.8 | 57.6 |" in arms_table(results)
+    assert "| both | 3 | 60.0 ± 1.0 | 60.0 ± 1.0 | 79.8 | 57.6 |" in arms_table(results)
     # t is 2.447 at 6 degrees of freedom, and the pooled deviation is 1.
     assert [row.split(" | ")[2] for row in claims_table(results).splitlines()[2:]] == [
         "+20.0 ± 2.0, holds",
@@ -166,8 +179,71 @@ def test_the_tables_give_spreads_and_verdicts():
 
 def test_the_fast_arm_differs_from_the_papers_in_its_loss_alone(photos, tmp_path):
     size = dict(model="mini", teacher=None, epochs=8, batch_size=8, crops=1, init=None, devices=1)
-    study = Namespace(work_dir=tmp_path, **size)
-    both, fast = (_stages(arm, 0, study, photos)[0] for arm in ("both", "fast"))
+    study = Namespace(work_dir=tmp_path, from_mae=False, image_size=None, **size)
+    both, fast = (stages_of(arm, 0, study, photos)[0] for arm in ("both", "fast"))
     for key in ("train_cfg", "train_dataloader", "optim_wrapper", "auto_scale_lr"):
         assert both[key] == fast[key]
     assert (fast.model.head.visible_weight, fast.model.masker.predicted) == (1, 1 / 3)
+
+
+def test_the_arms_that_continue_mae_start_from_it_and_share_stage_1(run, photos, tmp_path):
+    start = public.save_transformers(tmp_path / "mae", "vit_mae")
+    options = "--val", photos, "--from-mae", "--init", start, "--image-size", 32, "--images", 8
+    out = run(*options)
+    runs = runs_in(tmp_path / "study")
+    assert len(runs) == 5  # two first stages and three second ones
+    assert {each["settings"]["image_list"][:7] for each in runs.values()} == {"8 files"}
+    assert runs["from-mae-alpha-0/seed0/stage2"]["model"]["alpha"] == 0
+    assert runs["from-mae-random-mask/seed0/stage1"]["model"]["masker"]["strategy"] == "random"
+    download = read_encoder(tmp_path / "study/mae-download/seed0/stage1").state
+    assert torch.equal(download["ln1.weight"], read_encoder(start).state["ln1.weight"])
+    assert "| teacher | 1 |" in out
+    assert "sampling error" in out
+    with pytest.raises(UserError, match="takes no --from-mae"):
+        run(*options, "--arms", "both")
+
+
+@given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=3, max_size=20))
+def test_with_one_seed_the_interval_is_the_paired_tests(pairs):
+    first, second = map(list, zip(*pairs, strict=True))
+    assume(len({a - b for a, b in pairs}) > 1)
+    found = paired_difference(
+        {"a": {"knn": first}, "b": {"knn": second}}, Claim("", "a", "b"), "knn"
+    )
+    ends = found.points - found.margin, found.points + found.margin
+    assert ends == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
+
+
+def test_each_draw_of_the_few_shot_probe_has_five_labels_a_class(monkeypatch):
+    train, drawn = Labelled(torch.arange(40.0)[:, None], torch.arange(40) % 2), []
+    monkeypatch.setattr(
+        "ablation.scores.linear_guesses",
+        lambda few, val: drawn.append(few) or torch.tensor([0, len(drawn) % 2]),
+    )
+    hits = few_shot_hits(train, Labelled(torch.zeros(2, 1), torch.tensor([0, 1])))
+    assert hits.tolist() == pytest.approx([1, 2 / 3])
+    for few in drawn:
+        assert (few.labels.bincount().tolist(), len(few.features.unique())) == ([5, 5], 10)
+        assert torch.equal(few.features[:, 0].long() % 2, few.labels)
+    assert not torch.equal(drawn[0].features, drawn[1].features)
+
+
+def test_a_tempered_mask_draws_by_a_power_of_the_map():
+    masker, attention = TemperedMasker(0.5, grid=(2, 2)), torch.tensor([0.1, 0.2, 0.3, 0.4])
+    visible = masker(torch.zeros(20_000), attention.expand(20_000, 4)).visible[:, 0]
+    assert (visible.bincount() / 20_000).tolist() == pytest.approx(
+        [1 / 30, 4 / 30, 9 / 30, 16 / 30], abs=0.01
+    )
+
+
+def test_the_middle_blocks_features_come_with_the_last_blocks_map(clip):
+    model = make_model(
+        clip, stage=2, momentum_encoder=dict(type="EarlierMomentumEncoder", share=0.5)
+    )
+    weights, image = {k: v.double() for k, v in model.state_dict().items()}, torch.randn(3, 32, 32)
+    output, name = model.momentum_encoder(image[None]), "momentum_encoder.encoder"
+    tokens = reference.vit(weights, name, image.double(), depth=1)[0]
+    expected = torch.nn.functional.layer_norm(tokens, [32])
+    torch.testing.assert_close(output.all_features()[0].double(), expected, atol=1e-3, rtol=0)
+    last = reference.patch_map(reference.vit(weights, name, image.double())[1])
+    torch.testing.assert_close(model.masker.to_map(output.attention)[0], last.float())

@@ -11,7 +11,7 @@ PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 class Training(NamedTuple):
     """All that decides stage 1. `length`, `batch` and `lr` multiply the study's own."""
 
-    recipe: str = "paper"
+    recipe: str = "paper"  # or `from-mae`, or `teacher` to score the teacher itself
     model: Mapping[str, Any] = NO_CHANGE
     stages: int = 2  # a single stage is as long as two; none leaves the encoder untrained
     length: float = 1
@@ -26,6 +26,7 @@ class Arm(NamedTuple):
     alpha: float = 0.3
     one_seed: bool = False
     on_davis: bool = False
+    stage2: Mapping[str, Any] = NO_CHANGE  # of the model, like `alpha`
     paper_linear: float | None = None  # the paper's ImageNet top-1 with ViT-B
     paper_davis: float | None = None
 
@@ -36,6 +37,10 @@ def _main(training: Training, linear: float | None = None, davis: float | None =
 
 def _fast(**changes: Any) -> Arm:
     return Arm(Training("fast", **changes), one_seed=True)
+
+
+def _tempered(temperature: float) -> Arm:
+    return Arm(Training(model={"masker.type": "TemperedMasker", "masker.temperature": temperature}))
 
 
 ABLATIONS = {
@@ -77,9 +82,28 @@ ADAPTING = {
     "adapt-alpha-0": Arm(Training("adapt"), alpha=0.0),
     "adapt-random-mask": Arm(Training("adapt", model=RANDOM)),
 }
-ARMS = ABLATIONS | TUNING | ADAPTING
+# These run configs/cmtmae_vit-b_from-mae_stage{1,2}.py.
+FROM_MAE = {
+    "from-mae": _main(Training("from-mae")),
+    "from-mae-alpha-0": Arm(Training("from-mae"), alpha=0.0, on_davis=True),
+    "from-mae-random-mask": _main(Training("from-mae", model=RANDOM)),
+    "mae-download": Arm(Training("from-mae", stages=0), one_seed=True, on_davis=True),
+    "teacher": Arm(Training("teacher", stages=0), one_seed=True, on_davis=True),
+}
+# Other answers to what the paper leaves open, after the arms that they are compared with.
+READINGS = {
+    **{name: ABLATIONS[name] for name in ("both", "alpha-0", "targets-only", "hide-attended")},
+    "sharp-map": _tempered(0.5),
+    "flat-map": _tempered(2.0),
+    "quick-momentum": Arm(stage2={"momentum_encoder.momentum": 0.9}),
+    "slow-momentum": Arm(stage2={"momentum_encoder.momentum": 0.999}),
+    "middle-block": Arm(
+        stage2={"momentum_encoder.type": "EarlierMomentumEncoder", "momentum_encoder.share": 0.5}
+    ),
+}
+ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 
 
 def stage1_owner(name: str) -> str:
-    """Arms that differ only in alpha share one stage 1."""
+    """Arms that differ only in stage 2 share one stage 1."""
     return next(key for key, arm in ARMS.items() if arm.training == ARMS[name].training)

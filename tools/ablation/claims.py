@@ -7,6 +7,7 @@ from typing import NamedTuple
 from scipy import stats
 
 from ablation.arms import ARMS, stage1_owner
+from ablation.scores import Samples, standard_error
 
 Results = dict[str, list[dict[str, float]]]  # each arm's scores, by seed
 CONFIDENCE = 0.95
@@ -32,6 +33,15 @@ CLAIMS = (
     Claim("Adapting beats centring alone", "adapt", "download-centred"),
     Claim("When adapting, the momentum encoder adds to the teacher", "adapt", "adapt-alpha-0"),
     Claim("When adapting, attention masking beats a random mask", "adapt", "adapt-random-mask"),
+    Claim("Continuing MAE with CMT-MAE helps", "from-mae", "mae-download"),
+    Claim("The momentum encoder adds to the teacher", "from-mae", "from-mae-alpha-0"),
+    Claim("The masking adds to the targets", "from-mae", "from-mae-random-mask"),
+    Claim("A sharper map beats a random mask", "sharp-map", "targets-only"),
+    Claim("A flatter map beats a random mask", "flat-map", "targets-only"),
+    Claim("Hiding the attended patches beats a random mask", "hide-attended", "targets-only"),
+    Claim("A quick momentum encoder adds to the teacher", "quick-momentum", "alpha-0"),
+    Claim("A slow momentum encoder adds to the teacher", "slow-momentum", "alpha-0"),
+    Claim("Its middle block adds to the teacher", "middle-block", "alpha-0"),
 )
 
 
@@ -48,7 +58,7 @@ class Difference(NamedTuple):
 
 def difference(results: Results, claim: Claim, score: str) -> Difference:
     """A t interval, from the variance between seeds pooled over the arms with their own stage 1."""
-    arms = {name: [run[score] for run in runs] for name, runs in results.items()}
+    arms = {name: [run[score] for run in runs if score in run] for name, runs in results.items()}
     better, worse = arms[claim.better], arms[claim.worse]
     points = statistics.mean(better) - statistics.mean(worse)
     own = (name for name in arms if ARMS[name].training.stages and stage1_owner(name) == name)
@@ -58,3 +68,11 @@ def difference(results: Results, claim: Claim, score: str) -> Difference:
     variance = sum((len(values) - 1) * statistics.variance(values) for values in repeated) / freedom
     error = math.sqrt(variance * (1 / len(better) + 1 / len(worse)))
     return Difference(points, error * float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)))
+
+
+def paired_difference(samples: dict[str, Samples], claim: Claim, score: str) -> Difference:
+    """A t interval over the images or objects that both arms were scored on. It knows no seeds."""
+    better, worse = samples[claim.better][score], samples[claim.worse][score]
+    gains = [first - second for first, second in zip(better, worse, strict=True)]
+    factor = float(stats.t.ppf((1 + CONFIDENCE) / 2, max(1, len(gains) - 1)))
+    return Difference(statistics.fmean(gains), factor * standard_error(gains))

@@ -12,12 +12,16 @@ from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.evaluation.davis.videos import list_videos
 from cmtmae_mm.weights.atomic import write_text
 
-FIXED = ("tune", "model", "teacher", "init", "epochs", "batch_size", "crops")
+FIXED = (
+    *("tune", "model", "teacher", "init", "epochs", "batch_size", "crops"),
+    *("image_size", "images", "probe_images"),
+)
 
 
 def fix_settings(study: Namespace) -> dict:
     """Records them. Each may change until a run has saved something that depends on it."""
     settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
+    settings["--from-mae"] = study.from_mae or None  # as in folders that are older than the flag
     for name, folder in (("--train", study.train), ("--val", study.val)):
         settings[name] = folder and find_images(folder).fingerprint()
     file, results = study.work_dir / "settings.json", saved_scores(study.work_dir)
@@ -29,7 +33,7 @@ def fix_settings(study: Namespace) -> dict:
         before["--davis"] = settings["--davis"]
     if results or any(study.work_dir.glob("*/seed*/stage*/*.pth")):
         check_unchanged(before, settings, study.work_dir)
-    elif before != settings and before["--tune"]:  # only tuning makes this folder
+    elif before != settings and (before["--tune"] or before.get("--images")):  # they made it
         shutil.rmtree(study.work_dir / "split", ignore_errors=True)
     write_text(file, json.dumps(settings, indent=1))
     return settings

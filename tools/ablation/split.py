@@ -22,8 +22,14 @@ def hold_out(labelled: Path, images: int, output: Path) -> Folders:
         raise UserError(f"--tune is {images}; half of {labelled} allows 1 to {len(train):,}.")
     folders = Folders(*(output / name for name in Folders._fields))
     for folder, part in zip(folders, (train.spread(images), train, val), strict=True):
-        for name in part:
-            if not (link := folder / name).is_symlink():
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(labelled / name)
+        link(part, folder)
     return folders
+
+
+def link(files: ImageFiles, folder: Path) -> Path:
+    """Fills a folder with links to the files."""
+    for name in files:
+        if not (path := folder / name).is_symlink():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(files.root / name)
+    return folder

@@ -7,58 +7,79 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from ablation.arms import ARMS
-from ablation.claims import CLAIMS, Claim, Results, difference
+from ablation.claims import CLAIMS, Claim, Results, difference, paired_difference
+from ablation.scores import SHOTS, Samples, standard_error
 
 PROBES = {"knn": "k-NN", "linear": "Linear"}
-COLUMNS = PROBES | {"davis": "J&F", "minutes": "Minutes"}
+SCORES = {
+    "knn": "k-NN",
+    "knn_standardised": "Standardised k-NN",
+    "linear": "Linear",
+    "few_shot": f"{SHOTS} labels a class",
+    "davis": "J&F",
+}
+COLUMNS = SCORES | {"minutes": "Minutes"}
 AGAINST_TIME = {
     "fast": ("fast-quarter", "fast-half", "fast"),
     "paper": ("both",),
     "pixel MAE": ("pixel-mae",),
+    "from MAE": ("from-mae",),
 }
 
 
-def tables(results: Results) -> str:
-    return "\n".join(filter(None, (arms_table(results), claims_table(results))))
+def tables(results: Results, samples: dict[str, Samples]) -> str:
+    """The noise is that between seeds. With one seed, it is that between the scored images."""
+    if any(len(runs) > 1 for runs in results.values()) or samples.keys() != results.keys():
+        note, samples = "± is the deviation between seeds, and in claims a 95% interval.\n", {}
+    else:
+        note = "One seed. ± is the sampling error, and in claims a paired 95% interval.\n"
+    parts = arms_table(results, samples), claims_table(results, samples), note
+    return "\n".join(filter(None, parts))
 
 
-def arms_table(results: Results) -> str:
-    """The mean and standard deviation over the seeds."""
+def arms_table(results: Results, samples: dict[str, Samples] | None = None) -> str:
+    def cell(name: str, score: str) -> str:
+        values = [run[score] for run in results[name] if score in run]
+        if own := (samples or {}).get(name, {}).get(score):
+            return f"{statistics.fmean(own):.1f} ± {standard_error(own):.1f}"
+        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        return f"{statistics.mean(values):.1f}{spread}" if values else ""
+
     rows = []
     for name, runs in results.items():
-        cells = [_mean_and_spread([run[key] for run in runs if key in run]) for key in COLUMNS]
         paper = [str(value or "") for value in (ARMS[name].paper_linear, ARMS[name].paper_davis)]
-        rows.append([name, str(len(runs)), *cells, *paper])
+        rows.append([name, str(len(runs)), *(cell(name, score) for score in COLUMNS), *paper])
     return _markdown(["Arm", "Seeds", *COLUMNS.values(), "Paper's linear", "Paper's J&F"], rows)
 
 
-def claims_table(results: Results) -> str:
+def claims_table(results: Results, samples: dict[str, Samples] | None = None) -> str:
+    def cell(claim: Claim, score: str) -> str:
+        if not all(any(score in run for run in results[arm]) for arm in claim[1:]):
+            return ""
+        if samples and all(score in samples[arm] for arm in claim[1:]):
+            found = paired_difference(samples, claim, score)
+        else:
+            found = difference(results, claim, score)
+        if math.isinf(found.margin):
+            return f"{found.points:+.1f}, one seed"
+        return f"{found.points:+.1f} ± {found.margin:.1f}, {found.verdict}"
+
     rows = []
     for claim in CLAIMS:
         if {claim.better, claim.worse} <= results.keys():
-            cells = [_judged(results, claim, score) for score in PROBES]
             better, worse = ARMS[claim.better].paper_linear, ARMS[claim.worse].paper_linear
             paper = f"{better - worse:+.1f}" if better and worse else ""
+            cells = (cell(claim, score) for score in SCORES)
             rows.append([claim.text, f"{claim.better} - {claim.worse}", *cells, paper])
-    return _markdown(["Claim", "Arms", *PROBES.values(), "Paper's linear"], rows)
-
-
-def _mean_and_spread(values: list[float]) -> str:
-    if not values:
-        return ""
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.1f}{spread}"
-
-
-def _judged(results: Results, claim: Claim, score: str) -> str:
-    found = difference(results, claim, score)
-    if math.isinf(found.margin):
-        return f"{found.points:+.1f}, one seed"
-    return f"{found.points:+.1f} ± {found.margin:.1f}, {found.verdict}"
+    return _markdown(["Claim", "Arms", *SCORES.values(), "Paper's linear"], rows)
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows] if rows else []
+    """Without the columns that are empty."""
+    columns = [
+        [name, "---", *cells] for name, *cells in zip(header, *rows, strict=True) if any(cells)
+    ]
+    lines = zip(*columns, strict=True)
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -75,6 +96,8 @@ def plot(results: Results, path: Path) -> None:
     for index, (label, arms) in enumerate(AGAINST_TIME.items()):
         points = [[(run["minutes"], run["knn"]) for run in results.get(arm, ())] for arm in arms]
         means = [tuple(map(statistics.mean, zip(*runs, strict=True))) for runs in points if runs]
+        if not means:
+            continue
         by_time.plot([x for x, _ in means], [y for _, y in means], f"C{index}")
         dots = [point for runs in points for point in runs]
         by_time.plot([x for x, _ in dots], [y for _, y in dots], f"C{index}o", label=label)
@@ -82,5 +105,6 @@ def plot(results: Results, path: Path) -> None:
     by_time.set(ylabel="k-NN top-1, %")
     for axes in (by_arm, by_time):
         axes.grid(alpha=0.3)
-        axes.legend()
+        if axes.lines:
+            axes.legend()
     figure.savefig(path, dpi=110)
