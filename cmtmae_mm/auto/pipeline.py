@@ -11,14 +11,22 @@ from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import Request, absolute, as_flags, as_list, as_source, read_record
+from cmtmae_mm.auto.request import (
+    Request,
+    absolute,
+    as_flags,
+    as_list,
+    as_source,
+    check_devices,
+    read_record,
+)
 from cmtmae_mm.auto.verdict import Verdict, judge
 from cmtmae_mm.data.sources.gather import Images, as_paths
 from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.micro_batches import LIMIT_FILE
-from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.engine.settings import check_unchanged, split_batch
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.log import warn
@@ -88,11 +96,12 @@ def pretrain(
             saved = read_record(folder / REQUEST_FILE)
             request = replace(request, recipe=request.recipe or saved["recipe"])
             hint = CARRY_OVER if begun else DROP_EDITS
-            budget = {"store_gib": store_gib}  # which may change
-            check_unchanged(as_flags(saved | budget), as_flags(asdict(request)), folder, hint)
+            free = {"store_gib": store_gib, "devices": devices}  # which may change
+            check_unchanged(as_flags(saved | free), as_flags(asdict(request)), folder, hint)
             if _is_whole(encoder):
                 print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
                 return encoder
+            check_devices(devices)
             print(f"Resuming the run in {folder}" if begun else "Keeping the edited configs.")
             stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
         else:
@@ -116,8 +125,8 @@ def pretrain(
         if not (folder / PLAN_MARK).exists():
             write_text(folder / PLAN_MARK, _digest(folder))
         if not checkpoints_in(folder / "stage2"):
-            train(folder / "stage1.py", devices)
-        train(folder / "stage2.py", devices)
+            train(folder / "stage1.py", devices, _same_batch(stages[0], folder, devices))
+        train(folder / "stage2.py", devices, _same_batch(stages[1], folder, devices))
         shutil.rmtree(folder / "teacher_store", ignore_errors=True)
         verdict = verdict_of(folder)
         write_text(folder / VERDICT_FILE, json.dumps(verdict._asdict(), indent=1))
@@ -160,6 +169,17 @@ def _holds_a_run(folder: Path) -> bool:
     if taken and not (folder / REQUEST_FILE).exists():
         raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
     return saved
+
+
+def _same_batch(config: Config, folder: Path, devices: int) -> dict[str, int]:
+    """The saved configs divide the batch among the devices that the run was planned for."""
+    if devices == (planned := read_record(folder / REQUEST_FILE)["devices"]):
+        return {}
+    size = config.train_dataloader.batch_size
+    images = planned * size * config.optim_wrapper.get("accumulative_counts", 1)
+    if not (options := split_batch(images, devices, size)):
+        raise UserError(f"The run takes {images} images a step, which --devices must divide.")
+    return options
 
 
 def _set_budget(config: Config, gib: float, stage: Path) -> None:

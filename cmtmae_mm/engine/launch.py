@@ -27,14 +27,14 @@ def build_runner(config: Config) -> Runner:
     return RUNNERS.build(config)
 
 
-def train(config: Path, processes: int = 1) -> None:
+def train(config: Path, processes: int = 1, options: dict[str, int] | None = None) -> None:
     if processes == 1:
-        build_runner(load_config(config)).train()
+        build_runner(load_config(config, options)).train()
     else:
-        launch(config, processes)
+        launch(config, processes, options)
 
 
-def launch(config: Path, processes: int) -> None:
+def launch(config: Path, processes: int, options: dict[str, int] | None = None) -> None:
     """As `tools/dist_train.sh` does on one node."""
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
@@ -50,7 +50,8 @@ def launch(config: Path, processes: int) -> None:
     )
     if under_nohup():  # which the launcher would undo
         settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-    command = ("-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch")
+    command = ["-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch"]
+    command += [f"--cfg-options={key}={value}" for key, value in (options or {}).items()]
     before = read_limit(limit := Path(load_config(config).work_dir, LIMIT_FILE))
     try:
         elastic_launch(settings, sys.executable)(*command)
@@ -60,4 +61,4 @@ def launch(config: Path, processes: int) -> None:
         if read_limit(limit) >= before:
             raise UserError("A training process stopped; its reason is above.") from None
         print("Starting again with smaller micro-batches.", flush=True)
-        launch(config, processes)
+        launch(config, processes, options)

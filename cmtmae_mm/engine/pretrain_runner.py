@@ -26,6 +26,7 @@ from cmtmae_mm.engine.settings import (
     default_settings,
     migrated,
     run_settings,
+    split_batch,
 )
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
@@ -166,14 +167,10 @@ class PretrainRunner(StrictRunner):
         return checkpoint.content
 
     def _batch_hint(self, images_per_step: int) -> str:
-        """How another number of devices makes up the run's batch, in parts no larger than now."""
-        rows, rest = divmod(images_per_step, self.world_size)
-        if rest or images_per_step == self.train_loop.sampler.step_size:
+        if images_per_step == self.train_loop.sampler.step_size:
             return ""
-        wanted = self.cfg.train_dataloader.batch_size
-        size = next(size for size in range(min(wanted, rows), 0, -1) if rows % size == 0)
-        smaller = f"train_dataloader.batch_size={size} " * (size != wanted)
-        return cure(f"{smaller}optim_wrapper.accumulative_counts={rows // size}")
+        largest = self.cfg.train_dataloader.batch_size
+        return cure(split_batch(images_per_step, self.world_size, largest))
 
     def check_finite(self, loss: float = 0.0) -> None:
         """Waits for the GPU. A stock wrapper has applied the step, so the weights are looked at."""

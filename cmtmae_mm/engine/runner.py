@@ -231,9 +231,11 @@ class StrictRunner(Runner):
         checkpoint = read_weights_file(local_path(source))
         if self._resume and (before := checkpoint.get("meta", {}).get("batch")):
             size, rest = divmod(before["images_per_iteration"], self.world_size)
-            counts = f"optim_wrapper.accumulative_counts={before['accumulation']}"
-            hint = "" if rest else cure(f"train_dataloader.batch_size={size} {counts}")
-            check_unchanged(before, self._batch(), source, hint)
+            same = {
+                "train_dataloader.batch_size": size,
+                "optim_wrapper.accumulative_counts": before["accumulation"],
+            }
+            check_unchanged(before, self._batch(), source, "" if rest else cure(same))
         return checkpoint
 
     def _batch(self) -> dict[str, int]:

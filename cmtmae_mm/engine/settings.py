@@ -96,9 +96,20 @@ def check_unchanged(
         )
 
 
-def cure(options: str) -> str:
+def split_batch(images_per_step: int, devices: int, largest: int) -> dict[str, int]:
+    """The options that make up this batch from parts of at most `largest` images, if any do."""
+    rows, rest = divmod(images_per_step, devices)
+    if rest:
+        return {}
+    size = next(size for size in range(min(largest, rows), 0, -1) if rows % size == 0)
+    smaller = {"train_dataloader.batch_size": size} if size != largest else {}
+    return smaller | {"optim_wrapper.accumulative_counts": rows // size}
+
+
+def cure(options: dict[str, int]) -> str:
     """A hint for `check_unchanged`, where the batch is split in another way."""
-    return f" To keep the batch on these devices, add --cfg-options {options}"
+    pairs = " ".join(f"{key}={value}" for key, value in options.items())
+    return pairs and f" To keep the batch on these devices, add --cfg-options {pairs}"
 
 
 def _sections(runner: Any) -> dict[str, Any]:

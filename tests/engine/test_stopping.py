@@ -8,7 +8,10 @@ import subprocess
 import time
 
 import pytest
+import torch
 
+from cmtmae_mm import pretrain
+from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
@@ -103,3 +106,25 @@ def test_a_dropped_connection_under_the_launcher(clip, photos, tmp_path, nohup):
         os.close(terminal)
     step = read_checkpoint(tmp_path / "stage1").step
     assert (code, step) == (0, 100) if nohup else code and 2 <= step < 40_000
+
+
+def test_pretrain_goes_on_with_fewer_devices_and_the_same_batch(
+    clip, photos, tmp_path, monkeypatch
+):
+    def stopped_on_two(config, devices, options):
+        """One process stands in for the two."""
+        train(load_config(config, {"optim_wrapper.accumulative_counts": 2}), stop_at(1))
+
+    options = dict(
+        teacher=str(clip), model="mini", recipe="paper", epochs=2, batch_size=8, image_size=16
+    )
+    monkeypatch.setattr("cmtmae_mm.viz.report.draw_charts", lambda *given: [])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr("cmtmae_mm.auto.pipeline.train", stopped_on_two)
+        pretrain(photos, tmp_path, devices=2, **options)
+    with pytest.raises(UserError, match="8 images a step, which --devices must divide"):
+        pretrain(photos, tmp_path, devices=3, **options)
+    pretrain(photos, tmp_path, **options)
+    run = read_checkpoint(tmp_path).run
+    assert (run["model"]["stage"], run["settings"]["images_per_step"]) == (2, 8)
