@@ -12,6 +12,7 @@ from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.gather import Images, gather
 from cmtmae_mm.downstream.exporting import export_model
 from cmtmae_mm.downstream.predict import write_answers
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced
 from cmtmae_mm.evaluation.features import features_of
@@ -53,6 +54,9 @@ def embed(
     given = Reading.of({"bands": bands, "range": range, "fit": fit})
     loaded = _encoder(encoder, image_size)
     if standardise is not None:
+        paths = standardise if isinstance(standardise, list | tuple) else [standardise]
+        if not all(isinstance(path, str | Path) for path in paths):
+            raise UserError("`standardise` takes the folders or files to take statistics from.")
         reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
         loaded, given = standardised_on(loaded, reference, pool), reference.reading
     warn_if_imbalanced(features := features_of(loaded, images, pool, given))

@@ -67,6 +67,8 @@ def parse_arguments() -> argparse.Namespace:
     study = parser.parse_args()
     if study.from_mae and study.model:
         parser.error("--from-mae takes its model from --init, so leave out --model")
+    if study.readings and study.arms:
+        parser.error("--readings is a list of arms, so leave out --arms")
     if study.tune and study.images:
         parser.error("--tune gives the number of images, so leave out --images")
     for name in ("image_size", "images", "probe_images"):

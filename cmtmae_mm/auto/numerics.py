@@ -1,6 +1,6 @@
 """Mixed precision and compiled blocks against eager fp32, on one batch under one mask."""
 
-from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -30,23 +30,31 @@ class _Result(NamedTuple):
     gradient: Tensor
 
 
-def check_numerics(model: CMTMAE) -> Iterator[Check]:
-    """Uses the model up. It must be on the device."""
+def check_numerics(model: CMTMAE, precision: str) -> list[Check]:
+    """For a run in this precision; one in fp32 has the device's mixed one checked too.
+
+    The model must be on the device, and is used up.
+    """
     _, images = next(centred_batches(sample_photos().spread(IMAGES), model.input_size, IMAGES))
     inputs = model.data_preprocessor({"inputs": images})["inputs"]
+    model.set_compiled(False)
     with torch.no_grad():
         mask = model.predict_masked(inputs).mask
     model.masker.register_forward_hook(lambda *_: mask)  # rounding could change a patch's rank
-    exact = _run(model, inputs, "fp32")
-    mixed = "fp16" if auto_precision() == "fp16" else "bf16"
-    yield _compare(mixed, _run(model, inputs, mixed), exact)
-    model.set_compiled(True)
-    try:
-        with torch._dynamo.config.patch(suppress_errors=False):
-            yield _compare("compiled", _run(model, inputs, auto_precision()), exact)
-    except Exception as error:  # a missing compiler, header or Triton each raise their own kind
-        text = f"torch.compile fails, so leave model.compile_blocks off: {first_line(error)}."
-        yield Check("compiled", False, text)
+    exact = cache(lambda: _run(model, inputs, "fp32"))
+
+    def check(name: str, precision: str) -> Check:
+        try:
+            expected = exact()
+            model.set_compiled(name == "compiled")
+            with torch._dynamo.config.patch(suppress_errors=False):
+                return _compare(name, _run(model, inputs, precision), expected)
+        except Exception as error:  # a missing compiler, header or Triton each raise their own kind
+            return Check(name, False, f"The {name} step fails: {first_line(error)}.")
+
+    compiled = check("compiled", precision)  # first, since bf16 rounds the teacher for good
+    mixed = next(each for each in (precision, auto_precision(), "bf16") if each != "fp32")
+    return [check(mixed, mixed), compiled]
 
 
 def _run(model: CMTMAE, inputs: Tensor, precision: str) -> _Result:

@@ -179,6 +179,7 @@ def _same_batch(config: Config, folder: Path, devices: int) -> dict[str, int]:
     images = planned * size * config.optim_wrapper.get("accumulative_counts", 1)
     if not (options := split_batch(images, devices, size)):
         raise UserError(f"The run takes {images} images a step, which --devices must divide.")
+    warn(f"The run was planned for {planned} devices. It goes on with {devices}, at its batch.")
     return options
 
 

@@ -15,7 +15,7 @@ from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import GIB, auto_precision, host_memory
+from cmtmae_mm.runtime.devices import GIB, auto_precision, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
@@ -120,13 +120,12 @@ def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpe
 
 
 def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     height, width = choices.backbone["img_size"]
     momentum = stages[1].model.momentum_encoder.momentum
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
     lines = {
         "Model": f"{request.init or choices.model} at {height}x{width} px, {choices.recipe} recipe",
-        "Device": f"{request.devices} x {device}, {choices.precision}, "
+        "Device": f"{request.devices} x {device_name()}, {choices.precision}, "
         f"{loader_workers(request.devices)} loader workers each",
         "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
         "Length": f"{choices.epochs:g} epochs of {choices.images:,} images, "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from mmengine.config import Config
+from mmpretrain.registry import MODELS
 
 from cmtmae_mm.auto.numerics import Check, check_numerics
 from cmtmae_mm.auto.request import check_devices
@@ -18,9 +19,11 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.trial import INTERVAL, LAST_STEP, SAVED_STEP, Trial
 from cmtmae_mm.engine.launch import launch
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import GIB, best_device
+from cmtmae_mm.runtime.devices import GIB, best_device, device_name
+from cmtmae_mm.weights.checkpoints import read_pretraining
+from cmtmae_mm.weights.strict import load_strictly
 
 IMAGENET, IMAGENET_IMAGES, IMAGENET_SIZE = "data/imagenet/train", 1_281_167, (500, 375)
 CPU_BATCH, MOST_ACCUMULATED = 2, 2  # they keep a trial to minutes
@@ -60,6 +63,9 @@ def rehearse(
     if teacher:
         config.model.target_generator = teacher_config(teacher)
     epochs, notes = config.train_cfg.max_epochs, _shorten(config)
+    if not epochs > 0:
+        raise UserError(f"train_cfg.max_epochs is {epochs}; it must be above zero.")
+    print(f"Trying {name} on {devices} x {device_name()}", flush=True)
     with tempfile.TemporaryDirectory(prefix="cmtmae_doctor_") as temporary:
         folder = Path(temporary)
         if stand_ins := _lacks_imagenet(config):
@@ -71,10 +77,10 @@ def rehearse(
         trials = {}
         for stage in (stages := _stages(config, folder)):
             trials[stage.model.stage] = last = _run(stage, devices)
-        saved = Path(stages[-1].work_dir)
-        (saved / f"step_{LAST_STEP}.pth").unlink()
+        Path(stages[-1].work_dir, f"step_{LAST_STEP}.pth").unlink()
         checks = [_check_loader(trials), _check_resume(last, _run(stages[-1], devices))]
-        checks += check_numerics(load_model(saved).to(best_device()))
+        print("Checking mixed precision and torch.compile, which may take minutes", flush=True)
+        checks += check_numerics(_trained_model(stages[-1]), last.precision)
     if last.micro_batch < config.train_dataloader.batch_size:
         notes.append(f"The batch did not fit, and ran in micro-batches of {last.micro_batch}.")
     images = IMAGENET_IMAGES if stand_ins else max(last.images, last.step_size)
@@ -133,16 +139,23 @@ def _stages(given: Config, folder: Path) -> list[Config]:
         config.train_cfg.update(max_epochs=epochs, log_interval=INTERVAL)
         config.default_hooks = {"checkpoint": None}
         config.custom_hooks = [{"type": "TrialHook", "resumable": stage == numbers[-1]}]
-        config.log_level = "ERROR"
+        config.log_level = "WARNING"
     return stages
 
 
 def _run(config: Config, devices: int) -> Trial:
     again = Path(config.work_dir).exists()
-    print(f"{'Resuming' if again else 'Trying'} stage {config.model.stage}", flush=True)
+    print(f"{'Resuming' if again else 'Starting'} stage {config.model.stage}", flush=True)
     config.dump(file := Path(f"{config.work_dir}.py"))
     launch(file, devices)
     return Trial.read(config.work_dir)
+
+
+def _trained_model(config: Config) -> CMTMAE:
+    model = MODELS.build(config.model)
+    checkpoint = read_pretraining(Path(config.work_dir))
+    load_strictly(model, checkpoint.content["state_dict"], checkpoint.path)
+    return model.eval().to(best_device())
 
 
 def _check_loader(trials: dict[int, Trial]) -> Check:

@@ -51,7 +51,7 @@ class Scored(NamedTuple):
 
     correct: Tensor
     labels: Tensor
-    form: str  # plain or standardised
+    form: str  # as saved, or standardised
     fit: str | None
 
 
@@ -67,7 +67,7 @@ def judge(
     def best(features: Features, fit: str | None = None) -> Scored:
         """The plain features come first, and so win a tie."""
         plain = Labelled(features.values.cpu(), torch.tensor(labels_of(features.names, classes)))
-        forms = {"plain": plain, "standardised": standardised(plain)[0]}
+        forms = {"as saved": plain, "standardised": standardised(plain)[0]}
         found = (
             Scored(knn_guesses(own) == own.labels, own.labels, form, fit)
             for form, own in forms.items()
@@ -110,7 +110,7 @@ def judge(
         f"  {figures['start']:5.1f}%  the start, {origin}, at {own} px, {start.form}",
         f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, {taught.form}",
         f"  {share:5.1f}%  the result, at {own} px, {result.form}",
-        "Each has the better of its plain and its standardised features.",
+        "Each is scored as saved and with standardised channels, and has the better figure.",
         f"The result has {_percent(cropped):.1f}% with the centre crop and "
         f"{_percent(whole):.1f}% with the whole image, and records the better.",
         compare(result.correct, start.correct),

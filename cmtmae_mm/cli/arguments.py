@@ -121,7 +121,7 @@ def embed(add: Add) -> None:
     add("encoder", metavar="ENCODER", help=ENCODER)
     _images_to(add, "FILE.npz")
     add("--pool", choices=CHOICES["pool"], default="mean", help="the tokens kept (default: mean)")
-    add("--standardise", metavar="IMAGES", help="give the channels one spread over these images")
+    add("--standardise", nargs="+", metavar="IMAGES", help="even out the channels over these")
     _fitting(add, "the encoder's")
 
 

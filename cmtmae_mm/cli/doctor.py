@@ -1,6 +1,7 @@
 """doctor."""
 
 import json
+from contextlib import nullcontext
 
 from cmtmae_mm.auto.doctor import Finding, examine
 from cmtmae_mm.auto.rehearsal import Rehearsal, rehearse
@@ -24,11 +25,11 @@ def doctor(
         return
     with output_to_stderr():
         found = rehearse(train, devices, teacher, overrides(cfg_options))
+    with output_to_stderr() if as_json else nullcontext():
+        for finding in _findings(found):
+            _print(finding)
     if as_json:
         print(json.dumps(found.as_json()))
-        return
-    for finding in _findings(found):
-        _print(finding)
 
 
 def _print(finding: Finding) -> None:
@@ -42,6 +43,8 @@ def _findings(found: Rehearsal) -> list[Finding]:
         f"The schedule's {found.images_seen:,.0f} images would take {_time(found.days(stage))}."
         for stage, trial in found.trials.items()
     ]
+    if len(stages) > 1:
+        stages.append(f"Both stages, at that length each: {_time(sum(map(found.days, (1, 2))))}.")
     return [
         *(Finding("ok", text) for text in stages),
         *(Finding("ok" if check.passed else "problem", check.text) for check in found.checks),

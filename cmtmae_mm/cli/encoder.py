@@ -53,7 +53,7 @@ def embed(
     images: list[str],
     output: Path,
     pool: str,
-    standardise: str | None,
+    standardise: list[str] | None,
     exclude: list[str] | None,
     **options: Any,
 ) -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -69,6 +70,7 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.slowest_rank = 0  # the one whose `data_wait` is reported
         self._stream: Any = None
         self._teaching = 0.0  # the seconds that a step's new crops last took
+        self.synchronise: Callable[[], None] = lambda: None  # a trial waits here, to time a GPU
         self._start_interval()
 
     def _build_store(self, options: dict) -> RollingStore:
@@ -120,8 +122,10 @@ class PretrainLoop(EpochBasedTrainLoop):
             self._store(position, next(self._stream))
 
     def _store(self, position: int, batch: Batch) -> None:
+        self.synchronise()
         started = time.perf_counter()
         self.store.add(position, batch)
+        self.synchronise()
         self._teaching = time.perf_counter() - started
 
     def _next_batch(self) -> Batch:

@@ -25,14 +25,14 @@ def read_limit(file: Path) -> float:
 class MicroBatches:
     """A size that had to be lowered is kept in the work folder, for the run's next start.
 
-    One process repeats the step that failed. Several cannot, since the others may be waiting for
-    its gradients, so they try a size before the first step.
+    A plain process repeats the step that failed. DDP cannot take up a half-reduced step again, so
+    under a launcher a size is tried before the first step.
     """
 
     def __init__(self, runner: Any, size: int, accumulation: int) -> None:
         self.runner, self.rows = runner, size * accumulation
         self.file = Path(runner.work_dir, LIMIT_FILE)
-        self.size, self._tried = size, not runner.ranks.several
+        self.size, self._tried = size, not runner.distributed
 
     def start(self) -> None:
         if (most := min(self.runner.ranks.gather(read_limit(self.file)))) < self.size:
@@ -61,7 +61,7 @@ class MicroBatches:
                 cause = first_line(error)
             wrapper.zero_grad()
             self._halve(cause)
-            if runner.ranks.several:
+            if runner.distributed:
                 raise UserError(f"{cause}.\nRun the command again to go on with less at a time.")
             torch.manual_seed(seed)
         return {

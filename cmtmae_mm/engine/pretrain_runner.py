@@ -54,7 +54,7 @@ class PretrainRunner(StrictRunner):
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
-        self._console = Console(is_main=self.rank == 0)
+        self._console = Console(self.rank == 0, self.cfg.get("log_level", "INFO"))
         self._console.replace_stream_of(logger)
         # mmengine takes our steps for micro-batches here. None is ever lost.
         logger.addFilter(lambda record: not str(record.msg).startswith("Resumed iteration number"))

@@ -19,6 +19,7 @@ from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.mps import keep_off_mps
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
 from cmtmae_mm.compat.restarts import fresh_store_options
+from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
@@ -167,8 +168,11 @@ class StrictRunner(Runner):
     def build_evaluator(self, evaluator: Any) -> Any:
         """By default mmengine gathers results through `./.dist_test`, which nodes may not share."""
         built = super().build_evaluator(evaluator)
-        for metric in getattr(built, "metrics", ()):
-            if getattr(metric, "collect_dir", None) is None:
+        chosen = any(
+            part.keys() & {"collect_device", "collect_dir"} for part in sections(evaluator)
+        )
+        if isinstance(evaluator, dict | list) and not chosen:
+            for metric in getattr(built, "metrics", ()):
                 metric.collect_device = "gpu"  # through the process group, on CPUs too
         return built
 

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.logging import print_log
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_pretraining
+from cmtmae_mm.weights.checkpoints import Checkpoint, read_pretraining
 from cmtmae_mm.weights.downloads import local_path
-from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec
 
 
@@ -42,15 +43,24 @@ def load_stage1(model: Any, source: str | None) -> Checkpoint:
 
 
 def _check_finished(checkpoint: Checkpoint, is_named: bool) -> None:
-    """A named file is the user's choice, and so is the end of a run that a hook stopped early."""
+    """A named file is the user's choice."""
     stock_record = checkpoint.content.get("message_hub", {}).get("runtime_info", {})
-    if checkpoint.step >= (steps := checkpoint.run.get("steps", stock_record.get("max_iters", 0))):
+    steps = checkpoint.run.get("steps", stock_record.get("max_iters", 0))
+    if checkpoint.step >= steps or _was_ended_by_a_hook(checkpoint):
         return
-    stopped, folder = f"stopped at step {checkpoint.step} of {steps}", checkpoint.path.parent
-    ended = (folder / ENCODER_FILE).is_file() and checkpoints_in(folder)[:1] == [checkpoint.path]
-    if not is_named and not ended:
+    stopped = f"stopped at step {checkpoint.step} of {steps}"
+    if not is_named:
         raise UserError(
             f"Stage 1 is unfinished: it {stopped}. Run its command again to finish it.\n"
-            f"To start from there anyway, add --cfg-options model.stage1_from={checkpoint.path}"
+            f"To start from there anyway, add --cfg-options stage1_from={checkpoint.path}"
         )
     warn(f"Stage 1 {stopped}.")
+
+
+def _was_ended_by_a_hook(checkpoint: Checkpoint) -> bool:
+    """The encoder file beside it then has its weights. Any other is an earlier run's."""
+    if not (file := checkpoint.path.with_name(ENCODER_FILE)).is_file():
+        return False
+    own = keys.under("backbone.", checkpoint.content["state_dict"])
+    saved = read_encoder(file).state
+    return all(name in own and torch.equal(own[name], value) for name, value in saved.items())

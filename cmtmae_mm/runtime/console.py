@@ -12,9 +12,10 @@ from cmtmae_mm.compat.noise import is_actionable
 class Console(logging.Handler):
     """Prints plain lines above the progress bar. Until `started`, only warnings."""
 
-    def __init__(self, is_main: bool) -> None:
-        super().__init__(logging.WARNING if is_main else logging.ERROR)
-        self.is_main = is_main
+    def __init__(self, is_main: bool, log_level: int | str = logging.INFO) -> None:
+        super().__init__(log_level)
+        self._once_started = max(self.level, logging.INFO if is_main else logging.ERROR)
+        self.setLevel(max(self._once_started, logging.WARNING))
         self.addFilter(is_actionable)
 
     def replace_stream_of(self, logger: logging.Logger) -> None:
@@ -25,8 +26,7 @@ class Console(logging.Handler):
         logger.handlers = [self, *files]
 
     def started(self) -> None:
-        if self.is_main:
-            self.setLevel(logging.INFO)
+        self.setLevel(self._once_started)
 
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "on_bar", False):

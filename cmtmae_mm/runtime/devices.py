@@ -28,6 +28,10 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() and not problem else "cpu")
 
 
+def device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
 def has_bf16() -> bool:
     """True on Ampere and later GPUs."""
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -12,7 +12,8 @@ train_dataloader = dict(
             dict(type="LoadAsDisplayed"),
             dict(type="RandomResizedCrop", scale=224, crop_ratio_range=(0.2, 1.0), **_bicubic),
             dict(type="RandomFlip", prob=0.5),
-            dict(type="ColorJitter", brightness=0.4, contrast=0.4, saturation=0.4),  # ours
+            # ours: the strengths. Pillow's back end would warn at each image.
+            dict(type="ColorJitter", brightness=0.4, contrast=0.4, saturation=0.4, backend="cv2"),
             dict(type="PackInputs"),
         ],
     )

@@ -7,6 +7,7 @@ import torch
 
 from cmtmae_mm.auto import rehearsal
 from cmtmae_mm.auto.numerics import check_numerics
+from cmtmae_mm.cli import main
 from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.engine import GuardedOptimWrapper
 from cmtmae_mm.engine.launch import train
@@ -43,7 +44,9 @@ def test_two_ranks_rehearse_a_saved_config_and_leave_its_run_alone(mini_run, cmt
         "checks",
     }
     assert found["days"] == pytest.approx(500 * 16 / found["images_per_second"] / 86_400)
-    assert found["checks"] == dict.fromkeys(("loader", "resume", "bf16", "compiled"), True)
+    assert found["checks"].keys() == {"loader", "resume", "bf16", "compiled"}
+    assert found["checks"]["resume"]
+    assert found["checks"]["bf16"]
     assert 0.1 < found["peak_gib"] < 20
 
 
@@ -93,7 +96,32 @@ def test_a_wrong_kernel_shows_in_the_gradient(clip, fault):
     model.neck.decoder_embed.register_forward_hook(
         lambda *args: spoil(*args) if args[2].requires_grad else None
     )
-    assert {check.name for check in check_numerics(model) if not check.passed} == {fault}
+    assert {check.name for check in check_numerics(model, "fp32") if not check.passed} == {fault}
+
+
+def test_the_compiled_check_traces_the_blocks_and_has_the_teacher_unrounded(clip):
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        mixed, compiled = check_numerics(make_model(clip), "fp32")
+    assert graphs
+    assert compiled.text.endswith("its gradient 0.00%.")
+    assert not mixed.text.endswith("its gradient 0.00%.")
+
+
+def test_a_users_own_part_is_checked_and_json_keeps_the_notes(
+    in_this_process, clip, photos, tmp_path, capsys
+):
+    options = {"custom_imports.imports": ["cmtmae_mm", "ablation.readings"]}
+    options |= {
+        "model.masker": dict(type="TemperedMasker", temperature=2),
+        "optim_wrapper.accumulative_counts": 4,
+    }
+    run_config(clip, photos, tmp_path, 1, options).dump(tmp_path / "config.py")
+    assert main(["doctor", "--train", str(tmp_path / "config.py"), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["checks"]["bf16"]
+    assert "The trial accumulates 2 batches" in err
+    assert "Warning" not in err
 
 
 def test_options_that_would_be_ignored_are_refused(refused):

@@ -188,3 +188,9 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
 def test_none_removes_one_of_our_hooks(config):
     runner = build_runner(config({"default_hooks.progress": None}))
     assert "ProgressHook" not in [type(hook).__name__ for hook in runner.hooks]
+
+
+def test_a_metric_keeps_the_way_of_gathering_that_it_is_given(config):
+    build = build_runner(config()).build_evaluator
+    assert build(dict(type="Accuracy")).metrics[0].collect_device == "gpu"
+    assert build([dict(type="Accuracy", collect_device="cpu")]).metrics[0].collect_device == "cpu"

@@ -27,9 +27,12 @@ from tests.support import (
 )
 
 
-def test_stage_2_refuses_an_unfinished_folder_and_takes_a_named_file(clip, photos, tmp_path):
+def test_stage_2_refuses_an_unfinished_folder_and_takes_a_named_file(
+    clip, photos, trained, tmp_path
+):
     with pytest.raises(Interrupted):
         train(run_config(clip, photos, tmp_path), stop_at(3))
+    shutil.copy(trained / "stage1/encoder.safetensors", tmp_path / "stage1")  # an earlier run's
     with pytest.raises(UserError, match="unfinished: it stopped at step 3 of 8") as refusal:
         train(run_config(clip, photos, tmp_path, 2))
     assert not checkpoints_in(tmp_path / "stage2")

@@ -66,7 +66,7 @@ def test_evening_out_the_channels_is_no_gain_in_the_verdict(lopsided, tinted, mi
     found = judge(tmp_path, load_config(mini_run / "stage1.py"), str(lopsided), str(tinted / "val"))
     assert (found.start, found.result) == (100, 100)
     assert found.lines[2].endswith("px, standardised")
-    assert found.lines[4].endswith("px, plain")
+    assert found.lines[4].endswith("px, as saved")
     assert found.lines[-1] == "The result is no better and no worse than the start."
 
 
@@ -77,7 +77,7 @@ def test_embed_standardises_by_the_collection_that_it_is_given(lopsided, tinted,
 
     plain, out = embedded(tinted / "train")
     assert "2 of the 256 channels hold 100% of these features' variance" in out
-    found, out = embedded(tinted / "train", "--standardise", tinted / "train")
+    found, out = embedded(tinted / "train", "--standardise", *(tinted / "train").iterdir())
     assert "Warning" not in out
     wide = plain.std(0) > np.median(plain.std(0)) / 5  # no channel grows more than tenfold
     spread = np.median(found.std(0))
@@ -87,6 +87,9 @@ def test_embed_standardises_by_the_collection_that_it_is_given(lopsided, tinted,
     np.testing.assert_allclose(alone[0, :-2], found[0], atol=1e-4)
     with pytest.raises(cmtmae_mm.UserError, match="needs 16 images or more"):
         cmtmae_mm.embed(lopsided, one, standardise=one)
+    for wrong in (True, [np.zeros((8, 8, 3))] * 20):
+        with pytest.raises(cmtmae_mm.UserError, match="folders or files"):
+            cmtmae_mm.embed(lopsided, one, standardise=wrong)
 
 
 @given(st.integers(0, 2**31), st.integers(16, 40))

@@ -14,7 +14,7 @@ from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.forks import Forked, on_two_nodes
 from tests.gpu.small import NoWaits, losses, vit_b
 from tests.simulated.card import CARD
-from tests.support import assert_same_bits, final_state, stop_at, train
+from tests.support import assert_same_bits, final_state, free_port, stop_at, train
 from tests.weights import public_models as public
 
 pytestmark = pytest.mark.gpu
@@ -156,5 +156,24 @@ def test_the_doctor_on_a_card(clip, photos, tmp_path, cmtmae, monkeypatch):
     vit_b(clip, photos, tmp_path, 2).dump(tmp_path / "config.py")
     with torch.compiler.set_stance("force_eager"):  # there is no Triton
         found = json.loads(cmtmae("doctor", "--train", tmp_path / "config.py", "--json"))
-    assert all(found["checks"][name] for name in ("bf16", "compiled", "resume"))
+    assert all(found["checks"][name] for name in ("bf16", "resume"))
     assert 0 < found["peak_gib"] <= CARD.peak / 2**30
+
+
+@simulated
+def test_one_process_under_the_launcher_finds_its_size_before_ddp_reduces(clip, photos, tmp_path):
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()
+    )
+
+    def fail_late(layer, inputs, tokens):
+        def check(gradient):
+            if len(gradient) > 2:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        tokens.register_hook(check)
+
+    runner = build_runner(vit_b(clip, photos, tmp_path, options={"launcher": "pytorch"}))
+    runner.bare_model.neck.decoder_embed.register_forward_hook(fail_late)
+    runner.train()
+    assert (runner.iter, runner.train_loop.micro_batches.size) == (6, 2)

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine.config import Config
 
 from cmtmae_mm.auto.finetuning.choices import Choices, choose
@@ -15,6 +14,7 @@ from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import SCOPES
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.errors import some
+from cmtmae_mm.runtime.devices import device_name
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, Reading
 
@@ -124,7 +124,6 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
 
 
 def _summarise(request: Request, choices: Choices, recipe: Recipe, labels: Labelled) -> str:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     (height, width), depth = choices.spec.image_size, choices.spec.depth
     origin = "in --val" if request.val else "held out"
     lines = [
@@ -133,7 +132,7 @@ def _summarise(request: Request, choices: Choices, recipe: Recipe, labels: Label
         ("Classes", f"{len(labels.classes):,}: {some(labels.classes, 8)}"),
         ("Photos", f"{len(labels.train):,} to train on, {len(labels.val):,} {origin}"),
         ("Length", f"{choices.epochs} epochs, {choices.batch} photos a step"),
-        ("Device", f"{request.devices} x {device}"),
+        ("Device", f"{request.devices} x {device_name()}"),
         *(("Labels", note) for note in labels.notes),
     ]
     return "\n".join(f"{label:<9} {line}" for label, line in lines)

@@ -58,6 +58,8 @@ class TrialHook(PretrainHook):
 
     def before_train(self, runner: Any) -> None:
         self.first_step = runner.iter
+        if torch.cuda.is_available():
+            runner.train_loop.synchronise = torch.cuda.synchronize
 
     def after_train_iter(self, runner: Any, *args: Any, outputs: dict, **kwargs: Any) -> None:
         step = runner.iter + 1
