@@ -1,4 +1,5 @@
 from pathlib import Path
+from runpy import run_path
 
 from setuptools import find_packages, setup
 
@@ -19,7 +20,7 @@ DEVELOPMENT = [
 
 setup(
     name="cmtmae_mm",
-    version="0.1.0",
+    version=run_path(str(Path(__file__).parent / "cmtmae_mm/version.py"))["__version__"],
     description="CMT-MAE (collaborative masking and targets) as an OpenMMLab plugin",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -16,22 +16,25 @@ with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
     from cmtmae_mm.api import embed, export, finetune, predict, pretrain, probe
-    from cmtmae_mm.compat import iter_loop, text_files  # noqa: F401
+    from cmtmae_mm.compat import iter_loop  # noqa: F401
     from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
     from cmtmae_mm.errors import UserError
     from cmtmae_mm.evaluation import knn_metric  # noqa: F401
     from cmtmae_mm.models.encoder import load_encoder
-    from cmtmae_mm.weights import mmengine_loader  # noqa: F401
+    from cmtmae_mm.patches import apply_patches
+    from cmtmae_mm.version import __version__
 
     if any(map(find_spec, EXTRAS)):  # their modules cannot be imported without mmcv's operators
         from cmtmae_mm.compat import mmcv_ops  # noqa: F401
 
+apply_patches()
 serve_old_paths()
 ModelHub.register_model_index(CONFIGS / "model-index.yml")
 
 __all__ = [
     "UserError",
+    "__version__",
     "embed",
     "export",
     "finetune",

@@ -1,6 +1,7 @@
 """The commands as functions. Bad input raises `UserError`."""
 
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,21 @@ import numpy as np
 
 from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
+from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.gather import Images, gather
 from cmtmae_mm.downstream.exporting import export_model
-from cmtmae_mm.downstream.predict import write_answers
+from cmtmae_mm.downstream.predict import write_predictions
+from cmtmae_mm.downstream.tasks import task_of
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced
-from cmtmae_mm.evaluation.features import features_of
+from cmtmae_mm.evaluation.features import collect, stream_features
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.exports import export_encoder
 from cmtmae_mm.weights.model_file import find_model, read_model
-from cmtmae_mm.weights.spec import EncoderWeights, Reading
+from cmtmae_mm.weights.spec import EncoderWeights, ImageLoadOptions
 
 __all__ = ["embed", "export", "finetune", "predict", "pretrain", "probe"]
 
@@ -42,25 +45,46 @@ def embed(
     bands: Bands = None,
     range: Range = None,
 ) -> np.ndarray:
-    """One row for each image, in order. A damaged file is an error.
+    """One row for each image, in order. A damaged file is named in a warning.
+
+    A folder's is left out, as by the command. In a list its row is NaN, so that the rest line up.
 
     Args:
         images: Any IMAGES, or one or several PIL images or arrays. An array is RGB or grey, as
             (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
         standardise: Any IMAGES, over which the channels are centred and made equally wide.
     """
-    if exclude:
-        images = gather(images, exclude).sources()
-    given = Reading.of({"bands": bands, "range": range, "fit": fit})
-    loaded = _encoder(encoder, image_size)
-    if standardise is not None:
-        paths = standardise if isinstance(standardise, list | tuple) else [standardise]
-        if not all(isinstance(path, str | Path) for path in paths):
-            raise UserError("`standardise` takes the folders or files to take statistics from.")
-        reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
-        loaded, given = standardised_on(loaded, reference, pool), reference.reading
-    warn_if_imbalanced(features := features_of(loaded, images, pool, given))
-    return features.cpu().numpy()
+    given = ImageLoadOptions.of(locals())
+    loaded, given = prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
+    is_one_source = isinstance(images, str | PathLike)
+    sources = gather(images, exclude).sources() if exclude else images
+    listed = InMemory(sources, loaded.spec.reading, given)
+    names, values, _ = collect(stream_features(loaded, listed, pool))
+    warn_if_imbalanced(values)
+    if is_one_source:
+        return values.cpu().numpy()
+    rows = np.full((len(listed), *values.shape[1:]), np.nan, np.float32)
+    rows[list(map(int, names))] = values.cpu().numpy()
+    return rows
+
+
+def prepare_embedding(
+    encoder: str | Path | Encoder,
+    pool: str,
+    standardise: Images | None,
+    image_size: Size,
+    exclude: Patterns,
+    given: ImageLoadOptions,
+) -> tuple[Encoder, ImageLoadOptions]:
+    """A range that is found in the images of `standardise` holds for the others too."""
+    loaded = on_device(encoder, image_size)
+    if standardise is None:
+        return loaded, given
+    paths = standardise if isinstance(standardise, list | tuple) else [standardise]
+    if not all(isinstance(path, str | Path) for path in paths):
+        raise UserError("`standardise` takes the folders or files to take statistics from.")
+    reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
+    return standardised_on(loaded, reference, pool), reference.reading
 
 
 def probe(
@@ -75,13 +99,12 @@ def probe(
     range: Range = None,
 ) -> dict[str, Any]:
     """Returns what `cmtmae probe --json` prints."""
-    given = Reading.of({"bands": bands, "range": range, "fit": fit})
+    given = ImageLoadOptions.of(locals())
     first, second = gather(train, exclude), gather(val, exclude)
-    loaded = _encoder(encoder, image_size)
-    second.reading = with_reading(first, loaded.spec.reading, given).reading
-    if first.note:
+    loaded = on_device(encoder, image_size)
+    if (first := with_reading(first, loaded.spec.reading, given)).note:
         print(first.summary())
-    return probes.probe(loaded, first, second).as_json() | {"seen": 100 * second.seen}
+    return probes.probe(loaded, first, second.read_with(first.reading)).as_json()
 
 
 def predict(
@@ -94,11 +117,11 @@ def predict(
     bands: Bands = None,
     range: Range = None,
 ) -> Path:
-    """Returns the file or folder in `output` that holds the answers."""
-    given, saved = Reading.of({"bands": bands, "range": range}), read_model(model)
+    """Returns the file or folder in `output` that holds the predictions."""
+    given, saved = ImageLoadOptions.of({"bands": bands, "range": range}), read_model(model)
     files = with_reading(gather(images, exclude), saved.reading, given)
     print(files.summary())
-    return write_answers(saved, files, Path(output), show)
+    return write_predictions(saved, files, Path(output), show)
 
 
 def export(
@@ -108,12 +131,13 @@ def export(
     if isinstance(source, Encoder):
         source = Encoder(EncoderWeights(source.spec, source.backbone.state_dict()))  # on the CPU
         return export_encoder(source, to, Path(output))
-    if not encoder_only and (model := find_model(source)):
+    if not encoder_only and (model := find_model(source)) and task_of(model.model):
         return export_model(model, to, Path(output))
     return export_encoder(load_encoder(source), to, Path(output))
 
 
-def _encoder(source: str | Path | Encoder, image_size: Size) -> Encoder:
+def on_device(source: str | Path | Encoder, image_size: Size = None) -> Encoder:
+    """An `Encoder` stays where it is."""
     if not isinstance(source, Encoder):
         return load_encoder(source, image_size).to(best_device())
     if image_size is None:

@@ -11,7 +11,17 @@ import sys
 from pathlib import Path
 
 from ablation import summary
-from ablation.arms import ABLATIONS, ADAPTING, ARMS, FROM_MAE, READINGS, TUNING, stage1_owner
+from ablation.arms import (
+    ABLATIONS,
+    ADAPTING,
+    ARMS,
+    FROM_MAE,
+    READINGS,
+    TUNING,
+    key_of,
+    shown,
+    stage1_owner,
+)
 from ablation.configs import check_arm
 from ablation.runs import run_arm, saved_samples, saved_scores
 from ablation.settings import fix_settings
@@ -44,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--davis", type=folder, help="a DAVIS root, to score the main arms' first seed")
     add("--work-dir", type=folder, default="work_dirs/study")
-    add("--arms", nargs="+", choices=ARMS, metavar="ARM", help=", ".join(ARMS))
+    add("--arms", nargs="+", type=key_of, choices=ARMS, metavar="ARM", help=shown(", ".join(ARMS)))
     add("--from-mae", action="store_true", help=f"run the arms that continue {MAE} under CLIP")
     add("--readings", action="store_true", help="run other readings of what the paper leaves open")
     add("--seeds", type=int, default=3)

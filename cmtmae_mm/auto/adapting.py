@@ -9,7 +9,7 @@ from cmtmae_mm.weights.spec import EncoderSpec
 
 BATCH = 32
 MOST_EPOCHS = 100
-WARMUP, GENTLEST_RISE = 0.1, 10  # a share of a stage; the fewest steps to the full learning rate
+WARMUP, MIN_WARMUP_STEPS = 0.1, 10  # a share of a stage; the fewest steps to the full learning rate
 CPU_SIDE = 8  # patches
 # For DINOv2-small on a CPU, whose work for one image is REFERENCE_WORK.
 CROPS_SEEN, MOST_IMAGES = 10_000, 2_000

@@ -9,7 +9,7 @@ import torch
 from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto import adapting
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.errors import UserError
@@ -36,7 +36,9 @@ class Choices(NamedTuple):
     precision: str
 
 
-def choose(request: Request, start: EncoderSpec | None, found: int, work_dir: Path) -> Choices:
+def choose(
+    request: PretrainRequest, start: EncoderSpec | None, found: int, work_dir: Path
+) -> Choices:
     images = found
     recipe = request.recipe or ("adapt" if start and start.variant.family else DEFAULT_RECIPE)
     if request.store_gib and recipe != "fast":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.fits import CentreCrops
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.engine.optim.wrapper import DTYPES
 from cmtmae_mm.errors import first_line
@@ -35,7 +35,7 @@ def check_numerics(model: CMTMAE, precision: str) -> list[Check]:
 
     The model must be on the device, and is used up.
     """
-    _, images = next(centred_batches(sample_photos().spread(IMAGES), model.input_size, IMAGES))
+    images = CentreCrops(sample_photos()).batches(IMAGES, model.input_size)[0].tiles
     inputs = model.data_preprocessor({"inputs": images})["inputs"]
     model.set_compiled(False)
     with torch.no_grad():

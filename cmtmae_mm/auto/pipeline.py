@@ -1,43 +1,34 @@
 """From a folder of images to an encoder: both stages, resumable."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
-from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import (
-    Request,
-    absolute,
-    as_flags,
-    as_list,
-    as_source,
-    check_devices,
-    read_record,
-)
+from cmtmae_mm.auto.request import PretrainRequest, check_devices
 from cmtmae_mm.auto.verdict import Verdict, judge
-from cmtmae_mm.data.sources.gather import Images, as_paths
+from cmtmae_mm.auto.work_folder import RECORDS, WorkFolder, read_json, write_json
+from cmtmae_mm.compat import format1
+from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.micro_batches import LIMIT_FILE
-from cmtmae_mm.engine.settings import check_unchanged, split_batch
+from cmtmae_mm.engine.settings import split_batch
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.viz.report import add_verdict
 from cmtmae_mm.weights.atomic import write_text
-from cmtmae_mm.weights.checkpoints import checkpoints_in, read_weights_file
+from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
-REQUEST_FILE, VERDICT_FILE = "request.json", "verdict.json"
-WRITTEN = ("stage1.py", "stage2.py", "report.html", "finetune.json", VERDICT_FILE, LISTING_FILE)
+VERDICT_FILE, REPORT_FILE = "verdict.json", "report.html"
 PLAN_MARK = ".planned"  # a digest of the two configs as they were first written
 DROP_EDITS = " To drop your edits instead, delete stage1.py and stage2.py."
 CARRY_OVER = " With --init, it can start from this one's weights."
@@ -68,119 +59,106 @@ def pretrain(
 
     `images=None` takes the sample photos. Bad input raises `UserError`.
     """
-    sources = [] if images is None else list(map(absolute, as_paths(images)))
-    request = Request(
-        images=sources if len(sources) > 1 else next(iter(sources), None),
-        model=model,
-        recipe=recipe,
-        teacher=teacher,
-        epochs=epochs,
-        batch_size=batch_size,
-        image_size=None if image_size is None else list(to_2tuple(image_size)),
-        val=None if val is None else absolute(val),
-        init=None if init is None else as_source(init),
-        devices=devices,
-        seed=seed,
-        exclude=as_list(exclude),
-        bands=as_list(bands),
-        range=as_list(range),
-        precision=None if precision == "auto" else precision,
-        store_gib=store_gib,
-    )
-    folder = Path(work_dir).expanduser().resolve()
-    encoder = folder / ENCODER_FILE
-    results = f"Encoder: {encoder}\nReport:  {folder / 'report.html'}"
-    with locked(folder):
-        is_new = not (begun := _holds_a_run(folder)) and not _was_edited(folder)
-        if not is_new:
-            saved = read_record(folder / REQUEST_FILE)
-            request = replace(request, recipe=request.recipe or saved["recipe"])
-            hint = CARRY_OVER if begun else DROP_EDITS
-            free = {"store_gib": store_gib, "devices": devices}  # which may change
-            check_unchanged(as_flags(saved | free), as_flags(asdict(request)), folder, hint)
-            if _is_whole(encoder):
-                print("This run is already finished.", *verdict_of(folder).lines, results, sep="\n")
-                return encoder
-            check_devices(devices)
-            print(f"Resuming the run in {folder}" if begun else "Keeping the edited configs.")
-            stages = [load_config(folder / f"stage{stage}.py") for stage in (1, 2)]
-        else:
-            stages, summary, chosen, listing = plan(request, folder)
-            request = replace(request, recipe=chosen)
-            print(summary, flush=True)
-            (folder / "stage1" / LIMIT_FILE).unlink(missing_ok=True)
-            write_text(folder / REQUEST_FILE, json.dumps(asdict(request), indent=1))
-            for name in (VERDICT_FILE, LISTING_FILE):
-                (folder / name).unlink(missing_ok=True)
-            if listing:
-                listing.save(folder / LISTING_FILE)
-            del listing  # each stage reads it
-            (folder / PLAN_MARK).unlink(missing_ok=True)
-        for stage, config in enumerate(stages, 1):
-            if store_gib and not is_new:
-                _set_budget(config, store_gib, folder / f"stage{stage}")
-            if not compile:
-                config.model.compile_blocks = False
-            _save_in(folder, config, stage)
-        if not (folder / PLAN_MARK).exists():
-            write_text(folder / PLAN_MARK, _digest(folder))
-        if not checkpoints_in(folder / "stage2"):
-            train(folder / "stage1.py", devices, _same_batch(stages[0], folder, devices))
-        train(folder / "stage2.py", devices, _same_batch(stages[1], folder, devices))
-        shutil.rmtree(folder / "teacher_store", ignore_errors=True)
-        verdict = verdict_of(folder)
-        write_text(folder / VERDICT_FILE, json.dumps(verdict._asdict(), indent=1))
-        add_verdict(folder / "report.html", verdict.lines)
-        spec, state = read_encoder(folder / "stage2")
-        reading = replace(spec.reading, fit=verdict.fit)
-        write_encoder(encoder, EncoderWeights(replace(spec, reading=reading), state))
-    print("", *verdict.lines, results, sep="\n")
+    folder = PretrainFolder(work_dir, PretrainRequest.of(locals()), compile)
+    folder.run()
+    encoder, report = folder.path / ENCODER_FILE, folder.path / REPORT_FILE
+    print("", *verdict_of(folder.path).lines, f"Encoder: {encoder}", f"Report:  {report}", sep="\n")
     return encoder
 
 
 def verdict_of(folder: Path) -> Verdict:
     """Of a work folder whose stage 2 has ended. It is measured unless it was saved."""
     if (file := folder / VERDICT_FILE).exists():
-        return Verdict(**read_record(file))
-    request = read_record(folder / REQUEST_FILE)
-    return judge(
-        folder,
-        load_config(folder / "stage1.py"),
-        request["init"],
-        request["val"],
-        request.get("exclude"),
-    )
+        return Verdict(**read_json(file))
+    request, first = read_json(folder / RECORDS["pretrain"]), load_config(folder / "stage1.py")
+    return judge(folder, first, request["init"], request["val"], request.get("exclude"))
 
 
-def _is_whole(encoder: Path) -> bool:
-    try:
-        return encoder.exists() and bool(read_weights_file(encoder))
-    except UserError as error:
-        warn(f"{error} It is written again.")
-        return False
+class PretrainFolder(WorkFolder[PretrainRequest]):
+    command, result, runs = "pretrain", ENCODER_FILE, ("stage1", "stage2")
+    written = ("stage1.py", "stage2.py", REPORT_FILE, VERDICT_FILE, LISTING_FILE)
 
+    def __init__(self, path: str | Path, request: PretrainRequest, compile: bool) -> None:
+        super().__init__(path, request)
+        self.compile, self.configs = compile, [self.path / f"{run}.py" for run in self.runs]
 
-def _holds_a_run(folder: Path) -> bool:
-    """Until something has been saved, nothing can be lost and the settings may change."""
-    saved = (folder / ENCODER_FILE).exists() or any(
-        checkpoints_in(folder / stage) for stage in ("stage1", "stage2")
-    )
-    taken = saved or any((folder / name).exists() for name in WRITTEN)
-    if taken and not (folder / REQUEST_FILE).exists():
-        raise UserError(f"{folder} holds the results of another run. Choose another --work-dir.")
-    return saved
+    def has_begun(self) -> bool:
+        """Edited configs count too."""
+        mark = self.path / PLAN_MARK
+        is_planned = all(map(Path.exists, (mark, *self.configs)))
+        return super().has_begun() or (is_planned and mark.read_text() != self._digest())
 
+    def is_finished(self) -> bool:
+        try:
+            return super().is_finished() and bool(read_checkpoint(self.path / ENCODER_FILE).content)
+        except UserError as error:
+            warn(f"{error} It is written again.")
+            return False
 
-def _same_batch(config: Config, folder: Path, devices: int) -> dict[str, int]:
-    """The saved configs divide the batch among the devices that the run was planned for."""
-    if devices == (planned := read_record(folder / REQUEST_FILE)["devices"]):
-        return {}
-    size = config.train_dataloader.batch_size
-    images = planned * size * config.optim_wrapper.get("accumulative_counts", 1)
-    if not (options := split_batch(images, devices, size)):
-        raise UserError(f"The run takes {images} images a step, which --devices must divide.")
-    warn(f"The run was planned for {planned} devices. It goes on with {devices}, at its batch.")
-    return options
+    def compare(self, saved: dict[str, Any], hint: str = "") -> None:
+        request = self.request
+        request.recipe = request.recipe or saved["recipe"]
+        free = {"store_gib": request.store_gib, "devices": request.devices}  # which may change
+        super().compare(saved | free, CARRY_OVER if super().has_begun() else DROP_EDITS)
+
+    def begin(self) -> None:
+        stages, summary, self.request.recipe, listing = plan(self.request, self.path)
+        print(summary, flush=True)
+        write_json(self.record, asdict(self.request))
+        for name in (VERDICT_FILE, LISTING_FILE, PLAN_MARK, f"stage1/{LIMIT_FILE}"):
+            (self.path / name).unlink(missing_ok=True)
+        if listing:
+            listing.save(self.path / LISTING_FILE)
+        self._save(stages)
+
+    def resume(self) -> None:
+        check_devices(self.request.devices)
+        if not super().has_begun():
+            print("Keeping the edited configs.")
+        stages = list(map(load_config, self.configs))
+        for run, config in zip(self.runs, stages, strict=True):
+            if self.request.store_gib:
+                _set_budget(config, self.request.store_gib, self.path / run)
+        self._save(stages)
+
+    def finish(self) -> None:
+        for config in self.configs[bool(checkpoints_in(self.path / "stage2")) :]:
+            train(config, self.request.devices, self._same_batch(config))
+        shutil.rmtree(self.path / "teacher_store", ignore_errors=True)
+        verdict = verdict_of(self.path)
+        write_json(self.path / VERDICT_FILE, verdict._asdict())
+        add_verdict(self.path / REPORT_FILE, verdict.lines)
+        spec, state = read_encoder(self.path / "stage2")
+        spec = replace(spec, reading=replace(spec.reading, fit=verdict.fit))
+        write_encoder(self.path / ENCODER_FILE, EncoderWeights(spec, state))
+
+    def _save(self, stages: list[Config]) -> None:
+        format1.upgrade_stage2(stages[1])
+        stages[1].model.stage1_from = str(self.path / "stage1")
+        for file, config in zip(self.configs, stages, strict=True):
+            config.work_dir = str(file.with_suffix(""))
+            config.default_hooks.monitor.report = str(self.path / REPORT_FILE)
+            if (self.path / LISTING_FILE).exists():
+                config.train_dataloader.dataset.listing = str(self.path / LISTING_FILE)
+            if not self.compile:
+                config.model.compile_blocks = False
+            write_text(file, config.pretty_text)
+        if not (self.path / PLAN_MARK).exists():
+            write_text(self.path / PLAN_MARK, self._digest())
+
+    def _digest(self) -> str:
+        return hashlib.sha256(b"".join(map(Path.read_bytes, self.configs))).hexdigest()
+
+    def _same_batch(self, file: Path) -> dict[str, int]:
+        """The saved configs divide the batch among the devices that the run was planned for."""
+        if (devices := self.request.devices) == (planned := read_json(self.record)["devices"]):
+            return {}
+        size = (config := load_config(file)).train_dataloader.batch_size
+        images = planned * size * config.optim_wrapper.get("accumulative_counts", 1)
+        if not (options := split_batch(images, devices, size)):
+            raise UserError(f"The run takes {images} images a step, which --devices must divide.")
+        warn(f"The run was planned for {planned} devices. It goes on with {devices}, at its batch.")
+        return options
 
 
 def _set_budget(config: Config, gib: float, stage: Path) -> None:
@@ -190,24 +168,3 @@ def _set_budget(config: Config, gib: float, stage: Path) -> None:
         store.gib = gib
     elif store.get("gib") != gib:
         warn(f"{stage} has begun, so it keeps its store of {store.get('gib')} GiB.")
-
-
-def _was_edited(folder: Path) -> bool:
-    files = [folder / name for name in (PLAN_MARK, "stage1.py", "stage2.py")]
-    return all(map(Path.exists, files)) and files[0].read_text() != _digest(folder)
-
-
-def _digest(folder: Path) -> str:
-    texts = b"".join((folder / f"stage{stage}.py").read_bytes() for stage in (1, 2))
-    return hashlib.sha256(texts).hexdigest()
-
-
-def _save_in(folder: Path, config: Config, stage: int) -> None:
-    config.work_dir = str(folder / f"stage{stage}")
-    config.default_hooks.monitor.report = str(folder / "report.html")
-    if (folder / LISTING_FILE).exists():
-        config.train_dataloader.dataset.listing = str(folder / LISTING_FILE)
-    if stage == 2:
-        config.pop("stage1_from", None)  # where the first release wrote it
-        config.model.stage1_from = str(folder / "stage1")
-    write_text(folder / f"stage{stage}.py", config.pretty_text)

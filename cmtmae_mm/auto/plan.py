@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from mmengine.config import Config
 
-from cmtmae_mm.auto.adapting import GENTLEST_RISE, WARMUP, teacher_scale
+from cmtmae_mm.auto.adapting import MIN_WARMUP_STEPS, WARMUP, teacher_scale
 from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
@@ -18,7 +18,7 @@ from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import GIB, auto_precision, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
-from cmtmae_mm.weights.spec import EncoderSpec, Reading
+from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 
 STEPS_WORTH_COMPILING = 2000
 STEPS_A_MEASUREMENT = 200  # which costs about ten of mini's
@@ -32,9 +32,11 @@ class Plan(NamedTuple):
     listing: Listing | None  # the sample photos have none
 
 
-def plan(request: Request, work_dir: Path) -> Plan:
+def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     request.check()
     start = read_encoder(request.init).spec if request.init else None
+    if start:
+        start.check_standard()
     given = _reading(request, start)
     listing = list_images(request.images, request.exclude, given) if request.images else None
     choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)
@@ -43,14 +45,16 @@ def plan(request: Request, work_dir: Path) -> Plan:
     return Plan(stages, _summarise(request, choices, stages), choices.recipe, listing)
 
 
-def _reading(request: Request, start: EncoderSpec | None) -> Reading:
+def _reading(request: PretrainRequest, start: EncoderSpec | None) -> ImageLoadOptions:
     """The start's bands and range hold unless others are given. A type's range is a default."""
-    known = start.reading if start else Reading()
-    kept = Reading(known.bands, known.range if isinstance(known.range, tuple) else None)
-    return kept.overridden(Reading.of(vars(request)))
+    known = start.reading if start else ImageLoadOptions()
+    kept = ImageLoadOptions(known.bands, known.range if isinstance(known.range, tuple) else None)
+    return kept.overridden(request.reading)
 
 
-def _configure(stage: int, request: Request, choices: Choices, start: EncoderSpec | None) -> Config:
+def _configure(
+    stage: int, request: PretrainRequest, choices: Choices, start: EncoderSpec | None
+) -> Config:
     config, steps = shipped_config(SIZES[choices.model], stage, choices.recipe), choices.steps
     # Short runs need a larger share to get past AdamW's first noisy steps.
     warmup = max(config.param_scheduler.warmup, min(0.2, 50 / steps))
@@ -103,7 +107,7 @@ def momentum_for(steps: int) -> float:
     return round(min(0.999, max(0.9, 1 - 8 / steps)), 4)
 
 
-def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpec) -> None:
+def _adapt(config: Config, request: PretrainRequest, choices: Choices, start: EncoderSpec) -> None:
     model = config.model
     if not request.teacher:
         model.target_generator = {"type": "ViTTeacher", "name": request.init}
@@ -111,7 +115,7 @@ def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpe
     model.target_generator.scale = teacher_scale(grid, None if request.teacher else start)
     config.param_scheduler.warmup = WARMUP
     # AdamW's first steps move every weight by the whole learning rate.
-    config.optim_wrapper.optimizer.lr *= min(1, max(1, WARMUP * choices.steps) / GENTLEST_RISE)
+    config.optim_wrapper.optimizer.lr *= min(1, max(1, WARMUP * choices.steps) / MIN_WARMUP_STEPS)
     if choices.images < choices.found:
         config.train_dataloader.dataset.max_images = choices.images
     if not torch.cuda.is_available():  # measuring would take as long as training
@@ -119,7 +123,7 @@ def _adapt(config: Config, request: Request, choices: Choices, start: EncoderSpe
         config.default_hooks.checkpoint.minutes = 2
 
 
-def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
+def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config]) -> str:
     height, width = choices.backbone["img_size"]
     momentum = stages[1].model.momentum_encoder.momentum
     warmups = " and ".join(f"{config.param_scheduler.warmup:.0%}" for config in stages)
@@ -138,7 +142,7 @@ def _summarise(request: Request, choices: Choices, stages: list[Config]) -> str:
         )
     if store := stages[0].train_cfg.get("store"):
         crops = 2 * math.ceil(choices.steps / store.times_seen) * choices.batch
-        lines["Crops"] = f"{crops:,} in all, each taught once and seen {store.times_seen} times"
+        lines["Crops"] = f"{crops:,} in all, each seen {store.times_seen} times"
         if crops < 2 * choices.images:
             lines["Crops"] += "; some images are not seen"
     if choices.images < choices.found:

@@ -154,7 +154,7 @@ def _run(config: Config, devices: int) -> Trial:
 def _trained_model(config: Config) -> CMTMAE:
     model = MODELS.build(config.model)
     checkpoint = read_pretraining(Path(config.work_dir))
-    load_strictly(model, checkpoint.content["state_dict"], checkpoint.path)
+    load_strictly(model, checkpoint.state, checkpoint.path)
     return model.eval().to(best_device())
 
 

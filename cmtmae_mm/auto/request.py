@@ -1,45 +1,84 @@
-"""The arguments of `cmtmae pretrain`, checked, and what `finetune` shares with them."""
+"""The arguments of `pretrain` and `finetune`, in the form that their work folders record."""
 
-import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.gather import Images, as_paths, gather
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import cores, has_bf16
 from cmtmae_mm.runtime.gpus import check_gpus
 from cmtmae_mm.weights.downloads import is_url
 from cmtmae_mm.weights.public import public_name
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
-POSITIONAL = ("images", "task", "encoder")
+R = TypeVar("R", bound="Request")
 LIMITS = {"epochs": (1e-5, 1_000_000), "batch_size": (1, 65_536)}
 MOST_CPU_PROCESSES = 8  # or one for each core
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Request:
-    """The user's wishes; None leaves the choice to `plan`. Paths are absolute."""
+    """What both commands take. None leaves the choice to `plan`."""
 
-    images: str | list[str] | None
-    model: str | None
-    recipe: str | None
-    teacher: str | None
-    epochs: float | None
-    batch_size: int | None
-    image_size: list[int] | None
-    val: str | None
-    init: str | None
-    devices: int
-    seed: int
+    val: str | None = None
+    epochs: Any = None
+    batch_size: int | None = None
+    image_size: list[int] | None = None
+    devices: int = 1
+    seed: int = 0
     exclude: list[str] | None = None
     bands: list[int] | None = None
     range: list[float] | None = None
+
+    @classmethod
+    def of(cls: type[R], arguments: dict[str, Any]) -> R:
+        """From those of the Python function. Paths become absolute, and sequences lists."""
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        formed = {k: form(given[k]) for k, form in _FORMS.items() if given.get(k) is not None}
+        return cls(**given | formed)
+
+    @property
+    def reading(self) -> ImageLoadOptions:
+        return ImageLoadOptions.of(vars(self))
+
+    def check(self) -> None:
+        check_devices(self.devices)
+        for name, (least, most) in LIMITS.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise UserError(
+                    f"--{name.replace('_', '-')} is {value}; it must be above zero, from {least:g} "
+                    f"to {most:,}."
+                )
+        ImageLoadOptions.of(vars(self))
+        if not 0 <= self.seed < 2**32:
+            raise UserError(f"--seed is {self.seed}; it must lie between 0 and {2**32 - 1}.")
+        if self.batch_size and self.batch_size % self.devices:
+            raise UserError(
+                "--batch-size counts all devices, so it must be a multiple of --devices."
+            )
+
+
+@dataclass(kw_only=True)
+class FinetuneRequest(Request):
+    task: str
+    encoder: str
+    train: str
+
+
+@dataclass(kw_only=True)
+class PretrainRequest(Request):
+    images: str | list[str] | None = None
+    model: str | None = None
+    recipe: str | None = None
+    teacher: str | None = None
+    init: str | None = None
     precision: str | None = None
     store_gib: float | None = None
 
@@ -53,25 +92,9 @@ class Request:
             raise UserError("This GPU has no bf16. Without --precision, it trains in fp16.")
         if self.recipe == "adapt" and not self.init:
             raise UserError("--recipe adapt continues from trained weights. Add --init ENCODER.")
-        check_numbers(self)
+        super().check()
         if self.val:
             gather(self.val)
-
-
-def check_numbers(request: Any) -> None:
-    """Those that `pretrain` and `finetune` share."""
-    check_devices(request.devices)
-    for name, (least, most) in LIMITS.items():
-        if (value := getattr(request, name)) is not None and not least <= value <= most:
-            raise UserError(
-                f"--{name.replace('_', '-')} is {value}; it must be above zero, from {least:g} "
-                f"to {most:,}."
-            )
-    Reading.of(vars(request))
-    if not 0 <= request.seed < 2**32:
-        raise UserError(f"--seed is {request.seed}; it must lie between 0 and {2**32 - 1}.")
-    if request.batch_size and request.batch_size % request.devices:
-        raise UserError("--batch-size counts all devices, so it must be a multiple of --devices.")
 
 
 def check_devices(devices: int) -> None:
@@ -94,22 +117,19 @@ def absolute(path: str | Path) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def as_list(values: Any) -> Any:
-    """As JSON gives it back."""
-    return [values] if isinstance(values, str) else list(values) if values else None
+def _as_images(images: Images) -> str | list[str]:
+    sources = list(map(absolute, as_paths(images)))
+    return sources if len(sources) > 1 else sources[0]
 
 
-def as_flags(request: dict) -> dict:
-    """Under the names that the command's help has."""
-    return {
-        name.upper() if name in POSITIONAL else f"--{name.replace('_', '-')}": value
-        for name, value in request.items()
-    }
+def _as_list(values: Any) -> list | None:
+    return [values] if isinstance(values, str) else list(values) or None
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """A JSON file of a work folder."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Restore it, or choose another --work-dir.") from None
+_FORMS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("exclude", "bands", "range"), _as_list),
+    **{"train": absolute, "val": absolute, "encoder": as_source, "init": as_source},
+    "images": _as_images,
+    "image_size": lambda size: list(to_2tuple(size)),
+    "precision": lambda name: None if name == "auto" else name,
+}

@@ -3,20 +3,21 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from mmengine.config import Config
 from mmpretrain.registry import MODELS
 from torch import Tensor
 
-from cmtmae_mm.data.centred import centred_batches
+from cmtmae_mm.data.fits import fitted_batches
 from cmtmae_mm.data.labels.class_folders import classes_of, has_class_folders, labels_of
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.evaluation.features import Features, collect, stream_features
+from cmtmae_mm.evaluation.features import Features, collect, features_by, stream_features
 from cmtmae_mm.evaluation.probes import Labelled, knn_guesses, standardised
+from cmtmae_mm.models import Teacher
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.runtime.devices import best_device
@@ -78,8 +79,8 @@ def judge(
         """The usual crop comes first, likewise."""
         encoder.spec, found = replace(encoder.spec, reading=spec.reading), []
         for fit in (None, "whole"):
-            files.reading = replace(spec.reading, fit=fit)
-            found.append(best(collect(stream_features(encoder.to(best_device()), files)), fit))
+            fitted = files.read_with(replace(spec.reading, fit=fit))
+            found.append(best(collect(stream_features(encoder.to(best_device()), fitted)), fit))
         return found
 
     def score(encoder: Encoder) -> Scored:
@@ -94,11 +95,13 @@ def judge(
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
         return Verdict([f"k-NN is {share:.1f}%, {result.form}."], result=share, fit=result.fit)
-    taught = best(_teacher_features(teacher, files))
+    of_teacher = best(
+        _teacher_features(teacher, files.read_with(replace(spec.reading, fit="crop")))
+    )
     figures = {
         "majority": 100 * int(result.labels.bincount().max()) / count,
         "start": _percent(start),
-        "teacher": _percent(taught),
+        "teacher": _percent(of_teacher),
         "result": share,
         "error": math.sqrt(share * (100 - share) / count),
     }
@@ -108,7 +111,8 @@ def judge(
         f"k-NN top-1 on {count:,} held-out images, sampling error {figures['error']:.1f}:",
         f"  {figures['majority']:5.1f}%  always the largest class",
         f"  {figures['start']:5.1f}%  the start, {origin}, at {own} px, {start.form}",
-        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, {taught.form}",
+        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, "
+        + of_teacher.form,
         f"  {share:5.1f}%  the result, at {own} px, {result.form}",
         "Each is scored as saved and with standardised channels, and has the better figure.",
         f"The result has {_percent(cropped):.1f}% with the centre crop and "
@@ -147,12 +151,12 @@ def _start(first: Config, init: str | None, spec: EncoderSpec) -> Encoder:
     return Encoder(EncoderWeights(spec, backbone.state_dict()))
 
 
-def _teacher_features(teacher: Any, files: ImageFiles) -> Features:
-    teacher = teacher.to(best_device())
-    return collect(
-        Features(names, teacher(images.to(best_device()) / 255).all_features()[:, 1:].mean(1))
-        for names, images in centred_batches(files, teacher.img_size, batch_size=16)
-    )
+def _teacher_features(teacher: Teacher, files: ImageFiles) -> Features:
+    def network(images: Tensor) -> Tensor:
+        return teacher(images.to(device) / 255).all_features()[:, 1:].mean(1)
+
+    teacher.to(device := best_device())
+    return collect(features_by(network, fitted_batches(files, teacher.img_size, batch_size=16)))
 
 
 def _percent(scored: Scored) -> float:

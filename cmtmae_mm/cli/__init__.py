@@ -5,12 +5,13 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from uuid import uuid4
 
 import torch
 from mmengine.logging import MMLogger
 
-from cmtmae_mm.cli import configs, davis, doctor, encoder, finetune, pretrain
+from cmtmae_mm.cli import configs, davis, doctor, encoder, training
 from cmtmae_mm.cli.arguments import parse
 from cmtmae_mm.errors import Interrupted, UserError, first_line
 from cmtmae_mm.runtime.console import Console
@@ -19,7 +20,7 @@ from cmtmae_mm.runtime.devices import keep_freed_memory
 COMMANDS: dict[str, Callable[..., None]] = {
     command.__name__: command
     for command in (
-        *(pretrain.demo, pretrain.pretrain, doctor.doctor, finetune.finetune, finetune.predict),
+        *(training.demo, training.pretrain, doctor.doctor, training.finetune, training.predict),
         *(encoder.probe, encoder.embed, encoder.show, encoder.export),
         *(davis.davis, davis.davis_score, configs.train, configs.test),
     )
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in ("mmengine", f"cmtmae_{uuid4().hex[:6]}"):  # the newest logger is the current one
         Console(is_main=True).replace_stream_of(MMLogger.get_instance(name))
     try:
+        _import(options.pop("custom_imports", None) or [])
         COMMANDS[options.pop("command")](**options)
         return 0
     except Interrupted as stop:
@@ -57,3 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = str(error)
     print(f"Error: {message}", file=sys.stderr)
     return 2
+
+
+def _import(modules: list[str]) -> None:
+    for module in modules:
+        try:
+            import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise UserError(
+                f"Could not import {module}: {first_line(error)}.\n"
+                "Give a dotted name such as examples.edge_masker, and its folder in PYTHONPATH."
+            ) from error

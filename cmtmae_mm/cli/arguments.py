@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from runpy import run_path
 from typing import Any, NoReturn
 
 CHOICES = {
@@ -42,6 +43,8 @@ class Parser(ArgumentParser):
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """`command` names the function that takes the other entries."""
     parser = Parser(prog="cmtmae", description="Pre-train ViTs with CMT-MAE, and use them.")
+    version = run_path(str(Path(__file__).parents[1] / "version.py"))["__version__"]
+    parser.add_argument("--version", action="version", version=f"cmtmae {version}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for declare in (
         *(demo, pretrain, doctor, finetune, predict, probe, embed, show, export),
@@ -51,6 +54,10 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
         command.set_defaults(command=name)
         declare(command.add_argument)
+        if declare in (probe, embed, show, davis):
+            command.add_argument(
+                "--custom-imports", action="append", metavar="MODULE", help="defines your own parts"
+            )
     return vars(parser.parse_args(arguments))
 
 
@@ -73,7 +80,7 @@ def pretrain(add: Add) -> None:
     add("--init", metavar="ENCODER", help=f"start from {ENCODER}")
     add("--precision", choices=CHOICES["precision"], default="auto", help="auto takes the fastest")
     add("--no-compile", dest="compile", action="store_false", help="never use torch.compile")
-    add("--store-gib", type=float, metavar="N", help="the most memory for fast's stored crops")
+    add("--store-gib", type=float, metavar="N", help="the most memory for the fast recipe's store")
     _run_options(add)
 
 
@@ -100,10 +107,10 @@ def finetune(add: Add) -> None:
 
 
 def predict(add: Add) -> None:
-    """Write a fine-tuned model's answers for new photos."""
+    """Write a fine-tuned model's predictions for new photos."""
     add("model", metavar="MODEL", help="a finished finetune work folder, or its model.safetensors")
     _images_to(add, "DIR")
-    add("--show", action="store_true", help="also draw the answers on the photos")
+    add("--show", action="store_true", help="also draw them on the photos")
     _reading(add)
 
 
@@ -168,7 +175,7 @@ def test(add: Add) -> None:
     _config(add)
     add("checkpoint", metavar="CHECKPOINT")
     add("--out", type=Path, metavar="FILE.json", help="also write the metrics here")
-    add("--show-dir", type=Path, metavar="DIR", help="draw the answers here")
+    add("--show-dir", type=Path, metavar="DIR", help="draw the predictions here")
 
 
 def _config(add: Add) -> None:

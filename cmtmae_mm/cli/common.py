@@ -5,13 +5,10 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from mmengine.config import DictAction
-
-from cmtmae_mm.models.encoder import Encoder, load_encoder
-from cmtmae_mm.runtime.devices import best_device
 
 
 @contextmanager
@@ -29,15 +26,15 @@ def output_to_stderr() -> Iterator[None]:
 
 
 def print_result(
-    compute: Callable[[], dict], as_json: bool, describe: Callable[[dict], str]
+    compute: Callable[[], dict], as_json: bool, describe: Callable[[dict], str] | None = None
 ) -> None:
-    with output_to_stderr():
+    """Without `describe`, what `compute` prints is the plain result."""
+    with output_to_stderr() if as_json or describe else nullcontext():
         result = compute()
-    print(json.dumps(result) if as_json else describe(result))
-
-
-def encoder_on_device(path: str, image_size: tuple[int, int] | None = None) -> Encoder:
-    return load_encoder(path, image_size).to(best_device())
+    if as_json:
+        print(json.dumps(result))
+    elif describe:
+        print(describe(result))
 
 
 def overrides(cfg_options: list[str] | None) -> dict[str, Any]:

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from cmtmae_mm.cli.common import (
-    encoder_on_device,
-    print_result,
-)
+from cmtmae_mm.api import on_device
+from cmtmae_mm.cli.common import print_result
 from cmtmae_mm.evaluation.davis.compare import COMPARE_FOLDER, write_comparisons
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
@@ -19,7 +17,7 @@ def davis(
         if compare is not None:
             runs.append((compare, output / COMPARE_FOLDER / "masks"))
         # A wrong second name is met before the first encoder's work.
-        loaded = [encoder_on_device(name) for name, _ in runs]
+        loaded = [on_device(name) for name, _ in runs]
         for each, (_, folder) in zip(loaded, runs, strict=True):
             segment_videos(each, root, folder, split)
         scores, *other = (score_results(folder, root, split) for _, folder in runs)

@@ -7,22 +7,20 @@ import torch
 from PIL.PngImagePlugin import PngInfo
 
 from cmtmae_mm import api
-from cmtmae_mm.cli.common import (
-    encoder_on_device,
-    print_result,
-)
+from cmtmae_mm.cli.common import print_result
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.evaluation import embed as embedding
+from cmtmae_mm.evaluation.embed import write_features
+from cmtmae_mm.evaluation.features import stream_features
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
 from cmtmae_mm.weights.outputs import SOFTWARE, check_replaceable
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 MOST_ROWS = 1000
 
@@ -58,14 +56,15 @@ def embed(
     **options: Any,
 ) -> None:
     check_replaceable(output, "embed")
-    files, loaded = gather(images, exclude), encoder_on_device(encoder, options["image_size"])
-    given = Reading.of(options)
-    if standardise is not None:  # a range that is found in the files is the collection's too
-        reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
-        loaded, given = embedding.standardised_on(loaded, reference, pool), reference.reading
-    print(with_reading(files, loaded.spec.reading, given).summary(), flush=True)
-    shape = embedding.embed(loaded, files, output, pool)
-    print(f"Wrote features of shape {shape} to {output}. They saw {files.seen:.0%} of the images.")
+    files, given, size = (
+        gather(images, exclude),
+        ImageLoadOptions.of(options),
+        options["image_size"],
+    )
+    loaded, given = api.prepare_embedding(encoder, pool, standardise, size, exclude, given)
+    print((files := with_reading(files, loaded.spec.reading, given)).summary(), flush=True)
+    shape, seen = write_features(stream_features(loaded, files, pool), files.root, output)
+    print(f"Wrote features of shape {shape} to {output}. They saw {seen:.0%} of the images.")
 
 
 def show(
@@ -80,8 +79,8 @@ def show(
     model = load_model(checkpoint, options["image_size"]).to(best_device())
     finished = checkpoint.is_dir() and (checkpoint / ENCODER_FILE).is_file()  # it has the best fit
     known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
-    reading = with_reading(files, known, Reading.of(options)).reading
-    fitted = [fit_image(source, model.input_size, reading) for source in files.sources()]
+    files = with_reading(files, known, ImageLoadOptions.of(options))
+    fitted = [fit_image(source, model.input_size, files.reading) for source in files.sources()]
     if (rows := sum(len(each.tiles) for each in fitted)) > MOST_ROWS:
         raise UserError(f"These make {rows:,} tiles, and `show` draws {MOST_ROWS:,} at most.")
     (info := PngInfo()).add_text("Software", SOFTWARE)

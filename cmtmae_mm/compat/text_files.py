@@ -5,13 +5,26 @@ when `Config` skips a byte-order mark.
 """
 
 from pathlib import Path
+from types import MethodType
 from typing import IO, Any
+from unittest.mock import patch
 
 import numpy as np
-from mmengine.config import config
-from mmengine.visualization import LocalVisBackend
+from mmengine.config import Config, config
+from mmengine.visualization import LocalVisBackend, Visualizer
 from mmengine.visualization.vis_backend import force_init_env
 from PIL import Image
+
+
+def save_images_with_pillow(visualizer: Visualizer) -> None:
+    for backend in visualizer._vis_backends.values():
+        if type(backend) is LocalVisBackend:
+            backend.add_image = MethodType(_add_image, backend)
+
+
+def read_config(path: Path) -> Config:
+    with patch.object(config, "open", _open, create=True):
+        return Config.fromfile(path)
 
 
 @force_init_env
@@ -25,7 +38,3 @@ def _open(file: Any, mode: str = "r", **options: Any) -> IO:
     if mode == "r":
         options["encoding"] = "utf-8-sig"
     return open(file, mode, **options)
-
-
-LocalVisBackend.add_image = _add_image
-config.open = _open

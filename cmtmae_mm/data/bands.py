@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file is named once, by us
 
@@ -67,7 +67,7 @@ class Samples(NamedTuple):
         alpha, (_, opaque) = self.values[..., -1:], type_range(self.values.dtype)
         return _to_8_bits(alpha, 0, int(alpha.max()) if alpha.max() in PEAKS else opaque)
 
-    def picture(self, reading: Reading, name: object) -> Image.Image:
+    def picture(self, reading: ImageLoadOptions, name: object) -> Image.Image:
         """With 8 bits, and not yet turned. No data is black."""
         values = self.chosen(reading.bands, name)
         own = reading.range if self.is_deep and isinstance(reading.range, tuple) else None

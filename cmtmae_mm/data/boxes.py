@@ -21,7 +21,7 @@ def random_box(
     aspect: float,
     area: tuple[float, float],
     random: Random,
-    as_released: bool = False,
+    format1: bool = False,
 ) -> Box:
     """MAE's random resized crop around `aspect`. torchvision's takes no generator of its own.
 
@@ -36,7 +36,7 @@ def random_box(
             left, top = random.uniform(0, 1 - across), random.uniform(0, 1 - down)
             return left, top, left + across, top + down
     nearest = min(max(width / height, aspect / MAX_STRETCH), aspect * MAX_STRETCH)
-    if as_released:
+    if format1:
         return centre_box(width, height, nearest)
     margin_x, margin_y, _, _ = centre_box(width, height, nearest, math.sqrt(random.uniform(*area)))
     left, top = random.uniform(0, 2 * margin_x), random.uniform(0, 2 * margin_y)

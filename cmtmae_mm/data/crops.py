@@ -27,7 +27,7 @@ from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import GIB
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 
 @DATASETS.register_module()
@@ -41,7 +41,7 @@ class ImageCrops(Dataset):
         size: Height and width. `PretrainRunner` supplies the model's.
         area: The range of the crop's share of the picture.
         crops_per_image: Give each image only this many fixed crops, whatever the seed, so that
-            the teacher's outputs can be stored (fast recipe). `views`, its old name, wins.
+            the teacher's outputs can be cached on disk. `views` is its released name, and wins.
         max_images: Use no more than this many, evenly spaced.
         exclude, bands, range: As the commands' options.
         listing: A saved list of these images. `PretrainRunner` supplies the run's own.
@@ -73,7 +73,7 @@ class ImageCrops(Dataset):
             raise UserError(
                 f"dataset.crops_per_image is {crops_per_image}; it must be 1 or more, or None."
             )
-        given = Reading.of({"bands": bands, "range": range})
+        given = ImageLoadOptions.of({"bands": bands, "range": range})
         self.listing = (
             None if data_root is None else own_listing(data_root, exclude, given, listing)
         )
@@ -138,8 +138,8 @@ class ImageCrops(Dataset):
         image, visit = draw
         crop = visit % self.crops_per_image if self.crops_per_image else f"{self.seed}/{visit}"
         random = Random(f"{image}/{crop}")
-        aspect, old = self.size[1] / self.size[0], self.files.as_released
-        box = partial(random_box, aspect=aspect, area=self.area, random=random, as_released=old)
+        aspect, old = self.size[1] / self.size[0], self.files.format1
+        box = partial(random_box, aspect=aspect, area=self.area, random=random, format1=old)
         if old:
             pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
         else:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from cmtmae_mm.data.bands import MAX_PIXELS, Samples, read_samples, samples_of
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 MAX_TEXT = 64 * 2**20  # of a PNG's text or colour profile
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
@@ -64,10 +64,10 @@ class OpenFile(NamedTuple):
 
 
 Source = Path | Member | OpenFile | Image.Image | Samples
-AS_STORED = Reading()
+AS_STORED = ImageLoadOptions()
 
 
-def read_image(source: Source, reading: Reading = AS_STORED) -> Image.Image:
+def read_image(source: Source, reading: ImageLoadOptions = AS_STORED) -> Image.Image:
     with _opened(source, reading.bands) as content:
         picture, to_srgb = _upright_rgb(_with_8_bits(content, reading, source))
         return to_srgb.apply(picture) if to_srgb else picture
@@ -118,7 +118,7 @@ def read_crop(
     source: Source,
     size: tuple[int, int],
     choose_box: Callable[[int, int], Box],
-    reading: Reading = AS_STORED,
+    reading: ImageLoadOptions = AS_STORED,
 ) -> Tensor:
     """The box chosen for the picture's width and height, as uint8 (height, width, 3) of `size`."""
     with _opened(source, reading.bands) as content:
@@ -139,7 +139,9 @@ def read_crop(
     return pixels
 
 
-def read_whole(source: Source, size: tuple[int, int], reading: Reading = AS_STORED) -> Tensor:
+def read_whole(
+    source: Source, size: tuple[int, int], reading: ImageLoadOptions = AS_STORED
+) -> Tensor:
     """As `read_crop`, for all of the picture."""
     return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading)
 
@@ -150,7 +152,9 @@ def kept_open(source: Path | Member) -> Iterator[OpenFile]:
         yield OpenFile(source, file)
 
 
-def _with_8_bits(content: Image.Image | Samples, reading: Reading, name: object) -> Image.Image:
+def _with_8_bits(
+    content: Image.Image | Samples, reading: ImageLoadOptions, name: object
+) -> Image.Image:
     return content.picture(reading, name) if isinstance(content, Samples) else content
 
 

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.data.boxes import centre_box
-from cmtmae_mm.data.decode import Box, DamagedImage, Source, measure, read_crop, read_whole
+from cmtmae_mm.data.decode import Box, Source, measure, read_crop, read_whole
+from cmtmae_mm.data.in_memory import InMemory
+from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.spec import CROP_SHARE, Reading
+from cmtmae_mm.weights.spec import CROP_SHARE, ImageLoadOptions
 
 LONG, MOST_TILES = 2, 64
 
@@ -23,11 +25,18 @@ class Fitted(NamedTuple):
     seen: float  # the share of the image
 
 
+class FittedBatch(NamedTuple):
+    names: list[str]
+    tiles: Tensor  # of all its images
+    counts: list[int]  # of each image's tiles
+    seen: list[float]
+
+
 class Unreadable(UserError):
     """None of the images can be read."""
 
 
-def fit_image(source: Source, size: tuple[int, int], reading: Reading) -> Fitted:
+def fit_image(source: Source, size: tuple[int, int], reading: ImageLoadOptions) -> Fitted:
     """Without a `reading.fit`, it crops, or tiles what is over twice as long as the input."""
     (height, width), fit, boxes = size, reading.fit, []
 
@@ -61,36 +70,39 @@ class _IsLong(UserError):
     """Leaves the decoder before it has decoded anything."""
 
 
-def _read(source: Source, size: tuple[int, int], reading: Reading) -> Tensor:
+def _read(source: Source, size: tuple[int, int], reading: ImageLoadOptions) -> Tensor:
     return read_whole(source, size, reading).permute(2, 0, 1)
 
 
-class _FittedImages(Dataset):
-    def __init__(self, files: ImageFiles, size: tuple[int, int], reading: Reading) -> None:
-        self.files, self.size, self.reading = files, size, reading
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[str, Fitted | UserError]:
-        try:
-            return self.files[index], fit_image(self.files.source(index), self.size, self.reading)
-        except UserError as error:  # a worker would wrap it in its traceback
-            return self.files[index], error
+def _fit(files: ImageFiles | InMemory, size: tuple[int, int], index: int) -> Fitted:
+    return fit_image(files.source(index), size, files.reading)
 
 
 def fitted_batches(
-    files: ImageFiles, size: tuple[int, int], reading: Reading, batch_size: int, workers: int = 0
-) -> Iterator[dict[str, Fitted]]:
-    """The files in order, by name. A damaged one is named and left out."""
-    images, found = _FittedImages(files, size, reading), False
-    for items in DataLoader(images, batch_size, num_workers=workers, collate_fn=list):
-        for error in (item for _, item in items if isinstance(item, UserError)):
-            if not isinstance(error, DamagedImage):
-                raise error
-            warn(f"Skipped: {error}")
-        if batch := {name: item for name, item in items if isinstance(item, Fitted)}:
-            found = True
-            yield batch
-    if not found:
+    files: ImageFiles | InMemory, size: tuple[int, int], batch_size: int = 64
+) -> Iterator[FittedBatch]:
+    """The images in order. A damaged one is named and left out."""
+    names = None
+    for batch in load_batches(
+        partial(_fit, files, size), len(files), batch_size, 3 * math.prod(size)
+    ):
+        names, (tiles, seen) = [files[index] for index in batch], zip(*batch.values(), strict=True)
+        yield FittedBatch(names, torch.cat(tiles), list(map(len, tiles)), list(seen))
+    if not names:
         raise Unreadable(f"None of the images in {files.root} can be read.")
+
+
+class CentreCrops:
+    """Of some files. Each size and number is decoded once, and then kept in memory."""
+
+    BATCH = 32
+
+    def __init__(self, files: ImageFiles) -> None:
+        self.files = files.read_with(replace(files.reading, fit="crop"))
+        self._decoded: dict[tuple, list[FittedBatch]] = {}
+
+    def batches(self, limit: int, size: tuple[int, int]) -> list[FittedBatch]:
+        """At most `limit` of the images, evenly spaced."""
+        if (key := (min(limit, len(self.files)), size)) not in self._decoded:
+            self._decoded[key] = list(fitted_batches(self.files.spread(limit), size, self.BATCH))
+        return self._decoded[key]

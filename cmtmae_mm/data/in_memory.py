@@ -11,10 +11,33 @@ from PIL import Image
 
 from cmtmae_mm.data.bands import Samples
 from cmtmae_mm.data.decode import Member, Source
+from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 CHANNELS = (1, 3, 4)
+
+
+class InMemory:
+    """Stands in for `ImageFiles`. An image's name is its index."""
+
+    root = "the list"
+
+    def __init__(self, images: Any, known: ImageLoadOptions, given: ImageLoadOptions) -> None:
+        self.images = list(each_image(images, isinstance(known.overridden(given).range, tuple)))
+        if not self.images:
+            raise UserError("There are no images to embed.")
+        self.reading, _ = reading_for(self.images, known, given)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> str:
+        return str(index)
+
+    def source(self, index: int) -> Source:
+        return self.images[index]
 
 
 def each_image(images: Any, has_range: bool = False) -> Iterator[Source]:

@@ -15,7 +15,7 @@ from cmtmae_mm.data.decode import DamagedImage, Source, deep_values, veiled_shar
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.spec import BY_TYPE, Reading
+from cmtmae_mm.weights.spec import BY_TYPE, ImageLoadOptions
 
 Range = tuple[float, float]
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -25,13 +25,14 @@ USUAL_PEAKS = [1, *PEAKS]
 QUANTILES = [0.001, 0.999]
 
 
-def with_reading(files: ImageFiles, known: Reading, given: Reading) -> ImageFiles:
+def with_reading(files: ImageFiles, known: ImageLoadOptions, given: ImageLoadOptions) -> ImageFiles:
     sample = list(files.spread(NAMES_SEEN).sources())
-    files.reading, files.note = reading_for(sample, known, given)
-    return files
+    return files.read_with(*reading_for(sample, known, given))
 
 
-def reading_for(sources: Sequence[Source], known: Reading, given: Reading) -> tuple[Reading, str]:
+def reading_for(
+    sources: Sequence[Source], known: ImageLoadOptions, given: ImageLoadOptions
+) -> tuple[ImageLoadOptions, str]:
     """As `given`, or else as `known`, or else as a sample suggests; and a line about the range.
 
     The sample also brings up a missing `--bands` at once.
@@ -66,7 +67,7 @@ def _warn_of_alpha(sources: Sequence[Source]) -> None:
             )
 
 
-def _sample(sources: Sequence[Source], reading: Reading) -> Iterator[np.ndarray]:
+def _sample(sources: Sequence[Source], reading: ImageLoadOptions) -> Iterator[np.ndarray]:
     """Some values of each deep file, and last its two extremes."""
     likely = [s for s in sources if isinstance(s, Image | Samples) or _ends_in(s, DEEP_SUFFIXES)]
     for source in Random(0).sample(likely, min(FILES_OPENED, len(likely))) or sources[:1]:
@@ -79,7 +80,7 @@ def _sample(sources: Sequence[Source], reading: Reading) -> Iterator[np.ndarray]
                 yield np.append(kept, [values.min(), values.max()]).astype(values.dtype)
 
 
-def _sampled_ranges(sources: Sequence[Source], reading: Reading) -> dict[np.dtype, Range]:
+def _sampled_ranges(sources: Sequence[Source], reading: ImageLoadOptions) -> dict[np.dtype, Range]:
     """For each kind of number: whole, or floating."""
     by_kind = defaultdict(list)
     for values in islice(_sample(sources, reading), FILES_READ):

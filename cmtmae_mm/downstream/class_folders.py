@@ -11,7 +11,7 @@ from mmpretrain.registry import DATASETS, TRANSFORMS
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 
 @DATASETS.register_module()
@@ -45,7 +45,7 @@ class LoadAsDisplayed:
     """
 
     def __init__(self, bands: Sequence[int] | None = None, range: Any = None) -> None:
-        self.reading = Reading.of({"bands": bands, "range": range})
+        self.reading = ImageLoadOptions.of({"bands": bands, "range": range})
 
     def __call__(self, results: dict) -> dict:
         if results.get("img_path") is None:

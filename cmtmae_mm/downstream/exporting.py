@@ -35,16 +35,13 @@ class Logits(nn.Module):
 
 def export_model(saved: TaskModel, to: str, folder: Path) -> float:
     """As `export_encoder`, for the logits."""
-    if saved.task == "detect" or (saved.task == "segment" and to != "onnx"):
-        what = (
-            "A detector is not exported"
-            if saved.task == "detect"
-            else "A segmenter exports --to onnx"
-        )
+    if to not in (exports := (predictor := Predictor(saved)).task.exports):
+        can = f"exports --to {' or '.join(exports)}" if exports else "is not exported"
         raise UserError(
-            f"{what}. Run it with `cmtmae predict`, or add --encoder-only for its encoder."
+            f"A {saved.model['type']} {can}. Run it with `cmtmae predict`, or add --encoder-only "
+            "for its encoder."
         )
-    network, encoder = Logits(Predictor(saved).model).eval(), load_encoder(saved.source)
+    network, encoder = Logits(predictor.model).eval(), load_encoder(saved.source)
     warn_of_reading(saved.reading)
     share = _crop_share(saved.pipeline)
 

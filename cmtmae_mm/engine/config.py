@@ -5,14 +5,12 @@ from typing import Any
 
 from mmengine.config import Config
 
+from cmtmae_mm.compat.text_files import read_config
 from cmtmae_mm.data.labels.class_folders import classes_of
 from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError, first_line, some
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# The wheel holds the configs inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.with_name("configs")
+from cmtmae_mm.shipped import CONFIGS
 
 _OWN_PATHS = ("report", "stage1_from", "listing", "ann_file")
 _RUNNER_KEYS = {
@@ -31,7 +29,7 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
     if not path.is_file():
         raise UserError(f"There is no config {name}. The shipped ones are in {CONFIGS}.")
     try:
-        config = Config.fromfile(path)
+        config = read_config(path)
     except Exception as error:  # a config is a program, and can raise anything
         raise UserError(f"Could not read {path}: {first_line(error)}.") from error
     if "model" not in config:

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine.dist import all_reduce
@@ -16,11 +16,13 @@ from torch import Tensor
 from cmtmae_mm.data.sampler import derive_seed
 from cmtmae_mm.engine.batches import Batch
 from cmtmae_mm.engine.micro_batches import MicroBatches
-from cmtmae_mm.engine.news import News
+from cmtmae_mm.engine.pretrain_runner import PretrainRunner
+from cmtmae_mm.engine.rank_sync import RankSync
 from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.engine.step_loader import StepLoader
 from cmtmae_mm.errors import Interrupted, UserError, check_keys
 from cmtmae_mm.runtime.signals import StopRequest
+from cmtmae_mm.weights.checkpoints import Record
 
 
 @LOOPS.register_module()
@@ -33,25 +35,25 @@ class PretrainLoop(EpochBasedTrainLoop):
     Args:
         max_epochs: May be a fraction.
         log_interval: How often `means` is read, which waits for the GPU.
-        store: `RollingStore`'s options, to show each crop several times (fast recipe).
+        store: `RollingStore`'s options, to show each crop several times.
         validation: mmengine's `val_begin`, `val_interval` and `dynamic_intervals`.
     """
 
     _iter: int
     _epoch: int
-    dataloader: Any
-    store: Any
+    runner: PretrainRunner
+    dataloader: StepLoader
 
     def __init__(
         self,
-        runner: Any,
+        runner: PretrainRunner,
         dataloader: dict,
         max_epochs: float,
         log_interval: int = 20,
         store: dict | None = None,
         **validation: Any,
     ) -> None:
-        if not hasattr(runner, "save_step"):
+        if not isinstance(runner, PretrainRunner):
             raise UserError("PretrainLoop needs runner_type='mmpretrain.PretrainRunner'.")
         if max_epochs <= 0 or dataloader["batch_size"] < 1 or log_interval < 1:
             raise UserError("max_epochs, batch_size and log_interval must all be above zero.")
@@ -62,14 +64,14 @@ class PretrainLoop(EpochBasedTrainLoop):
         super().__init__(runner, loader, math.ceil(self.sampler.steps / len(loader)), **validation)
         self._max_iters, self.log_interval = self.sampler.steps, log_interval
         self.ranks, self.stop = runner.ranks, StopRequest()
-        self.news = News(self.ranks, log_interval)
+        self.sync = RankSync(self.ranks, log_interval)
         self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
         self.means: dict[str, float] | None = None  # since they were last read; else None
         self.store = None if store is None else self._build_store(store)
         self.micro_batches = MicroBatches(runner, loader.batch_size, self.sampler.accumulation)
         self.slowest_rank = 0  # the one whose `data_wait` is reported
         self._stream: Any = None
-        self._teaching = 0.0  # the seconds that a step's new crops last took
+        self._fill_seconds = 0.0  # that the frozen networks last took for a step's new crops
         self.synchronise: Callable[[], None] = lambda: None  # a trial waits here, to time a GPU
         self._start_interval()
 
@@ -84,7 +86,18 @@ class PretrainLoop(EpochBasedTrainLoop):
     @property
     def damaged(self) -> dict[int, str]:
         """Image index to reason; saved with checkpoints."""
-        return self.news.damaged
+        return self.sync.damaged
+
+    def recorded(self) -> dict[str, Any]:
+        """Its part of a checkpoint's `Record`."""
+        window = {"window_encoder": self.store.state_dict()} if self.store else {}
+        return {"steps": self.max_iters, "history": self.history, "damaged": self.damaged, **window}
+
+    def restore(self, record: Record) -> None:
+        self.history = record.history
+        self.damaged.update(record.damaged)
+        if self.store:
+            self.store.load_state_dict(record.window_encoder)
 
     def run(self) -> torch.nn.Module:
         self._first = self._iter
@@ -101,10 +114,10 @@ class PretrainLoop(EpochBasedTrainLoop):
         first = self._epoch * len(self.dataloader)
         while self._iter < min(first + len(self.dataloader), self.max_iters):
             self._run_step(self._iter - first)
-            if self.news.signal_number:
+            if self.sync.signal_number:
                 self.runner.save_step(self._iter)
                 self.runner.call_hook("after_interrupt")  # for what can be lost to a kill
-                raise Interrupted(self.news.signal_number)
+                raise Interrupted(self.sync.signal_number)
             if self.stop_training:
                 break
         self.runner.call_hook("after_train_epoch")
@@ -119,14 +132,14 @@ class PretrainLoop(EpochBasedTrainLoop):
             loaded = length if turn else position
         self._stream = self._cleanup.enter_context(closing(self.dataloader.stream(first, last)))
         for position in range(loaded):
-            self._store(position, next(self._stream))
+            self._fill(cast(RollingStore, self.store), position, next(self._stream))
 
-    def _store(self, position: int, batch: Batch) -> None:
+    def _fill(self, store: RollingStore, position: int, batch: Batch) -> None:
         self.synchronise()
         started = time.perf_counter()
-        self.store.add(position, batch)
+        store.add(position, batch)
         self.synchronise()
-        self._teaching = time.perf_counter() - started
+        self._fill_seconds = time.perf_counter() - started
 
     def _next_batch(self) -> Batch:
         if not self.store:
@@ -137,10 +150,10 @@ class PretrainLoop(EpochBasedTrainLoop):
             self.store.begin_window()
         if turn == 0:
             damaged = (batch := self._load())["damaged"]
-            self._store(position, batch)
-            self._seconds["step"] -= self._teaching
-        # The reported speed spreads the teaching over the steps that it serves.
-        self._seconds["step"] += self._teaching / self.store.windows.times_seen
+            self._fill(self.store, position, batch)
+            self._seconds["step"] -= self._fill_seconds
+        # The reported speed spreads the frozen passes over the steps that they serve.
+        self._seconds["step"] += self._fill_seconds / self.store.windows.times_seen
         return self.store.batch(self._iter) | {"damaged": damaged}
 
     def _load(self) -> Batch:
@@ -169,7 +182,7 @@ class PretrainLoop(EpochBasedTrainLoop):
             self.record(done, self.means)
         else:
             self._seconds["step"] += time.perf_counter() - started
-        self.news.exchange(self.stop.signal_number, damaged, last=done == self.max_iters)
+        self.sync.exchange(self.stop.signal_number, damaged, last=done == self.max_iters)
         runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=losses)
         self._iter = done
 

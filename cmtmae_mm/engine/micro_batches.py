@@ -2,12 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cmtmae_mm.engine.batches import Batch, rows_in, split
+from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.runtime.log import warn
 
@@ -29,7 +29,7 @@ class MicroBatches:
     under a launcher a size is tried before the first step.
     """
 
-    def __init__(self, runner: Any, size: int, accumulation: int) -> None:
+    def __init__(self, runner: PretrainRunner, size: int, accumulation: int) -> None:
         self.runner, self.rows = runner, size * accumulation
         self.file = Path(runner.work_dir, LIMIT_FILE)
         self.size, self._tried = size, not runner.distributed

@@ -1,6 +1,5 @@
 """Fits the benchmark configs to a user's own classes, and checks their labels before training."""
 
-import json
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 from mmengine.config import Config
 
 from cmtmae_mm.data.decode import measure
+from cmtmae_mm.data.labels.coco import read_categories
 from cmtmae_mm.data.labels.mask_values import Survey
 from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
 from cmtmae_mm.data.pipelines import sections, type_name
+from cmtmae_mm.downstream.tasks.detect import drop_mask_head
 from cmtmae_mm.errors import UserError, some
 
 LIBRARIES = {"CocoDataset": "mmdet", "ADE20KDataset": "mmseg"}
@@ -40,7 +41,7 @@ def fit_to_labels(config: Config) -> None:
 
 
 def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...]) -> dict[str, Any]:
-    names, has_masks = _read_coco(file)
+    names, has_masks = read_categories(file)
     # With some of COCO's own classes, the head keeps its size, and the others come last.
     absent = [name for name in usual if name not in names] if set(names) <= set(usual) else []
     classes = list(given or (*names, *absent))
@@ -49,7 +50,7 @@ def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...])
         raise UserError(f"metainfo.classes must follow the order in {file}: {present}.")
     loaders = sections([config.get(key) for key in ("val_dataloader", "test_dataloader")])
     for other in {_ann_file(each) for each in loaders if type_name(each) == "CocoDataset"} - {file}:
-        if other.is_file() and not _numbers_alike(_read_coco(other)[0], classes):
+        if other.is_file() and not _numbers_alike(read_categories(other)[0], classes):
             raise UserError(
                 f"{other} must list the categories of {file}, in the same order.\n{FINETUNE}"
             )
@@ -67,26 +68,10 @@ def _ann_file(dataset: dict) -> Path:
     return Path(dataset.get("data_root") or "", dataset.get("ann_file", ""))
 
 
-def _read_coco(file: Path) -> tuple[list[str], bool]:
-    """Its categories, and whether it has masks."""
-    try:
-        content = json.loads(file.read_bytes())
-        names = [category["name"] for category in content["categories"]]
-        return names, any(entry.get("segmentation") for entry in content.get("annotations", ()))
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{file} is not a JSON file in COCO's format.") from None
-
-
 def _numbers_alike(categories: list[str], classes: list[str]) -> bool:
     """CocoDataset numbers the classes in each file's order, whatever `metainfo` says."""
     present = [name for name in categories if name in classes]
     return classes[: len(present)] == present
-
-
-def drop_mask_head(model: Any) -> None:
-    model["type"] = "FasterRCNN"
-    model["data_preprocessor"]["pad_mask"] = False
-    del model["roi_head"]["mask_head"], model["roi_head"]["mask_roi_extractor"]
 
 
 def check_labels(dataset: Any, model: Any, share: slice) -> None:

@@ -1,61 +1,73 @@
 """Starting, resuming and saving a pre-training stage."""
 
 import math
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.config import Config
+from mmengine.hooks import EMAHook, Hook
 from mmengine.logging import MMLogger
+from mmengine.runner import Runner
 from mmpretrain.registry import MODELS, RUNNERS
 from torch import nn
 
+from cmtmae_mm.compat import format1
 from cmtmae_mm.data.pipelines import type_name
-from cmtmae_mm.data.sources.listing import AS_RELEASED, LISTING_FILE
-from cmtmae_mm.engine.hooks.finish import FinishHook
+from cmtmae_mm.data.reduced import REDUCED_FOLDER
+from cmtmae_mm.data.sources.listing import LISTING_FILE
+from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.setup import stage1_source
 from cmtmae_mm.engine.hooks.stock import with_stock_hooks
 from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
-from cmtmae_mm.engine.released_fast import keep_released_recipe
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import (
     check_unchanged,
     cure,
     default_settings,
-    migrated,
     run_settings,
     split_batch,
 )
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.stage1 import find_stage1
-from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
-from cmtmae_mm.weights.checkpoints import checkpoints_in, is_found_in, read_pretraining
-from cmtmae_mm.weights.downloads import local_path
+from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, is_found_in, read_pretraining
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
+
+if TYPE_CHECKING:
+    from cmtmae_mm.engine.loop import PretrainLoop
 
 
 @RUNNERS.register_module()
 class PretrainRunner(StrictRunner):
     """Runs `PretrainLoop`. Whatever the hooks, it saves on a signal and at the end."""
 
+    has_console = owns_folder = True
+    bare_model: CMTMAE
+    train_loop: "PretrainLoop"
     _saved_step: int | None = None
 
     @classmethod
     def complete(cls, config: Config) -> None:
-        if note := keep_released_recipe(config):
-            warn(note)
+        folder = Path(config.get("work_dir", ""))
+        saved = folder / Path(config.filename or "").name
+        resumes = config.get("resume") and saved.is_file() and checkpoints_in(folder)
+        stores = resumes and (config.get("train_cfg") or {}).get("store")
+        if stores and format1.keep_fast_recipe(config, load_config(saved)):
+            warn(
+                f"This run began without a rolling store, so it keeps the recipe saved in {saved}."
+            )
         super().complete(config)
         complete_pretraining(config)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
-        self._console = Console(self.rank == 0, self.cfg.get("log_level", "INFO"))
-        self._console.replace_stream_of(logger)
         # mmengine takes our steps for micro-batches here. None is ever lost.
         logger.addFilter(lambda record: not str(record.msg).startswith("Resumed iteration number"))
         return logger
@@ -64,6 +76,10 @@ class PretrainRunner(StrictRunner):
         """Refuses what it can before a teacher is fetched."""
         self.ranks = Ranks()
         self.ranks.check_shared(Path(self.work_dir))
+        if not self._resume and checkpoints_in(folder := Path(self.work_dir)):
+            raise UserError(
+                f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
+            )
         if self.cfg.get("compile"):
             raise UserError("`compile` would trace the whole step. Set model.compile_blocks=True.")
         kind = MODELS.get(type_name(model)) if isinstance(model, dict) else type(model)
@@ -71,7 +87,7 @@ class PretrainRunner(StrictRunner):
             raise UserError(
                 f"PretrainRunner trains CMTMAE. For {kind.__name__}, use mmengine's Runner."
             )
-        if self.cfg.model.get("stage") == 2 and not self._continues:
+        if self.cfg.model.get("stage") == 2 and not self.start:
             find_stage1(stage1_source(self.cfg, self.cfg.model.get("stage1_from")))
         built: Any = super().build_model(model)
         for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
@@ -89,12 +105,13 @@ class PretrainRunner(StrictRunner):
             if folder.is_dir() and checkpoints_in(folder):
                 if (folder / LISTING_FILE).is_file():
                     return str(folder / LISTING_FILE)
-                return AS_RELEASED if read_pretraining(folder).run["format_version"] == 1 else None
+                is_old = read_pretraining(folder).record.format_version == 1
+                return format1.LISTING if is_old else None
         return None
 
     def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
         super().register_hooks(with_stock_hooks(default_hooks, custom_hooks), custom_hooks)
-        self.register_hook(FinishHook())
+        self.register_hook(_FinishHook())
         for hook in self.hooks:
             if getattr(hook, "save_optimizer", False) and not hook.save_param_scheduler:
                 raise UserError(
@@ -110,61 +127,45 @@ class PretrainRunner(StrictRunner):
     def set_randomness(self, seed: int | None = None, **options: Any) -> None:
         """The loop takes its seed before the run is resumed."""
         if seed is None and checkpoints_in(folder := Path(self.work_dir)):
-            seed = read_pretraining(folder).content["meta"].get("seed")
+            seed = read_pretraining(folder).meta.get("seed")
         super().set_randomness(seed, **options)
 
     def dump_config(self) -> None:
         """Waits until the run is accepted, so that a refused one leaves the saved config alone."""
 
     def train(self) -> nn.Module:
-        self._console.started()
+        self.console.started()
         with locked(Path(self.work_dir)) if self.rank == 0 else nullcontext():
-            try:
-                return super().train()
-            finally:
-                self.call_hook("after_stop")  # unlike `after_run`, however the run ends
-
-    @property
-    def _continues(self) -> bool:
-        return bool(self._load_from or checkpoints_in(Path(self.work_dir)))
+            return super().train()
 
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
-        folder, given = Path(self.work_dir).resolve(), self._load_from
-        if checkpoints_in(folder):
-            if not self._resume:
-                raise UserError(
-                    f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
-                )
-            # A file from elsewhere only starts a folder; its own progress comes first.
-            self.resume(given if given and Path(given).resolve().parent == folder else str(folder))
+        super().load_or_resume()
+        if checkpoints_in(folder := Path(self.work_dir)):
             self._saved_step = self.iter
-        elif given:
-            (self.resume if self._resume else self.load_checkpoint)(given)
         super().dump_config()
         if self.rank == 0 and (listing := getattr(self.train_loop.dataset, "listing", None)):
             listing.save(folder / LISTING_FILE)
 
-    def _read_checkpoint(self, source: str) -> dict:
-        checkpoint = read_pretraining(local_path(source), resumable=self._resume)
-        if self._resume:
-            run, content = checkpoint.run, checkpoint.content
-            if "settings" not in run or "optimizer" not in content:
-                raise UserError(
-                    f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
-                    "optimiser.\nSet resume=False to start a new work folder from its weights."
-                )
-            before = migrated(run["settings"])
-            hint, defaults = self._batch_hint(before["images_per_step"]), default_settings(self)
-            check_unchanged(before, run_settings(self), checkpoint.path, hint, defaults)
-            self.train_loop.history = run["history"]
-            self.train_loop.damaged.update(run["damaged"])
-            if self.train_loop.store:
-                self.train_loop.store.load_state_dict(run["window_encoder"])
-            # The settings cover the data set, and version 1 recorded no `metainfo`.
-            content["meta"]["dataset_meta"] = getattr(self.train_loop.dataset, "metainfo", None)
-        return checkpoint.content
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """A resumed loop also takes its state from it."""
+        record, loop = checkpoint.pretraining().record, self.train_loop
+        if not self._resume:
+            return
+        if not record.settings or "optimizer" not in checkpoint.content:
+            raise UserError(
+                f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
+                "optimiser.\nSet resume=False to start a new work folder from its weights."
+            )
+        hint, defaults = (
+            self._batch_hint(record.settings["images_per_step"]),
+            default_settings(self),
+        )
+        check_unchanged(record.settings, run_settings(self), checkpoint.path, hint, defaults)
+        loop.restore(record)
+        # The settings cover the data set, so mmengine need not compare it.
+        checkpoint.meta["dataset_meta"] = getattr(loop.dataset, "metainfo", None)
 
     def _batch_hint(self, images_per_step: int) -> str:
         if images_per_step == self.train_loop.sampler.step_size:
@@ -199,15 +200,8 @@ class PretrainRunner(StrictRunner):
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Any hook's checkpoint gets the entries that docs/formats.md lists."""
         self.check_finite()
-        loop, meta = self.train_loop, kwargs.get("meta") or {}
-        run = {
-            **self.bare_model.describe(),
-            "settings": run_settings(self),
-            "steps": loop.max_iters,
-            "history": loop.history,
-            "damaged": loop.damaged,
-            **({"window_encoder": loop.store.state_dict()} if loop.store else {}),
-        }
+        meta, settings = kwargs.get("meta") or {}, {"settings": run_settings(self)}
+        run = self.bare_model.describe() | settings | self.train_loop.recorded()
         super().save_checkpoint(
             out_dir, filename, *args, **kwargs | {"meta": {**meta, "cmtmae": run}}
         )
@@ -215,3 +209,31 @@ class PretrainRunner(StrictRunner):
             Path(out_dir, filename), self.work_dir
         ):
             self._saved_step = meta.get("iter")
+
+
+class PretrainHook(Hook):
+    """The base of the hooks that read `PretrainLoop`'s state."""
+
+    def before_run(self, runner: Runner) -> None:
+        if not isinstance(runner, PretrainRunner):
+            raise UserError(
+                f"{type(self).__name__} needs runner_type='mmpretrain.PretrainRunner'. Under "
+                "another runner, remove it and use mmengine's hooks."
+            )
+
+
+class _FinishHook(Hook):
+    """Writes the last checkpoint if no other hook has, and the encoder file."""
+
+    priority = "VERY_LOW"
+
+    def after_train(self, runner: PretrainRunner) -> None:
+        runner.save_step(runner.iter)
+        if runner.rank == 0:
+            shutil.rmtree(Path(runner.work_dir, REDUCED_FOLDER), ignore_errors=True)
+            averages = (hook.ema_model.module for hook in runner.hooks if isinstance(hook, EMAHook))
+            weights = runner.bare_model.encoder_weights()
+            if average := next(averages, None):  # as in the checkpoints that it writes
+                weights = weights._replace(state=average.backbone.state_dict())
+            write_encoder(path := Path(runner.work_dir, ENCODER_FILE), weights)
+            runner.logger.info(f"Finished at step {runner.iter}. The encoder is {path}")

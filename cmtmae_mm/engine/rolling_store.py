@@ -1,16 +1,17 @@
-"""One window of crops in memory, with what the teacher and the momentum encoder make of them."""
+"""One window of crops in memory, with the outputs of the teacher and the momentum encoder."""
 
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.windows import Windows
 from cmtmae_mm.engine.batches import Batch, rows_in, split
+from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.teacher_output import stored_output
+from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.tokens import resize
 from cmtmae_mm.runtime.devices import GIB, host_memory
 from cmtmae_mm.runtime.workers import local_processes
@@ -34,8 +35,8 @@ class RollingStore:
 
     def __init__(
         self,
-        runner: Any,
-        sampler: Any,
+        runner: PretrainRunner,
+        sampler: StepSampler,
         times_seen: int = 4,
         steps: int = 16,
         gib: float = 32,
@@ -52,8 +53,8 @@ class RollingStore:
         length = int(min(steps, gib / step_gib, math.ceil(sampler.steps / times_seen)))
         self.windows = Windows(sampler.steps, length, times_seen, sampler.step_size, sampler.seed)
         self.own_gib = length * step_gib / sampler.world_size
-        self.held = copy.deepcopy(self.model.momentum_encoder)
-        self._kept: dict[str, list[Tensor]] = {}
+        self.window_encoder = copy.deepcopy(self.model.momentum_encoder)
+        self._tensors: dict[str, list[Tensor]] = {}
 
     def summary(self) -> str:
         windows = self.windows
@@ -63,38 +64,44 @@ class RollingStore:
         )
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {k: v.cpu() for k, v in self.held.state_dict().items()} if self.held else {}
+        return (
+            {k: v.cpu() for k, v in self.window_encoder.state_dict().items()}
+            if self.window_encoder
+            else {}
+        )
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if self.held:
-            self.held.load_state_dict(state)
+        if self.window_encoder:
+            self.window_encoder.load_state_dict(state)
 
     def begin_window(self) -> None:
-        if self.held:
-            self.held.reset(self.model.momentum_encoder.encoder)
+        if self.window_encoder and self.model.momentum_encoder:
+            self.window_encoder.reset(self.model.momentum_encoder.encoder)
 
     @torch.no_grad()
     def add(self, position: int, batch: Batch) -> None:
-        if self.held and self.model.is_compiled and not self._kept:  # a copy is not compiled
-            for block in self.held.encoder.layers:
+        if (
+            self.window_encoder and self.model.is_compiled and not self._tensors
+        ):  # a copy is not compiled
+            for block in self.window_encoder.encoder.layers:
                 block.compile(dynamic=False)
         first = 0
         for part in split(batch, math.ceil(rows_in(batch) / CROPS_AT_ONCE)):
             rows = slice(first, first := first + rows_in(part))
             for name, values in self._outputs(part).items():
-                if name not in self._kept:
-                    self._kept[name] = list(map(self._room_for, values))
-                for kept, value in zip(self._kept[name], values, strict=True):
-                    kept[position, rows] = value
+                if name not in self._tensors:
+                    self._tensors[name] = list(map(self._room_for, values))
+                for room, value in zip(self._tensors[name], values, strict=True):
+                    room[position, rows] = value
 
     def batch(self, step: int) -> Batch:
         """RGB `inputs` at the student's size, and the `teacher`'s and `momentum` outputs."""
         origins = torch.from_numpy(self.windows.origins(step)[self.slots])
         rows = origins * len(origins) + torch.arange(len(origins))
-        rows = rows.to(self._kept["inputs"][0].device, non_blocking=True)
+        rows = rows.to(self._tensors["inputs"][0].device, non_blocking=True)
         batch = {
             name: [each.flatten(0, 1).index_select(0, rows) for each in values]
-            for name, values in self._kept.items()
+            for name, values in self._tensors.items()
         }
         return {**batch, "inputs": batch["inputs"][0].permute(0, 3, 1, 2)}
 
@@ -103,15 +110,17 @@ class RollingStore:
         data = preprocessor(batch, True)
         images = preprocessor.normalise.undo(resize(data["inputs"], model.backbone.img_size))
         pixels = (255 * images).round().clamp(0, 255).byte()
-        kept, fixed = {"inputs": [pixels.permute(0, 2, 3, 1)]}, data.get("teacher_outputs")
+        outputs = {"inputs": [pixels.permute(0, 2, 3, 1)]}
         with self.runner.optim_wrapper.optim_context(model):
-            teacher = stored_output(*fixed) if fixed else model.ask_teacher(data["inputs"])
-            student = self.held(preprocessor.normalise(pixels)) if self.held else None
+            teacher = model.ask_teacher(data["inputs"], data.get("teacher_outputs"))
+            student = (
+                self.window_encoder(preprocessor.normalise(pixels)) if self.window_encoder else None
+            )
             for name, output in (("teacher", teacher), ("momentum", student)):
                 if output:
                     one_head = model.masker.to_map(output.attention)[:, None]
-                    kept[name] = [one_head, output.all_features().half()]
-        return kept
+                    outputs[name] = [one_head, output.all_features().half()]
+        return outputs
 
     def _room_for(self, value: Tensor) -> Tensor:
         shape = self.windows.length, len(self.slots), *value.shape[1:]
@@ -125,10 +134,10 @@ class RollingStore:
         return value.new_empty(shape, device=value.device if fits else "cpu")
 
 
-def _crop_bytes(model: Any) -> int:
+def _crop_bytes(model: CMTMAE) -> int:
     """Pixels in uint8, and for each network a map in fp32 and features in fp16."""
     patches = math.prod(model.backbone.grid)
     widths = [model.target_generator.width] if model.target_generator else []
     widths += [model.backbone.embed_dims] if model.momentum_encoder else []
     outputs = sum(4 * patches + 2 * (1 + patches) * width for width in widths)
-    return 3 * math.prod(model.backbone.img_size) + outputs
+    return model.backbone.in_channels * math.prod(model.backbone.img_size) + outputs

@@ -1,17 +1,20 @@
-"""mmengine's Runner, made strict about weights and able to run on CPUs and current torch."""
+"""The base of our runners: strict about weights, and able to run on CPUs and current torch."""
 
 import copy
 import re
 from collections.abc import Sized
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from uuid import uuid4
 
 from mmengine.config import Config
-from mmengine.dist import master_only
+from mmengine.dist import broadcast, master_only
+from mmengine.hooks import Hook
+from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.visualization import Visualizer
 from mmpretrain.registry import RUNNERS
 from torch import nn
 
@@ -19,9 +22,8 @@ from cmtmae_mm.compat import cpu_ddp
 from cmtmae_mm.compat.mps import keep_off_mps
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
 from cmtmae_mm.compat.restarts import fresh_store_options
+from cmtmae_mm.compat.text_files import save_images_with_pillow
 from cmtmae_mm.data.pipelines import sections
-from cmtmae_mm.engine.hooks.buffers import ShareBuffersHook
-from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
 from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels
 from cmtmae_mm.engine.settings import check_unchanged, cure
@@ -29,6 +31,8 @@ from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
+from cmtmae_mm.models.student import Student
+from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import tf32_matmuls, unwrapped
 from cmtmae_mm.runtime.gpus import check_gpus
 from cmtmae_mm.runtime.ranks import check_same, explaining_ranks
@@ -39,11 +43,9 @@ from cmtmae_mm.runtime.workers import (
     local_processes,
     workers_that_fit,
 )
-from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.checkpoints import header_of, read_weights_file
+from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.downloads import is_url, local_path
-from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.strict import load_strictly
 
 # Guesses at a sample of a stock pipeline: a classifier's, or one with masks at 1024 px.
@@ -53,9 +55,13 @@ SHARE_CHECKPOINTS = "Make the newest checkpoint readable on every node."
 
 @RUNNERS.register_module()
 class StrictRunner(Runner):
-    """Runs every downstream config, and is the base of the pre-training runner."""
+    """Runs every downstream config. A subclass chooses among its ways by these attributes."""
 
-    checks_normalisation = checks_labels = True
+    checks_labels: ClassVar[bool] = True
+    # The terminal gets warnings and plain lines, and mmengine's own go to the log file.
+    has_console: ClassVar[bool] = False
+    # The work folder holds one run, which goes on from its newest whole checkpoint.
+    owns_folder: ClassVar[bool] = False
 
     def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
         # mmengine shares loggers and visualisers between runs of one name and second.
@@ -78,10 +84,24 @@ class StrictRunner(Runner):
         if pipeline := (config.get("test_dataloader") or {}).get("dataset", {}).get("pipeline"):
             config.test_pipeline = pipeline
 
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        logger = super().build_logger(*args, **kwargs)
+        if self.has_console:
+            self.console = Console(self.rank == 0, self.cfg.get("log_level", "INFO"))
+            self.console.replace_stream_of(logger)
+        return logger
+
+    def build_visualizer(self, visualizer: Any = None) -> Visualizer:
+        save_images_with_pillow(built := super().build_visualizer(visualizer))
+        return built
+
     def train(self) -> nn.Module:
         tf32 = self.cfg.get("env_cfg", {}).get("tf32") and not cpu_ddp.on_cpu()
         with explaining_ranks(), explaining_workers(), tf32_matmuls() if tf32 else nullcontext():
-            return super().train()
+            try:
+                return super().train()
+            finally:
+                self.call_hook("after_stop")  # unlike `after_run`, however the run ends
 
     def test(self) -> dict:
         with explaining_ranks(), explaining_workers():
@@ -156,10 +176,8 @@ class StrictRunner(Runner):
 
     def register_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().register_hooks(*args, **kwargs)
-        self.register_hook(ShareBuffersHook())
+        self.register_hook(_ShareBuffersHook())
         self.register_hook(PlainCheckpointHook(), "LOWEST")
-        if isinstance(self.bare_model, CMTMAE):  # a resumed model's `init_weights` is not called
-            self.register_hook(SetupHook())
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         check_amp(optim_wrapper)
@@ -191,14 +209,26 @@ class StrictRunner(Runner):
         )
 
     @property
-    def _continues(self) -> bool:
-        return bool(self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)))
+    def start(self) -> str | None:
+        """The checkpoint or work folder that the run goes on from, if any."""
+        folder, given = Path(self.work_dir).resolve(), self._load_from
+        if not self._resume:
+            return given
+        if not self.owns_folder:  # mmengine's rule, since a newer name may be an older run's
+            return given or find_latest_checkpoint(self.work_dir)
+        # A file from elsewhere only starts a folder; its own progress comes first.
+        is_own = given and Path(given).resolve().parent == folder
+        return str(folder) if checkpoints_in(folder) and not is_own else given
+
+    def load_or_resume(self) -> None:
+        if not self._has_loaded and (source := self.start):
+            (self.resume if self._resume else self.load_checkpoint)(source)
 
     def _check_ranks_agree(self) -> None:
         loader = self.train_dataloader
         images = loader.fingerprint() if hasattr(loader, "fingerprint") else _size_of(loader)
         check_same("their images", images, "Give every node the same files.")
-        check_same("their start", "a checkpoint" if self._continues else "none", SHARE_CHECKPOINTS)
+        check_same("their start", "a checkpoint" if self.start else "none", SHARE_CHECKPOINTS)
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
@@ -207,7 +237,7 @@ class StrictRunner(Runner):
     def _init_model_weights(self) -> None:
         if self.distributed:
             self._check_ranks_agree()
-        if self._continues:
+        if self.start:
             return  # every tensor is about to be loaded, so the encoder file is not needed
         super()._init_model_weights()
         model = self.bare_model
@@ -219,28 +249,26 @@ class StrictRunner(Runner):
             raise UserError(mismatch)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
-        checkpoint = self._read_checkpoint(filename)
-        checkpoint.get("meta", {}).pop("config", None)  # `resume` would execute it
-        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        state = checkpoint.get("state_dict", checkpoint)
-        state = keys.under("module.", state) or state
-        backbone, header = getattr(self.bare_model, "backbone", None), header_of(checkpoint)
-        if header and isinstance(backbone, CMTMAEViT):
-            backbone.accept(EncoderSpec.of(header["encoder"]), filename)
-        self.logger.info(load_strictly(self.bare_model, state, filename))
+        checkpoint = read_checkpoint(local_path(filename), self._resume and self.owns_folder)
+        self.check_checkpoint(checkpoint)
+        checkpoint.meta.pop("config", None)  # `resume` would execute it
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
+        backbone = getattr(self.bare_model, "backbone", None)
+        if checkpoint.stored_record and isinstance(backbone, Student):
+            backbone.accept(checkpoint.record.encoder, checkpoint.path)
+        self.logger.info(load_strictly(self.bare_model, checkpoint.state, checkpoint.path))
         self._has_loaded = True
-        return checkpoint
+        return checkpoint.content
 
-    def _read_checkpoint(self, source: str) -> dict:
-        checkpoint = read_weights_file(local_path(source))
-        if self._resume and (before := checkpoint.get("meta", {}).get("batch")):
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Refuses one that this run cannot go on from."""
+        if self._resume and (before := checkpoint.batch):
             size, rest = divmod(before["images_per_iteration"], self.world_size)
             same = {
                 "train_dataloader.batch_size": size,
                 "optim_wrapper.accumulative_counts": before["accumulation"],
             }
-            check_unchanged(before, self._batch(), source, "" if rest else cure(same))
-        return checkpoint
+            check_unchanged(before, self._batch(), checkpoint.path, "" if rest else cure(same))
 
     def _batch(self) -> dict[str, int]:
         """A saved schedule counts iterations, so it holds only for the same batch."""
@@ -255,6 +283,14 @@ class StrictRunner(Runner):
             return
         with atomic_write(Path(out_dir, filename)) as partial:
             super().save_checkpoint(out_dir, partial.name, *args, **kwargs)
+
+
+class _ShareBuffersHook(Hook):
+    """Unsynchronised BatchNorm leaves each rank its own statistics, and only rank 0's are saved."""
+
+    def before_val(self, runner: Runner) -> None:
+        for buffer in runner.model.buffers():
+            broadcast(buffer)
 
 
 def _size_of(loader: Any) -> str | None:

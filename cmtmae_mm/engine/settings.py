@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmengine.registry import Registry
 from mmpretrain import registry as registries
@@ -10,6 +10,9 @@ from mmpretrain import registry as registries
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.parts import DEFAULT_TYPES, plain
+
+if TYPE_CHECKING:
+    from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 
 Settings = dict[str, Any]
 
@@ -38,11 +41,9 @@ PHRASES = {
     "accumulation": "the accumulation",
     "label_list": "the list of labels",
 }
-# Format version 1 stored the phrases as keys.
-_RENAMED = {phrase: key for key, phrase in PHRASES.items()}
 
 
-def run_settings(runner: Any) -> Settings:
+def run_settings(runner: "PretrainRunner") -> Settings:
     loop, teacher = runner.train_loop, runner.bare_model.target_generator
     settings = {
         "teacher_fingerprint": teacher and teacher.fingerprint,
@@ -54,10 +55,10 @@ def run_settings(runner: Any) -> Settings:
         "seed": runner.cfg.get("randomness", {}).get("seed"),
         **_flatten(_sections(runner)),
     }
-    return {key: value for key, value in migrated(settings).items() if not _is_free(key)}
+    return {key: value for key, value in _normalised(settings).items() if not _is_free(key)}
 
 
-def default_settings(runner: Any) -> Settings:
+def default_settings(runner: "PretrainRunner") -> Settings:
     """What each key means where it is absent, from the signatures of the classes in use."""
     sections = _sections(runner)
     model = sections["model"]
@@ -71,19 +72,19 @@ def default_settings(runner: Any) -> Settings:
     return defaults | {"drop_last": sections["sampler"] is None}
 
 
-def migrated(settings: Settings) -> Settings:
-    """Under today's identifiers."""
-    renamed = _flatten({_RENAMED.get(key, key): value for key, value in settings.items()})
-    if "dataset.views" in renamed:
-        renamed["dataset.crops_per_image"] = renamed.pop("dataset.views")
-    return renamed
+def _normalised(settings: Settings) -> Settings:
+    """Flat, and under one name where a key has two."""
+    flat = _flatten(settings)
+    if "dataset.views" in flat:
+        flat["dataset.crops_per_image"] = flat.pop("dataset.views")
+    return flat
 
 
 def check_unchanged(
     before: Settings, now: Settings, run: object, hint: str = "", defaults: Settings | None = None
 ) -> None:
-    defaults, before = defaults or {}, migrated(before)
-    old, new = defaults | before, defaults | migrated(now)
+    defaults, before = defaults or {}, _normalised(before)
+    old, new = defaults | before, defaults | _normalised(now)
     changes = [
         f"{PHRASES.get(key, key)} was {old.get(key)} and is now {new.get(key)}"
         for key in {**before, **new}
@@ -112,7 +113,7 @@ def cure(options: dict[str, int]) -> str:
     return pairs and f" To keep the batch on these devices, add --cfg-options {pairs}"
 
 
-def _sections(runner: Any) -> dict[str, Any]:
+def _sections(runner: "PretrainRunner") -> dict[str, Any]:
     config = runner.cfg.to_dict()
     loader = config["train_dataloader"]
     names = ("model", "optim_wrapper", "param_scheduler", "auto_scale_lr")

@@ -17,7 +17,9 @@ from cmtmae_mm.data.reduced import REDUCED_FOLDER
 from cmtmae_mm.data.sampler import StepSampler, StockOrder
 from cmtmae_mm.data.stock import StockBatches
 from cmtmae_mm.engine.batches import Batch, join
+from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError, check_keys
+from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.runtime.signals import ignore_in_worker
 from cmtmae_mm.runtime.workers import PATIENCE, explaining_workers, loader_workers, workers_that_fit
 
@@ -31,7 +33,7 @@ TORCH_OPTIONS = (
 class StepLoader:
     """Its length is an epoch's, as schedulers and hooks expect."""
 
-    def __init__(self, config: dict, epochs: float, seed: int, runner: Any) -> None:
+    def __init__(self, config: dict, epochs: float, seed: int, runner: PretrainRunner) -> None:
         check_keys("train_dataloader", config, (*OWN_OPTIONS, *TORCH_OPTIONS))
         self.batch_size, self.dataset = config["batch_size"], config["dataset"]
         if isinstance(self.dataset, dict):
@@ -52,10 +54,10 @@ class StepLoader:
         self._count_workers(runner.bare_model)
         self.options["pin_memory"] = config.get("pin_memory", True) and torch.cuda.is_available()
 
-    def _count_workers(self, model: Any) -> None:
+    def _count_workers(self, model: CMTMAE) -> None:
         """By the cores, unless the config says, and by the shared memory."""
         size = self.dataset.size if self.batches is self.dataset else model.input_size
-        options, image_bytes = self.options, 3 * math.prod(size)
+        options, image_bytes = self.options, model.backbone.in_channels * math.prod(size)
         if getattr(self.dataset, "crops_per_image", None) and model.target_generator:
             image_bytes += 2 * math.prod(model.backbone.grid) * model.target_generator.width
         wanted, prefetch = (
@@ -70,7 +72,9 @@ class StepLoader:
             for key in ("prefetch_factor", "timeout", "multiprocessing_context"):
                 options.pop(key, None)
 
-    def _build_sampler(self, config: dict, epochs: float, seed: int, runner: Any) -> StepSampler:
+    def _build_sampler(
+        self, config: dict, epochs: float, seed: int, runner: PretrainRunner
+    ) -> StepSampler:
         split = runner.accumulation, runner.rank, runner.world_size
         own = len(self.dataset), self.batch_size, epochs, seed, *split
         if (stock := config.get("sampler")) is None:

@@ -1,9 +1,9 @@
 """Streams a folder's features into an .npz file, standardised if that is asked for."""
 
 import copy
-import shutil
-import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 from torch import Tensor
@@ -11,39 +11,31 @@ from torch import Tensor
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.channels import FEWEST_IMAGES, equalising, fold_into, imbalance
-from cmtmae_mm.evaluation.features import collect, stream_features
+from cmtmae_mm.evaluation.features import Features, collect, stream_features
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.atomic import atomic_write
 
-HEADROOM = 4096  # more than the archive's and the array's headers take
 STANDARDISING_IMAGES = 1000
 
 
-def embed(encoder: Encoder, files: ImageFiles, output: Path, pool: str) -> tuple[int, ...]:
-    """Writes `features` and `paths`, holding one batch of features at a time. Returns the shape."""
+def write_features(batches: Iterable[Features], root: Path, output: Path) -> tuple[tuple, float]:
+    """As `features` and `paths`, holding one batch at a time. Returns the shape and share seen."""
     paths: list[str] = []
-    # An array's header needs its length, which damaged files leave unknown until the end. So the
-    # rows are written first, further on in the same file, and then moved down into the archive.
-    with atomic_write(output) as partial, partial.open("wb") as file:
-        file.seek(HEADROOM)
-        for names, values in stream_features(encoder, files, pool):
+    seen = 0.0
+    # Damaged files leave the length unknown until the end, so the rows wait in a nameless file.
+    with atomic_write(output) as partial, TemporaryFile(dir=output.parent) as rows:
+        for batch in batches:
             if not paths:
-                warn_if_imbalanced(values)
-            paths += (str(files.root / name) for name in names)
-            file.write(values.cpu().numpy().astype("<f4").tobytes())
-        shape = (len(paths), *values.shape[1:])
-        file.seek(0)
-        with zipfile.ZipFile(file, "w") as archive, partial.open("rb") as rows:
-            with archive.open("features.npy", "w", force_zip64=True) as entry:
-                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(entry, header)
-                rows.seek(HEADROOM)
-                shutil.copyfileobj(rows, entry)
-            with archive.open("paths.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, np.array(paths))
-        file.truncate()
-    return shape
+                warn_if_imbalanced(batch.values)
+            paths += (str(root / name) for name in batch.names)
+            seen += sum(batch.seen)
+            rows.write(batch.values.float().cpu().numpy().tobytes())
+        rows.flush()
+        features = np.memmap(rows, np.float32, "r", shape=(len(paths), *batch.values.shape[1:]))
+        with partial.open("wb") as file:
+            np.savez(file, features=features, paths=np.array(paths))
+    return features.shape, seen / len(paths)
 
 
 def standardised_on(encoder: Encoder, files: ImageFiles, pool: str) -> Encoder:

@@ -1,22 +1,20 @@
-"""Features of a folder's images."""
+"""The one loop from images to features."""
 
-import statistics
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cmtmae_mm.data.fits import Fitted, fit_image, fitted_batches
-from cmtmae_mm.data.in_memory import each_image
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.fits import FittedBatch, fitted_batches
+from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
-from cmtmae_mm.runtime.workers import loader_workers, workers_that_fit
-from cmtmae_mm.weights.spec import Reading, Variant
+from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")
 BATCH = 64
@@ -26,6 +24,7 @@ MOSTLY_CUT = 0.38  # the centre crop keeps this share of a 2:1 image
 class Features(NamedTuple):
     names: list[str]
     values: Tensor
+    seen: list[float]  # the share of each image
 
 
 def pool_tokens(tokens: Tensor, pool: str, variant: Variant) -> Tensor:
@@ -38,54 +37,40 @@ def pool_tokens(tokens: Tensor, pool: str, variant: Variant) -> Tensor:
     return patches.mean(1) if pool == "mean" else patches
 
 
-def stream_features(encoder: Encoder, files: ImageFiles, pool: str = "mean") -> Iterator[Features]:
-    """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
-    reading, size = encoder.spec.reading.overridden(files.reading), encoder.spec.image_size
-    seen: list[float] = []
-    workers = workers_that_fit(loader_workers(), 3 * BATCH * size[0] * size[1])
-    with Progress(desc="Features", total=len(files)) as progress:
-        for batch in fitted_batches(files, size, reading, BATCH, workers):
-            yield Features(list(batch), _features(encoder, list(batch.values()), pool))
-            seen += (fitted.seen for fitted in batch.values())
-            progress.update(len(batch))
-    files.seen = statistics.fmean(seen)
-    _warn_if_cut(seen)
-
-
-def features_of(encoder: Encoder, images: Any, pool: str, given: Reading) -> Tensor:
-    """Of anything that `each_image` takes."""
-    has_range = isinstance(encoder.spec.reading.overridden(given).range, tuple)
-    sources = list(each_image(images, has_range))
-    if not sources:
-        raise UserError("There are no images to embed.")
-    reading = reading_for(sources, encoder.spec.reading, given)[0]
-    rows, seen = [], []
-    for start in range(0, len(sources), BATCH):
-        batch = sources[start : start + BATCH]
-        fitted = [fit_image(source, encoder.spec.image_size, reading) for source in batch]
-        rows.append(_features(encoder, fitted, pool))
-        seen += [each.seen for each in fitted]
-    _warn_if_cut(seen)
-    return torch.cat(rows)
-
-
 @torch.no_grad()
-def _features(encoder: Encoder, images: list[Fitted], pool: str) -> Tensor:
-    """An image's tiles are averaged."""
-    parts = torch.cat([image.tiles for image in images]).split(BATCH)
-    tokens = (encoder(encoder.normalise(part.to(encoder.normalise.mean.device))) for part in parts)
-    values = torch.cat([pool_tokens(each, pool, encoder.spec.variant) for each in tokens])
-    return torch.stack([own.mean(0) for own in values.split([len(i.tiles) for i in images])])
+def features_by(
+    network: Callable[[Tensor], Tensor], batches: Iterable[FittedBatch]
+) -> Iterator[Features]:
+    """`network` takes uint8 images. An image's tiles are averaged."""
+    for names, tiles, counts, seen in batches:
+        values = torch.cat([network(part) for part in tiles.split(BATCH)])
+        yield Features(names, torch.stack([own.mean(0) for own in values.split(counts)]), seen)
 
 
-def _warn_if_cut(seen: list[float]) -> None:
-    if cut := sum(share < MOSTLY_CUT for share in seen):
+def stream_features(
+    encoder: Encoder, files: ImageFiles | InMemory, pool: str = "mean"
+) -> Iterator[Features]:
+    """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
+
+    def network(images: Tensor) -> Tensor:
+        tokens = encoder(encoder.normalise(images.to(encoder.normalise.mean.device)))
+        return pool_tokens(tokens, pool, encoder.spec.variant)
+
+    if isinstance(files, ImageFiles):
+        files = files.read_with(encoder.spec.reading.overridden(files.reading))
+    cut = 0
+    with Progress(desc="Features", total=len(files)) as progress:
+        for batch in features_by(network, fitted_batches(files, encoder.spec.image_size, BATCH)):
+            yield batch
+            cut += sum(share < MOSTLY_CUT for share in batch.seen)
+            progress.update(len(batch.names))
+    if cut:
         warn(
-            f"The centre crop leaves out most of {cut:,} of the {len(seen):,} images. "
+            f"The centre crop leaves out most of {cut:,} of the {len(files):,} images. "
             "--fit tiles or --fit whole sees all of them."
         )
 
 
-def collect(batches: Iterator[Features]) -> Features:
-    names, values = zip(*batches, strict=True)
-    return Features([name for batch in names for name in batch], torch.cat(values))
+def collect(batches: Iterable[Features]) -> Features:
+    names, values, seen = zip(*batches, strict=True)
+    return Features(list(chain(*names)), torch.cat(values), list(chain(*seen)))

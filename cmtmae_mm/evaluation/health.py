@@ -1,15 +1,13 @@
 """Signs that a model in training is learning, or collapsing."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cmtmae_mm.data.centred import BATCH_SIZE, CentreCrops
-from cmtmae_mm.data.labels.class_folders import class_of, labels_of
-from cmtmae_mm.evaluation.features import Features, collect
-from cmtmae_mm.evaluation.probes import Labelled, knn_accuracy, standardised
+from cmtmae_mm.data.fits import CentreCrops
+from cmtmae_mm.data.labels.class_folders import class_of
+from cmtmae_mm.evaluation.features import Features, collect, features_by
+from cmtmae_mm.evaluation.probes import knn_accuracy, standardised, with_labels
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.tokens import resize
 
@@ -39,12 +37,12 @@ def collapsed(values: dict[str, float]) -> bool:
 def feature_health(model: CMTMAE, crops: CentreCrops, limit: int) -> dict[str, float]:
     features = pooled_features(model, crops, limit).values
     values = {"feature_spread": spread(features), "effective_rank": effective_rank(features)}
-    _, inputs = next(_inputs(model, crops, BATCH_SIZE, model.input_size))
+    inputs = _inputs(model, crops.batches(crops.BATCH, model.input_size)[0].tiles)
     if teacher := model.ask_teacher(inputs):
-        student = model.backbone.guide(resize(inputs, model.backbone.img_size))
+        student = model.backbone.forward_with_attention(resize(inputs, model.backbone.img_size))
         maps = [model.masker.to_map(output.attention) for output in (teacher, student)]
-        centred = [each - each.mean(1, keepdim=True) for each in maps]
-        values["attention_agreement"] = float(F.cosine_similarity(*centred).mean())
+        first, second = [each - each.mean(1, keepdim=True) for each in maps]
+        values["attention_agreement"] = float(F.cosine_similarity(first, second).mean())
     return values
 
 
@@ -52,32 +50,26 @@ def held_out_loss(model: CMTMAE, crops: CentreCrops, limit: int) -> float:
     """Under the same mask noise at every call."""
     total, count = 0.0, 0
     with model.fixed_masks():
-        for names, inputs in _inputs(model, crops, limit, model.input_size):
-            total += len(names) * float(sum(model.loss(inputs).values()))
+        for names, images, *_ in crops.batches(limit, model.input_size):
+            total += len(names) * float(sum(model.loss(_inputs(model, images)).values()))
             count += len(names)
     return total / count
 
 
 def held_out_knn(model: CMTMAE, crops: CentreCrops, limit: int) -> dict[str, float]:
     """Leave-one-out, since the training images have no labels."""
-    names, features = pooled_features(model, crops, limit)
-    labels = labels_of(names, sorted({class_of(name) or "" for name in names}))
-    plain = Labelled(features, torch.tensor(labels, device=features.device))
+    features = pooled_features(model, crops, limit)
+    plain = with_labels(features, sorted({class_of(name) or "" for name in features.names}))
     return {
         "val_knn": knn_accuracy(plain),
         "val_knn_standardised": knn_accuracy(*standardised(plain)),
     }
 
 
-def _inputs(
-    model: CMTMAE, crops: CentreCrops, limit: int, size: tuple[int, int]
-) -> Iterator[tuple[list[str], Tensor]]:
-    for names, images in crops.batches(limit, size):
-        yield names, model.data_preprocessor({"inputs": images})["inputs"]
+def _inputs(model: CMTMAE, images: Tensor) -> Tensor:
+    return model.data_preprocessor({"inputs": images})["inputs"]
 
 
 def pooled_features(model: CMTMAE, crops: CentreCrops, limit: int) -> Features:
-    return collect(
-        Features(names, model.pooled_features(inputs))
-        for names, inputs in _inputs(model, crops, limit, model.backbone.img_size)
-    )
+    batches = crops.batches(limit, model.backbone.img_size)
+    return collect(features_by(lambda tiles: model.pooled_features(_inputs(model, tiles)), batches))

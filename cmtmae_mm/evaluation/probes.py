@@ -39,6 +39,7 @@ class ProbeScores(NamedTuple):
     balanced: float  # the linear classifier's mean over the classes
     per_class: dict[str, ClassScores]
     knn_standardised: float  # with each channel standardised over the training set
+    seen: float  # of the area of the images that are scored
 
     def as_json(self) -> dict:
         per_class = {name: scores._asdict() for name, scores in self.per_class.items()}
@@ -47,7 +48,8 @@ class ProbeScores(NamedTuple):
 
 def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
     classes = shared_classes(train, val)
-    sets = [with_labels(collect(stream_features(encoder, each)), classes) for each in (train, val)]
+    features = [collect(stream_features(encoder, each)) for each in (train, val)]
+    sets = [with_labels(each, classes) for each in features]
     guesses, labels = (knn_guesses(*sets), linear_guesses(*sets)), sets[1].labels
     per_class = {
         name: ClassScores(int(own.sum()), *(_percent(g[own], labels[own]) for g in guesses))
@@ -61,11 +63,12 @@ def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
         balanced=statistics.mean(scores.linear for scores in per_class.values()),
         per_class=per_class,
         knn_standardised=knn_accuracy(*standardised(*sets)),
+        seen=100 * statistics.fmean(features[1].seen),
     )
 
 
 def with_labels(features: Features, classes: list[str]) -> Labelled:
-    names, values = features
+    names, values, _ = features
     return Labelled(values, torch.tensor(labels_of(names, classes), device=values.device))
 
 
@@ -79,12 +82,8 @@ def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
     return _percent(knn_guesses(bank, queries), (queries or bank).labels)
 
 
-def linear_accuracy(train: Labelled, val: Labelled) -> float:
-    return _percent(linear_guesses(train, val), val.labels)
-
-
 def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
-    """DINO's weighted vote of the nearest by cosine. Without queries, each image asks the rest."""
+    """DINO's weighted vote of the nearest by cosine. Without queries, it is leave-one-out."""
     asked, keys = queries or bank, F.normalize(bank.features, dim=1)
     classes, guesses = int(bank.labels.max()) + 1, []
     size = max(1, SCORES_AT_ONCE // len(keys))

@@ -1,6 +1,7 @@
 """The networks, registered in mmpretrain's `MODELS`.
 
-Shapes: B batch, N patches, V visible, M masked, T tokens, H heads, D width.
+Shapes: B batch, C channels, N patches, V visible, M masked, T tokens, H heads, D width,
+R masks an image.
 In pre-training, token 0 is the class token and token 1 + i is patch i. Registers are dropped, and
 the patches' mean stands in for a missing class token.
 """
@@ -10,10 +11,14 @@ from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.decoder import CMTMAEDecoder
 from cmtmae_mm.models.encoder import EncoderClassifier
 from cmtmae_mm.models.head import CMTMAEHead
-from cmtmae_mm.models.masker import CollaborativeMasker
+from cmtmae_mm.models.masker import CollaborativeMasker, Mask, Masker
 from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
-from cmtmae_mm.models.teachers import CLIPTeacher, ViTTeacher
+from cmtmae_mm.models.student import Student
+from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.teachers import CLIPTeacher, Teacher, ViTTeacher
+from cmtmae_mm.models.terms import LossTerm, Step
+from cmtmae_mm.models.tokens import take
 
 __all__ = [
     "CMTMAE",
@@ -24,6 +29,14 @@ __all__ = [
     "CMTMAEViT",
     "CollaborativeMasker",
     "EncoderClassifier",
+    "LossTerm",
+    "Mask",
+    "Masker",
     "MomentumEncoder",
+    "Step",
+    "Student",
+    "Teacher",
+    "TeacherOutput",
     "ViTTeacher",
+    "take",
 ]

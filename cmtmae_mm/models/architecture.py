@@ -20,10 +20,11 @@ class Architecture(NamedTuple):
     sizes: dict[str, int]  # as `MINI`
     variant: Variant
     patch_size: int
+    channels: int
 
 
 def choose_architecture(
-    arch: str | dict | None, patch_size: int | None, init_cfg: Any
+    arch: str | dict | None, patch_size: int | None, channels: int | None, init_cfg: Any
 ) -> Architecture:
     """What the config gives wins, and loading then refuses an encoder that differs."""
     if isinstance(arch, str):
@@ -34,11 +35,14 @@ def choose_architecture(
     if init_cfg and not (patch_size and given.keys() >= {*MINI, "family"}):
         with suppress(UserError):  # a resumed run needs no encoder; `init_weights` raises it again
             start = read_encoder(*pretrained_in(init_cfg)).spec.backbone_options()
-    options = start["arch"] | given
+    options = start.get("arch", {}) | given
     if missing := MINI.keys() - options.keys():
         raise UserError(f"backbone.arch lacks {', '.join(sorted(missing))}.")
     sizes = {name: options[name] for name in MINI}
-    return Architecture(sizes, Variant.of(options), patch_size or start["patch_size"])
+    channels = start.get("in_channels", 3) if channels is None else channels
+    if not isinstance(channels, int) or channels < 1:
+        raise UserError(f"backbone.in_channels is {channels}; it must be a whole number from 1.")
+    return Architecture(sizes, Variant.of(options), patch_size or start["patch_size"], channels)
 
 
 def pretrained_in(init_cfg: Any) -> tuple[str, str | None]:

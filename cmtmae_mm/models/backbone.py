@@ -1,63 +1,54 @@
-"""The student."""
+"""The standard student."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from mmengine.logging import print_log
 from mmengine.utils import to_2tuple
 from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.compat.calling_runner import calling_runner
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of, pretrained_in
+from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of
 from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
-from cmtmae_mm.models.preprocessor import Statistics, normalisation_mismatch, statistics_of
+from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
 from cmtmae_mm.models.variant import apply_variant
-from cmtmae_mm.runtime.devices import unwrapped
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
-from cmtmae_mm.weights.encoder_file import read_encoder, without_task_parts
+from cmtmae_mm.weights.checkpoints import Record
+from cmtmae_mm.weights.encoder_file import without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
-from cmtmae_mm.weights.spec import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    EncoderSpec,
-    EncoderWeights,
-    Reading,
-    Variant,
-)
+from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
 from cmtmae_mm.weights.strict import load_strictly
 
 
 @MODELS.register_module()
-class CMTMAEViT(MAEViT):
+class CMTMAEViT(Student, MAEViT):
     """A ViT under mmpretrain's parameter names, whose plain `forward` masks nothing.
 
-    It is initialised when built. `init_weights` only loads what a `Pretrained` `init_cfg` names,
-    strictly. That encoder also supplies what `arch` and `patch_size` leave open.
+    The encoder that a `Pretrained` `init_cfg` names supplies the sizes that the config leaves open.
 
     Args:
         arch: `mini`, one of mmpretrain's names (`deit-small`, `b`, `l`), or a dict of the sizes
             and any of `Variant`'s keys. By default the encoder's, or `b`.
         patch_size: By default the encoder's, or 16.
+        in_channels: By default the encoder's, or 3.
         frozen: Train nothing, as in a linear probe.
         frozen_blocks: Train neither the embeddings nor this many of the first blocks.
         learn_positions: Train the position table, as in fine-tuning.
         with_cp: Recompute activations in the backward pass to save memory.
     """
 
-    is_init: bool
-    variant: Variant
     arch_zoo: ClassVar[dict] = ARCHITECTURES
+    _UNRECORDED = (
+        *(*Student._UNRECORDED, "arch", "out_indices", "out_type", "final_norm", "with_cp"),
+        *("drop_path_rate", "frozen", "frozen_blocks", "learn_positions"),
+    )
 
     def __init__(
         self,
@@ -73,10 +64,11 @@ class CMTMAEViT(MAEViT):
         with_cp: bool = False,
         init_cfg: dict | None = None,
         frozen_blocks: int = 0,
+        in_channels: int | None = None,
     ) -> None:
-        sizes, variant, patch_size = choose_architecture(arch, patch_size, init_cfg)
-        img_size = tuple(to_2tuple(img_size))
-        grid = grid_of(img_size, patch_size)
+        chosen = choose_architecture(arch, patch_size, in_channels, init_cfg)
+        sizes, variant, patch_size, in_channels = chosen
+        grid_of(img_size := tuple(to_2tuple(img_size)), patch_size)
         super().__init__(
             arch=sizes,
             img_size=img_size,
@@ -85,12 +77,10 @@ class CMTMAEViT(MAEViT):
             out_type=out_type,
             final_norm=final_norm,
             drop_path_rate=drop_path_rate,
+            patch_cfg={"in_channels": in_channels},
             init_cfg=init_cfg,
         )
-        self.grid, self.patch_size, self.with_cp = grid, patch_size, with_cp
-        self.loaded_spec: EncoderSpec | None = None
-        self.statistics: Statistics | None = None  # of the model around it, once that is known
-        self.reading: Reading | None = None  # of the data that it is trained on, likewise
+        self.patch_size, self.in_channels, self.with_cp = patch_size, in_channels, with_cp
         self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
             if hasattr(module, "drop_prob"):
@@ -99,7 +89,6 @@ class CMTMAEViT(MAEViT):
         nn.init.normal_(self.cls_token, std=0.02)
         self.pos_embed.requires_grad = learn_positions
         apply_variant(self, variant)
-        self.register_state_dict_post_hook(_describe_state)
         if frozen:
             self.requires_grad_(False)
         if not 0 <= frozen_blocks <= self.num_layers:
@@ -125,21 +114,18 @@ class CMTMAEViT(MAEViT):
         return tuple(outputs)
 
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        """The class token and the `visible` patches, (B, 1 + V, D). No other pixel is read."""
         patches = take(patchify(images, self.patch_size), visible)
         x = self._embed(patches, take(self._patch_positions(self.grid), visible))
         return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
 
     def encode_with_placeholders(self, images: Tensor, mask: Mask, token: Tensor) -> Tensor:
-        """As `encode_visible`, followed by `token` at each hidden patch: (B, 1 + V + M, D)."""
         positions = self._patch_positions(self.grid)
         patches = take(patchify(images, self.patch_size), mask.visible)
         seen = self._embed(patches, take(positions, mask.visible))
         x = torch.cat([seen, self.pre_norm(token + take(positions, mask.hidden))], dim=1)
         return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
 
-    def guide(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
-        """The last block's attention, and `head` of its output before the final norm."""
+    def forward_with_attention(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
         *blocks, last = self.layers
         x = self._embed(patchify(images, self.patch_size), self._patch_positions(self.grid))
         x = run_blocks(blocks, x, self.with_cp)
@@ -148,6 +134,8 @@ class CMTMAEViT(MAEViT):
             return head(finish_block(last, rows, mixed))
 
         return last_block_output(x, begin_block(last, x), finish, self.variant)
+
+    guide = forward_with_attention  # its released name
 
     def _patch_positions(self, grid: Grid) -> Tensor:
         table = self.pos_embed[:, int(self.variant.class_token) :]
@@ -168,11 +156,6 @@ class CMTMAEViT(MAEViT):
     def _run_block(self, block: nn.Module, x: Tensor, grid: Grid) -> Tensor:
         return run_blocks([block], x, self.with_cp)
 
-    def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
-        depth, depths = super().get_layer_depth(param_name, prefix)
-        embeds = param_name.startswith((f"{prefix}reg_token", f"{prefix}pre_norm."))
-        return 0 if embeds else depth, depths
-
     def train(self, mode: bool = True) -> "CMTMAEViT":
         if mode and self._late_options:
             raise UserError(
@@ -182,22 +165,8 @@ class CMTMAEViT(MAEViT):
         super().train(mode)  # the parent returns None
         return self
 
-    def init_weights(self) -> None:
-        runner = calling_runner()
-        preprocessor = runner and unwrapped(runner.model).data_preprocessor
-        if self.init_cfg and not self.is_init:
-            source, prefix = pretrained_in(self.init_cfg)
-            weights = read_encoder(source, prefix)
-            print_log(self.load_pretrained(weights, source), "current")
-            unchecked = runner and not getattr(runner, "checks_normalisation", False)
-            if unchecked and (mismatch := normalisation_mismatch(weights.spec, preprocessor)):
-                warn(mismatch)
-        if runner:
-            self.statistics = statistics_of(preprocessor)
-        self.is_init = True
-
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
-        """Takes every encoder tensor, with positions resized to this grid. Returns a log line."""
+        """With the positions resized to this grid."""
         if not weights.state.keys() <= self.state_dict().keys():
             weights = without_task_parts(weights, source)
         spec, state = weights.spec, dict(weights.state)
@@ -210,7 +179,6 @@ class CMTMAEViT(MAEViT):
         return load_strictly(self, state, source, self._not_pretrained())
 
     def accept(self, spec: EncoderSpec, source: str | Path) -> None:
-        """Notes the encoder that is being loaded. Refuses what the tensors' shapes cannot show."""
         heads = self.arch_settings["num_heads"]
         if spec.heads not in (None, heads):
             raise UserError(
@@ -218,12 +186,11 @@ class CMTMAEViT(MAEViT):
                 "Use the config of the same architecture."
             )
         if spec.variant.differences(self.variant) or spec.patch_size != self.patch_size:
-            options = spec.backbone_options()
             raise UserError(
                 f"{source} has another architecture than the config. Give the backbone "
-                f"patch_size={spec.patch_size} and arch={options['arch']}."
+                f"patch_size={spec.patch_size} and arch={spec.backbone_options().get('arch')}."
             )
-        self.loaded_spec = spec
+        super().accept(spec, source)
 
     def _not_pretrained(self) -> tuple[str, ...]:
         """The fresh norm after pooling, and the final norm where it takes that one's place."""
@@ -232,8 +199,7 @@ class CMTMAEViT(MAEViT):
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
         """OpenMMLab's inferencers drop `init_cfg`, so the checkpoint must supply the variant."""
         if "cmtmae" in metadata:
-            self.loaded_spec = EncoderSpec.of(metadata["cmtmae"]["encoder"])
-            saved = self.loaded_spec.variant
+            saved = Record.of(metadata["cmtmae"], "The checkpoint").encoder.variant
             if saved.differences(self.variant):
                 self._late_options = saved.options()
                 apply_variant(self, saved)
@@ -241,26 +207,12 @@ class CMTMAEViT(MAEViT):
                 self.variant = saved
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
-    def spec(self, mean: Sequence[float], std: Sequence[float]) -> EncoderSpec:
+    def spec(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> EncoderSpec:
         arch: dict[str, Any] = self.arch_settings
         family = self.variant.family or (self.loaded_spec or self).variant.family
-        return EncoderSpec(
-            width=self.embed_dims,
-            depth=self.num_layers,
+        return replace(
+            super().spec(mean, std),
             heads=arch["num_heads"],
             mlp_width=arch["feedforward_channels"],
-            patch_size=self.patch_size,
-            grid=self.grid,
-            mean=tuple(mean),
-            std=tuple(std),
             variant=replace(self.variant, family=family),
-            reading=self.reading or (self.loaded_spec.reading if self.loaded_spec else Reading()),
         )
-
-
-def _describe_state(vit: CMTMAEViT, state: dict, prefix: str, metadata: dict) -> None:
-    """Every runner's checkpoint keeps a module's metadata, so any of them is an ENCODER."""
-    loaded = vit.loaded_spec
-    known = (loaded.mean, loaded.std) if loaded else (IMAGENET_MEAN, IMAGENET_STD)
-    spec = vit.spec(*(vit.statistics or known))
-    metadata["cmtmae"] = {"format_version": FORMAT_VERSION, "encoder": asdict(spec)}

@@ -1,31 +1,41 @@
 """The self-supervisor for both stages, and for the MAE baseline."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 from mmpretrain.models import BaseSelfSupervisor
 from mmpretrain.registry import MODELS
 from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
-from cmtmae_mm.compat.calling_runner import calling_runner, under_flexible_runner
+from cmtmae_mm.compat.moved import renamed_arguments
 from cmtmae_mm.errors import UserError, check_choice, check_share
-from cmtmae_mm.models.decoder import HEAD_NAMES
+from cmtmae_mm.models.decoder import CMTMAEDecoder
 from cmtmae_mm.models.encoder import load_encoder_into
-from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.head import CMTMAEHead
+from cmtmae_mm.models.masker import Mask, Masker
+from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
+from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.models.stage1 import load_stage1
-from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
-from cmtmae_mm.models.tokens import patchify, resize, take, with_class_token
+from cmtmae_mm.models.student import Student
+from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.teachers import Teacher
+from cmtmae_mm.models.terms import LossTerm, Step
+from cmtmae_mm.models.tokens import resize, with_class_token
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.checkpoints import FORMAT_VERSION
+from cmtmae_mm.weights.checkpoints import new_record
 from cmtmae_mm.weights.spec import EncoderWeights
 from cmtmae_mm.weights.strict import load_strictly
+
+Cached = Sequence[Tensor] | None  # a frozen network's attention and features, if they are stored
 
 
 class MaskedPrediction(NamedTuple):
@@ -51,6 +61,13 @@ class CMTMAE(BaseSelfSupervisor):
         compile_blocks: Apply `torch.compile` to each block. Parameter names stay the same.
     """
 
+    backbone: Student
+    target_generator: Teacher | None
+    masker: Masker
+    neck: CMTMAEDecoder
+    head: CMTMAEHead
+    data_preprocessor: BatchPreprocessor
+
     def __init__(
         self,
         backbone: dict,
@@ -70,10 +87,11 @@ class CMTMAE(BaseSelfSupervisor):
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
+        student = build_part("backbone", backbone)
         super().__init__(
-            backbone=build_part("backbone", backbone),
+            backbone=student,
             head=build_part("head", head),
-            data_preprocessor=build_preprocessor(data_preprocessor),
+            data_preprocessor=build_preprocessor(data_preprocessor, student.in_channels),
             init_cfg=init_cfg,
         )
         alphas = [alpha if own is None else own for own in (mask_alpha, target_alpha)]
@@ -83,27 +101,50 @@ class CMTMAE(BaseSelfSupervisor):
         self.config = plain({"type": "CMTMAE", **arguments})
         self.mask_alpha, self.target_alpha = alphas if stage == 2 else (0.0, 0.0)
         self.loss_weights = self.head.weights(self.target_alpha)
-
-        grid, width = self.backbone.grid, self.backbone.embed_dims
-        self.masker = build_part("masker", masker, grid=grid)
-        widths = {"pixel": 3 * self.backbone.patch_size**2, "student": width}
-        guided, terms = self.masker.is_guided, self.loss_weights.keys()
-        if terms & {"teacher", "visible"} or (guided and self.mask_alpha < 1):
-            if target_generator is None:
-                raise UserError("These settings need a teacher: set model.target_generator.")
-            with torch.random.fork_rng(devices=[]):  # one seed, one decoder, whatever the teacher
-                self.target_generator = build_part("target_generator", target_generator, grid=grid)
-            widths["teacher"] = widths["visible"] = self.target_generator.width
-        self.momentum_encoder = None
-        if "student" in terms or (guided and self.mask_alpha > 0):
+        self.masker = build_part("masker", masker, grid=student.grid)
+        sources, guided = {term.source for term in self.terms}, self.masker.is_guided
+        if "teacher" in sources or (guided and self.mask_alpha < 1):
+            self.target_generator = self._build_teacher(target_generator)
+        self.momentum_encoder: MomentumEncoder | None = None
+        if "momentum" in sources or (guided and self.mask_alpha > 0):
             self.momentum_encoder = build_part(
-                "momentum_encoder", momentum_encoder, student=self.backbone
+                "momentum_encoder", momentum_encoder, student=student
             )
-        targets = {name: widths[name] for name in terms}
-        self.neck = build_part("neck", neck, grid=grid, embed_dim=width, targets=targets)
+        self.neck = self._build_decoder(neck)
+        self._has_runner = False
         self.set_compiled(compile_blocks)
         self.register_state_dict_pre_hook(_share_statistics)
         self.register_state_dict_post_hook(_describe_state)
+
+    def _build_teacher(self, config: dict | None) -> Teacher:
+        if config is None:
+            raise UserError("These settings need a teacher: set model.target_generator.")
+        with torch.random.fork_rng(devices=[]):  # one seed, one decoder, whatever the teacher
+            teacher = build_part("target_generator", config, grid=self.backbone.grid)
+        if teacher.in_channels != self.backbone.in_channels:
+            raise UserError(
+                f"The teacher takes {teacher.in_channels} channels, and the backbone "
+                f"{self.backbone.in_channels}. Choose a teacher of the same input."
+            )
+        return teacher
+
+    def _build_decoder(self, config: dict | None) -> CMTMAEDecoder:
+        student, teacher = self.backbone, self.target_generator
+        widths = {"teacher": teacher.width if teacher else 0, "momentum": student.embed_dims}
+        sizes = student.patch_size, student.in_channels
+        targets = {t.name: t.width(*sizes, widths.get(t.source or "", 0)) for t in self.terms}
+        on_encoder = [term.name for term in self.terms if term.tokens == "visible"]
+        if len(on_encoder) == len(targets):
+            raise UserError("No loss term has a weight at the hidden patches. Set head.target.")
+        if unknown := [name for name, width in targets.items() if not width]:
+            raise UserError(f"The loss term {unknown[0]} needs a `source`, or its own `width`.")
+        supplied = {"embed_dim": student.embed_dims, "targets": targets, "on_encoder": on_encoder}
+        return build_part("neck", config, grid=student.grid, **supplied)
+
+    @property
+    def terms(self) -> list[LossTerm]:
+        """Those in use."""
+        return [self.head.terms[name] for name in self.loss_weights]
 
     def forward(
         self, inputs: Tensor, data_samples: Any = None, mode: str = "tensor", **stored: Any
@@ -117,21 +158,65 @@ class CMTMAE(BaseSelfSupervisor):
         self,
         inputs: Tensor,
         data_samples: Sequence | None = None,
-        teacher_outputs: Sequence[Tensor] | None = None,
-        momentum_outputs: Sequence[Tensor] | None = None,
-    ) -> dict:
-        """The weighted terms, which mmengine sums.
-
-        `teacher_outputs` are stored attention and features, which `data_samples` may hold too.
-        `momentum_outputs` are the same of the momentum encoder.
-        """
-        if data_samples and isinstance(data_samples[0], Tensor):
+        teacher_outputs: Cached = None,
+        momentum_outputs: Cached = None,
+    ) -> dict[str, Tensor]:
+        """The weighted terms, which mmengine sums."""
+        if data_samples and isinstance(data_samples[0], Tensor):  # their released place
             teacher_outputs = data_samples
         _, _, predictions, targets = self.predict_masked(inputs, teacher_outputs, momentum_outputs)
         return {
             f"loss_{name}": weight * self.head.term(name, predictions[name], targets[name])
             for name, weight in self.loss_weights.items()
         }
+
+    @renamed_arguments(stored="teacher_outputs", kept="momentum_outputs")
+    def predict_masked(
+        self, inputs: Tensor, teacher_outputs: Cached = None, momentum_outputs: Cached = None
+    ) -> MaskedPrediction:
+        """The paper's figure: two frozen networks choose the mask and give the targets."""
+        images = resize(inputs, self.backbone.img_size)
+        with torch.no_grad():
+            teacher = self.ask_teacher(inputs, teacher_outputs)
+            momentum = self.ask_momentum(images, momentum_outputs)
+            a_t, a_s = (output.attention if output else None for output in (teacher, momentum))
+            attention_map = self.masker.mix(a_t, a_s, self.mask_alpha)
+            mask = self.masker(images, attention_map)
+            targets = self._targets(images, mask, teacher=teacher, momentum=momentum)
+        del teacher, momentum  # frees their last blocks' activations
+        predictions = self.neck(self._encode(images, mask), mask)
+        return MaskedPrediction(attention_map, mask, predictions, targets)
+
+    attempt = predict_masked  # its released name
+
+    def ask_teacher(self, inputs: Tensor, cached: Cached = None) -> TeacherOutput | None:
+        if cached:
+            return TeacherOutput.of(*cached)
+        teacher = self.target_generator
+        return teacher(self.data_preprocessor.normalise.undo(inputs)) if teacher else None
+
+    def ask_momentum(self, images: Tensor, cached: Cached = None) -> TeacherOutput | None:
+        if cached:
+            return TeacherOutput.of(*cached)
+        return self.momentum_encoder(images) if self.momentum_encoder else None
+
+    def _encode(self, images: Tensor, mask: Mask) -> Tensor:
+        if getattr(self.neck, "masks_in_encoder", False):
+            return self.backbone.encode_with_placeholders(images, mask, self.neck.mask_token)
+        return self.backbone.encode_visible(images, mask.visible)
+
+    def _targets(self, images: Tensor, mask: Mask, **outputs: Any) -> dict[str, Tensor]:
+        """Each network is asked once, for all the tokens that its terms read."""
+        rows = {"visible": with_class_token(mask.visible), "hidden": mask.hidden + 1}
+        wanted = {(term.source, term.tokens) for term in self.terms}
+        features: dict[tuple, Tensor] = {}
+        for source, output in outputs.items():
+            if own := {(source, kind): rows[kind] for kind in rows if (source, kind) in wanted}:
+                found = output.features(torch.cat([*own.values()], dim=1))
+                parts = found.split([each.shape[1] for each in own.values()], dim=1)
+                features |= dict(zip(own, parts, strict=True))
+        step = partial(Step, images, self.backbone.patch_size, mask)
+        return {t.name: t.target(step(features.get((t.source, t.tokens)))) for t in self.terms}
 
     def predict(self, inputs: Tensor, data_samples: Sequence | None = None) -> list:
         """Each sample with its `features`, and then the losses as `ValLoop` takes them."""
@@ -146,67 +231,17 @@ class CMTMAE(BaseSelfSupervisor):
         tokens = self.backbone(resize(inputs, self.backbone.img_size))[-1]
         return tokens[:, self.backbone.variant.prefix_tokens :].mean(1)
 
-    def predict_masked(
-        self,
-        inputs: Tensor,
-        stored: Sequence[Tensor] | None = None,
-        kept: Sequence[Tensor] | None = None,
-    ) -> MaskedPrediction:
-        images = resize(inputs, self.backbone.img_size)
-        with torch.no_grad():
-            teacher = stored_output(*stored) if stored else self.ask_teacher(inputs)
-            student = stored_output(*kept) if kept else self.ask_momentum(images)
-            attention_map = self.masker.mix(
-                teacher.attention if teacher else None,
-                student.attention if student else None,
-                self.mask_alpha,
-            )
-            mask = self.masker(images, attention_map)
-            targets = self._targets(images, teacher, student, mask)
-        del teacher, student  # frees their last blocks' activations
-        if getattr(self.neck, "masks_in_encoder", False):
-            latent = self.backbone.encode_with_placeholders(images, mask, self.neck.mask_token)
-        else:
-            latent = self.backbone.encode_visible(images, mask.visible)
-        return MaskedPrediction(attention_map, mask, self.neck(latent, mask), targets)
-
-    attempt = predict_masked  # its name in the first release
-
-    def ask_teacher(self, inputs: Tensor) -> TeacherOutput | None:
-        if self.target_generator is None:
-            return None
-        return self.target_generator(self.data_preprocessor.normalise.undo(inputs))
-
-    def ask_momentum(self, images: Tensor) -> TeacherOutput | None:
-        return self.momentum_encoder(images) if self.momentum_encoder else None
-
-    def _targets(
-        self,
-        images: Tensor,
-        teacher: TeacherOutput | None,
-        student: TeacherOutput | None,
-        mask: Mask,
-    ) -> dict[str, Tensor]:
-        terms, hidden, targets = self.loss_weights, mask.hidden + 1, {}
-        if "pixel" in terms:
-            targets["pixel"] = take(patchify(images, self.backbone.patch_size), mask.hidden)
-        if student and "student" in terms:
-            targets["student"] = student.features(hidden)
-        if teacher and "visible" in terms:
-            seen = with_class_token(mask.visible)
-            both = teacher.features(torch.cat([seen, hidden], dim=1))
-            targets["visible"], targets["teacher"] = both.tensor_split([seen.shape[1]], dim=1)
-        elif teacher and "teacher" in terms:
-            targets["teacher"] = teacher.features(hidden)
-        return targets
-
     @contextmanager
     def fixed_masks(self) -> Iterator[None]:
         """The same mask noise at every entry. The random stream outside is left as it was."""
-        device = self.backbone.pos_embed.device
+        device = self.device
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(0)
             yield
+
+    @property
+    def device(self) -> torch.device:
+        return self.neck.mask_token.device
 
     @property
     def input_size(self) -> tuple[int, int]:
@@ -216,7 +251,7 @@ class CMTMAE(BaseSelfSupervisor):
 
     def set_teacher_precision(self, bf16: bool) -> None:
         if bf16 and self.target_generator:
-            self.target_generator.tower.hold_in_bf16()
+            self.target_generator.hold_in_bf16()
 
     def set_compiled(self, compiled: bool) -> None:
         self.is_compiled = compiled
@@ -232,34 +267,31 @@ class CMTMAE(BaseSelfSupervisor):
     def describe(self) -> dict[str, Any]:
         """What a checkpoint records about the model; see docs/formats.md."""
         teacher = self.target_generator
-        return {
-            "format_version": FORMAT_VERSION,
-            "encoder": asdict(self.backbone.spec(*self.data_preprocessor.statistics)),
-            "model": self.config,
-            "teacher": teacher and {"name": teacher.name, "fingerprint": teacher.fingerprint},
-        }
+        return new_record(
+            self.backbone.spec(*self.data_preprocessor.statistics),
+            model=self.config,
+            teacher=teacher and {"name": teacher.name, "fingerprint": teacher.fingerprint},
+        )
 
     def start_from_stage1(self, state: keys.State, source: Path) -> str:
         """Takes stage 1's student and decoder, and makes the momentum copy."""
-        heads = tuple(f"neck.{name}." for name in HEAD_NAMES.values())
+        names = (*state, *self.state_dict())  # the two stages may differ in their terms
+        heads = tuple(name for name in names if re.match(r"neck\.\w+_pred\.", name))
         line = load_strictly(self, state, source, optional=("momentum_encoder.", *heads))
         if self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
         return line
 
+    def join_runner(self, runner: Runner) -> None:
+        runner.register_hook({"type": "mmpretrain.SetupHook"})
+        self._has_runner = True
+
     def init_weights(self) -> None:
         """Under a runner, `SetupHook` loads stage 1, since only it can tell a resumed run."""
-        if under_flexible_runner():
-            raise UserError(
-                "FlexibleRunner would neither start stage 2 nor update the momentum encoder. "
-                "Use mmengine's Runner, or mmpretrain.PretrainRunner."
-            )
-        if runner := calling_runner():
-            runner.register_hook({"type": "mmpretrain.SetupHook"})
         if self.is_init:
             return
         super().init_weights()
-        if self.stage1_from and not runner:
+        if self.stage1_from and not self._has_runner:
             load_stage1(self, self.stage1_from)
         elif self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
@@ -281,7 +313,7 @@ class CMTMAE(BaseSelfSupervisor):
         if self.momentum_encoder:
             blocks += self.momentum_encoder.encoder.layers
         if self.target_generator:
-            blocks += self.target_generator.tower.blocks
+            blocks += self.target_generator.blocks
         return blocks
 
 
@@ -290,4 +322,4 @@ def _describe_state(model: CMTMAE, state: dict, prefix: str, metadata: dict) -> 
 
 
 def _share_statistics(model: CMTMAE, prefix: str, keep_vars: bool) -> None:
-    model.backbone.statistics = model.data_preprocessor.statistics
+    model.backbone.note_inputs(model.data_preprocessor.statistics)

@@ -1,5 +1,7 @@
 """The decoder: one trunk, and a linear head for each target."""
 
+from collections.abc import Collection
+
 import torch
 from mmpretrain.models import MAEPretrainDecoder
 from mmpretrain.registry import MODELS
@@ -10,21 +12,18 @@ from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.tokens import take, with_class_token
 from cmtmae_mm.weights.positions import Grid, sincos_positions
 
-HEAD_NAMES = {
-    "pixel": "decoder_pred",  # mmpretrain's name
-    "teacher": "teacher_pred",
-    "student": "student_pred",
-    "visible": "visible_pred",  # reads the encoder's tokens, not the trunk's
-}
+
+def head_name(target: str) -> str:
+    return "decoder_pred" if target == "pixel" else f"{target}_pred"  # the first is mmpretrain's
 
 
 @MODELS.register_module()
 class CMTMAEDecoder(MAEPretrainDecoder):
-    """`CMTMAE` supplies `grid`, `embed_dim` and `targets`, the width of each target in use.
-
-    Only those targets get a head, since an idle parameter breaks DDP.
+    """`CMTMAE` supplies `grid`, `embed_dim`, `targets` and `on_encoder`.
 
     Args:
+        targets: The width of each target in use. An idle head would break DDP.
+        on_encoder: The targets whose heads read the encoder's tokens, and not the trunk's.
         masks_in_encoder: The mask token enters the encoder instead, as in MAE's ablation.
     """
 
@@ -39,6 +38,7 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         mlp_ratio: int = 4,
         with_cp: bool = False,
         masks_in_encoder: bool = False,
+        on_encoder: Collection[str] = ("visible",),
     ) -> None:
         super().__init__(
             num_patches=grid[0] * grid[1],
@@ -50,12 +50,13 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         )
         self.targets, self.with_cp = list(targets), with_cp
         self.masks_in_encoder = masks_in_encoder
+        self.on_encoder = [target for target in targets if target in on_encoder]
         if masks_in_encoder:
             self.mask_token = nn.Parameter(torch.zeros(1, 1, embed_dim))
         del self.decoder_pred
         for target, width in targets.items():
-            source_width = embed_dim if target == "visible" else decoder_embed_dim
-            self.add_module(HEAD_NAMES[target], nn.Linear(source_width, width))
+            source_width = embed_dim if target in on_encoder else decoder_embed_dim
+            self.add_module(head_name(target), nn.Linear(source_width, width))
         init_like_mae(self)
         nn.init.normal_(self.mask_token, std=0.02)
         self.decoder_pos_embed.data.copy_(sincos_positions(grid, decoder_embed_dim))
@@ -63,8 +64,11 @@ class CMTMAEDecoder(MAEPretrainDecoder):
     def init_weights(self) -> None:
         """Initialised when built; the parent's would overwrite a loaded mask token."""
 
+    def head(self, target: str) -> nn.Linear:
+        return getattr(self, head_name(target))
+
     def forward(self, latent: Tensor, mask: Mask) -> dict[str, Tensor]:
-        """Predictions by target: (B, M, width), or (B, 1 + V, width) for `visible`."""
+        """Predictions by target: (B, M, width), or (B, 1 + V, width) for those `on_encoder`."""
         # Attention ignores order, so the tokens stay sorted as class, visible, hidden.
         positions = self.decoder_pos_embed
         placeholders: Tensor = self.mask_token
@@ -79,6 +83,6 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         hidden = slice(seen.shape[1], None)
         x = self.decoder_norm(finish_block(last, x[:, hidden], attend(q[:, hidden], k, v)))
         return {
-            target: getattr(self, HEAD_NAMES[target])(latent if target == "visible" else x)
+            target: self.head(target)(latent if target in self.on_encoder else x)
             for target in self.targets
         }

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.models.backbone import CMTMAEViT
+from cmtmae_mm.models.parts import build_part, check_registered
 from cmtmae_mm.models.preprocessor import Normalise, normalisation_mismatch
+from cmtmae_mm.models.student import Student
+from cmtmae_mm.weights.checkpoints import Checkpoint
 from cmtmae_mm.weights.encoder_file import encoder_in, read_encoder
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
 
@@ -30,7 +32,7 @@ class CheckedNormalise(Normalise):
 
 
 class Encoder(nn.Module):
-    """From normalised images (B, 3, height, width) to normed tokens (B, T, D).
+    """From normalised images (B, C, height, width) to normed tokens (B, T, D).
 
     The class token and any registers come first, and the patches last. `spec` describes the
     encoder, and `normalise` prepares uint8 RGB images for it.
@@ -46,7 +48,9 @@ class Encoder(nn.Module):
         spec = weights.spec
         if image_size is not None:
             spec = spec.on_grid(chosen_grid(to_2tuple(image_size), spec.patch_size))
-        self.backbone = CMTMAEViT(**spec.backbone_options())
+        config = {"type": spec.student["type"] if spec.student else "CMTMAEViT"}
+        check_registered(config := spec.backbone_options() | config, source)
+        self.backbone: Student = build_part("backbone", config)
         self.backbone.load_pretrained(weights, source)
         self.spec = self.backbone.spec(spec.mean, spec.std)
         self.normalise = CheckedNormalise(spec.mean, spec.std)
@@ -79,7 +83,7 @@ def load_encoder_into(model: Any, state: dict, metadata: dict) -> None:
     encoder's, and any other must equal it.
     """
     source = Path("The pretrained file")
-    weights = encoder_in({"state_dict": dict(state), "meta": metadata}, source)
+    weights = encoder_in(Checkpoint(source, {"state_dict": dict(state), "meta": metadata}))
     model.backbone.load_pretrained(weights, source)
     spec, preprocessor = weights.spec, model.data_preprocessor
     if mismatch := normalisation_mismatch(spec, preprocessor):
@@ -92,6 +96,6 @@ def load_encoder_into(model: Any, state: dict, metadata: dict) -> None:
         if hasattr(stock := getattr(preprocessor, "stock", preprocessor), "mean"):
             stock.mean, stock.std = (
                 255 * torch.tensor([spec.mean, spec.std]).to(stock.mean.device)
-            ).view(2, 3, 1, 1)
+            ).view(2, -1, 1, 1)
     state.clear()
     state.update(model.state_dict())

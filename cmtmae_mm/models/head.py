@@ -1,67 +1,65 @@
 """The loss."""
 
-import torch.nn.functional as F
+from collections.abc import Sequence
+from typing import Any
+
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.terms import LossTerm, MomentumTerm, PixelTerm, TeacherTerm, VisibleTerm
 
 
 @MODELS.register_module()
 class CMTMAEHead(nn.Module):
-    """Chooses the targets and measures the distance to them, in fp32.
+    """Holds the terms of the loss, by name.
 
     Args:
-        target: The teachers' `features`, or MAE's `pixels`.
-        distance: Between features: `unit` sums squares between unit vectors, and `mse` averages
-            them between the raw ones.
+        target: The teachers' `features`, MAE's `pixels`, or None to leave it to `terms`.
+        distance: Between features, as `LossTerm` takes it.
         norm_pix: Standardise each patch's pixels.
-        visible_weight: The weight of a loss that matches the teacher on the encoder's class and
-            visible tokens (fast recipe).
+        visible_weight: The weight of `VisibleTerm`.
+        terms: The configs of further `LossTerm`s.
     """
 
     def __init__(
         self,
-        target: str = "features",
+        target: str | None = "features",
         distance: str = "unit",
         norm_pix: bool = True,
         visible_weight: float = 0.0,
+        terms: Sequence[dict] = (),
     ) -> None:
         super().__init__()
-        check_choice("head.target", target, ("features", "pixels"))
-        check_choice("head.distance", distance, ("unit", "mse"))
-        if visible_weight < 0:
-            raise UserError(f"head.visible_weight is {visible_weight}; it must be 0 or more.")
+        check_choice("head.target", target, ("features", "pixels", None))
+        if not isinstance(terms, list | tuple):
+            raise UserError("head.terms is a list of configs, such as [dict(type='MyTerm')].")
         self.target, self.distance = target, distance
         self.norm_pix, self.visible_weight = norm_pix, visible_weight
+        self.terms: Any = nn.ModuleDict()
+        for term in (
+            TeacherTerm(float(target == "features"), distance),
+            MomentumTerm(float(target == "features"), distance),
+            PixelTerm(float(target == "pixels"), norm_pix),
+            VisibleTerm(visible_weight, distance),
+            *map(MODELS.build, terms),
+        ):
+            name = getattr(term, "name", "") if isinstance(term, LossTerm) else ""
+            if not name.isidentifier() or hasattr(self.terms, name) or name == "decoder":
+                raise UserError(
+                    f"head.terms has {type(term).__name__}, which must be a LossTerm with a "
+                    f"one-word `name` of its own. Taken are {', '.join(self.terms)}."
+                )
+            self.terms[name] = term
 
     def weights(self, alpha: float) -> dict[str, float]:
-        """The loss terms in use, with their weights."""
-        terms = (
-            {"teacher": 1 - alpha, "student": alpha}
-            if self.target == "features"
-            else {"pixel": 1.0}
-        )
-        terms["visible"] = self.visible_weight
-        return {name: weight for name, weight in terms.items() if weight > 0}
+        """Of the terms in use."""
+        weights = {name: term.weight * term.share(alpha) for name, term in self.terms.items()}
+        return {name: weight for name, weight in weights.items() if weight > 0}
 
     def forward(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
-        """The error of each token, (B, tokens)."""
-        prediction, target = prediction.float(), target.float()
-        if name == "pixel" and self.norm_pix:
-            mean, spread = patch_statistics(target)
-            target = (target - mean) / spread
-        if name == "pixel" or self.distance == "mse":
-            return (prediction - target).square().mean(-1)
-        return (F.normalize(prediction, dim=-1) - F.normalize(target, dim=-1)).square().sum(-1)
+        """The error of each token, in fp32."""
+        return self.terms[name].errors(prediction.float(), target.float())
 
     def term(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
-        errors = self(name, prediction, target)
-        if name == "visible":  # the class token counts as much as all the patches
-            return (errors[:, 0].mean() + errors[:, 1:].mean()) / 2
-        return errors.mean()
-
-
-def patch_statistics(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's mean and standard deviation, as MAE takes them."""
-    return pixels.mean(-1, keepdim=True), (pixels.var(-1, keepdim=True) + 1e-6).sqrt()
+        return self.terms[name].reduce(self(name, prediction, target))

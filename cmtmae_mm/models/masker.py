@@ -1,6 +1,6 @@
-"""Collaborative masking: from attention maps to visible and hidden patches."""
+"""Masking: from attention maps to visible and hidden patches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from mmpretrain.registry import MODELS
@@ -10,7 +10,7 @@ from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.weights.positions import Grid
 
 GUIDED = ("keep_sampled", "hide_sampled", "keep_top", "hide_top")
-BLIND = ("random", "block", "grid")
+UNGUIDED = ("random", "block", "grid")
 BLOCKS_PER_MASK = 4
 
 
@@ -21,33 +21,29 @@ class Mask(NamedTuple):
     hidden: Tensor  # (B, M), those that the decoder predicts
 
 
-@MODELS.register_module()
-class CollaborativeMasker(nn.Module):
-    """Scores every patch, and keeps the best scored visible.
+class Masker(nn.Module):
+    """Keeps the patches with the highest `scores` visible. A subclass gives the scores.
 
     Args:
         ratio: The share of patches hidden.
-        strategy: `keep_*` leaves the attended patches visible and `hide_*` hides them;
-            `*_sampled` draws in proportion to the map and `*_top` takes its largest values.
-            `random`, `block` and `grid` ignore attention.
         heads: Merge the attention heads by their `mean` or `max`.
         rescale: Make each map sum to 1 over the patches before the two are mixed.
-        masks_per_image: Masks that share one pass of the teachers (fast recipe).
-        predicted: The share of hidden patches that enter the decoder (fast recipe).
+        masks_per_image: Masks that share one pass of the teachers.
+        predicted: The share of hidden patches that enter the decoder.
     """
+
+    is_guided = True  # False if `scores` reads no attention, which may spare the teacher
 
     def __init__(
         self,
         grid: Grid,
         ratio: float = 0.75,
-        strategy: str = "keep_sampled",
         heads: str = "mean",
         rescale: bool = True,
         masks_per_image: int = 1,
         predicted: float = 1.0,
     ) -> None:
         super().__init__()
-        check_choice("masker.strategy", strategy, GUIDED + BLIND)
         check_choice("masker.heads", heads, ("mean", "max"))
         self.grid, self.patches = grid, grid[0] * grid[1]
         self.visible = int(round(self.patches * (1 - ratio), 6))
@@ -59,12 +55,14 @@ class CollaborativeMasker(nn.Module):
         if masks_per_image < 1 or not 0 < predicted <= 1:
             raise UserError("masker.masks_per_image must be 1 or more, and predicted in (0, 1].")
         self.hidden = max(1, round((self.patches - self.visible) * predicted))
-        self.strategy, self.heads, self.rescale = strategy, heads, rescale
-        self.masks_per_image = masks_per_image
+        self.heads, self.rescale, self.masks_per_image = heads, rescale, masks_per_image
 
-    @property
-    def is_guided(self) -> bool:
-        return self.strategy in GUIDED
+    def scores(self, images: Tensor, attention_map: Any) -> Tensor:
+        """(B, N), from normalised images and, if `is_guided`, the mixed map (B, N).
+
+        Draw from torch's global generator, which is seeded at each step.
+        """
+        raise NotImplementedError
 
     def to_map(self, attention: Tensor) -> Tensor:
         """Per-head attention (B, H, N) as one map (B, N)."""
@@ -78,20 +76,45 @@ class CollaborativeMasker(nn.Module):
         return sum(maps[1:], maps[0]) if maps else None
 
     def forward(self, images: Tensor, attention_map: Tensor | None) -> Mask:
-        masks = len(images) * self.masks_per_image
-        noise = torch.rand(masks, self.patches, device=images.device)
-        if self.is_guided:
-            if attention_map is None:
-                raise UserError(f"The {self.strategy} strategy needs an attention map.")
-            scores = self._guided(attention_map.repeat_interleave(self.masks_per_image, 0), noise)
-        else:
-            scores = self._blind(noise)
-        order = scores.argsort(dim=1, descending=True)
+        if self.is_guided and attention_map is None:
+            raise UserError(f"This {type(self).__name__} needs an attention map.")
+        if (count := self.masks_per_image) > 1:
+            images = images.repeat_interleave(count, 0)
+            if attention_map is not None:
+                attention_map = attention_map.repeat_interleave(count, 0)
+        order = self.scores(images, attention_map).argsort(dim=1, descending=True)
         visible, hidden = order[:, : self.visible], order[:, self.visible :]
         if self.hidden < hidden.shape[1]:
             shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)
             hidden = hidden.gather(1, shuffle[:, : self.hidden])
         return Mask(visible, hidden)
+
+
+@MODELS.register_module()
+class CollaborativeMasker(Masker):
+    """The paper's masker, and MAE's. It takes `Masker`'s arguments too.
+
+    Args:
+        strategy: `keep_*` leaves the attended patches visible and `hide_*` hides them;
+            `*_sampled` draws in proportion to the map and `*_top` takes its largest values.
+            `random`, `block` and `grid` ignore attention.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        ratio: float = 0.75,
+        strategy: str = "keep_sampled",
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(grid, ratio, *args, **options)
+        check_choice("masker.strategy", strategy, GUIDED + UNGUIDED)
+        self.strategy, self.is_guided = strategy, strategy in GUIDED
+
+    def scores(self, images: Tensor, attention_map: Any) -> Tensor:
+        noise = torch.rand(len(images), self.patches, device=images.device)
+        return self._guided(attention_map, noise) if self.is_guided else self._unguided(noise)
 
     def _guided(self, attention_map: Tensor, noise: Tensor) -> Tensor:
         scores = attention_map
@@ -99,7 +122,7 @@ class CollaborativeMasker(nn.Module):
             scores = scores.clamp_min(1e-30).log() - (-noise.clamp_min(1e-30).log()).log()
         return scores if self.strategy.startswith("keep") else -scores
 
-    def _blind(self, noise: Tensor) -> Tensor:
+    def _unguided(self, noise: Tensor) -> Tensor:
         if self.strategy == "random":
             return noise
         rows, columns = self.grid

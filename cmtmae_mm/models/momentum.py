@@ -8,7 +8,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import check_choice, check_share
-from cmtmae_mm.models.backbone import CMTMAEViT
+from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput
 
 
@@ -22,7 +22,7 @@ class MomentumEncoder(nn.Module):
             norm, or `none`.
     """
 
-    def __init__(self, student: CMTMAEViT, momentum: float = 0.999, norm: str = "plain") -> None:
+    def __init__(self, student: Student, momentum: float = 0.999, norm: str = "plain") -> None:
         super().__init__()
         check_choice("momentum_encoder.norm", norm, ("plain", "final", "none"))
         check_share("momentum_encoder.momentum", momentum)
@@ -31,18 +31,18 @@ class MomentumEncoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
-        return self.encoder.guide(images, self._normalise)
+        return self.encoder.forward_with_attention(images, self._normalise)
 
     def _normalise(self, features: Tensor) -> Tensor:
         if self.norm == "plain":
             return F.layer_norm(features, features.shape[-1:], eps=1e-6)
         return self.encoder.ln1(features) if self.norm == "final" else features
 
-    def reset(self, student: CMTMAEViT) -> None:
+    def reset(self, student: Student) -> None:
         self.encoder.load_state_dict(student.state_dict())
 
     @torch.no_grad()
-    def update(self, student: CMTMAEViT) -> None:
+    def update(self, student: Student) -> None:
         """ema = m * ema + (1 - m) * student, in one fused call."""
         average, current = list(self.encoder.parameters()), list(student.parameters())
         torch._foreach_lerp_(average, current, 1 - self.momentum)

@@ -1,9 +1,11 @@
 """Building the parts of a `CMTMAE` from their configs."""
 
+import inspect
 from typing import Any
 
 from mmpretrain.registry import MODELS
 
+from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.preprocessor import BatchPreprocessor, StockPreprocessor
 
@@ -16,6 +18,33 @@ DEFAULT_TYPES = {
     "momentum_encoder": "MomentumEncoder",
     "data_preprocessor": "BatchPreprocessor",
 }
+
+
+class KeepsArguments:
+    """Notes what a part was built with, so that files can record a user's own options."""
+
+    arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        part = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        part.__dict__["arguments"] = plain(dict(zip(names, args, strict=False)) | options)
+        return part
+
+
+def is_ours(part: object) -> bool:
+    return type(part).__module__.startswith("cmtmae_mm.")
+
+
+def check_registered(config: dict[str, Any], source: object) -> None:
+    """For a config from a file, since a registry imports and calls any name that it is given."""
+    for part in sections(config):
+        kind = str(part.get("type", "CMTMAE")).removeprefix("mmpretrain.")
+        if "_scope_" in part or kind not in MODELS.module_dict | MODELS.parent.module_dict:
+            raise UserError(
+                f"{source} names {kind}, which is not registered. Import the module that defines "
+                "it, or add --custom-imports MODULE."
+            )
 
 
 def build_part(slot: str, config: dict | None, **supplied: Any) -> Any:
@@ -32,9 +61,15 @@ def build_part(slot: str, config: dict | None, **supplied: Any) -> Any:
         return registry.build({**config, **supplied})
 
 
-def build_preprocessor(config: dict | None) -> BatchPreprocessor:
+def build_preprocessor(config: dict | None, channels: int) -> BatchPreprocessor:
     built = build_part("data_preprocessor", config)
-    return built if isinstance(built, BatchPreprocessor) else StockPreprocessor(built)
+    built = built if isinstance(built, BatchPreprocessor) else StockPreprocessor(built, channels)
+    if (count := len(built.statistics[0])) != channels:
+        raise UserError(
+            f"The backbone takes {channels} channels, and model.data_preprocessor has a mean and "
+            f"a std for {count}. Give it one of each for every channel."
+        )
+    return built
 
 
 def plain(value: Any) -> Any:

@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean and deviation of RGB in [0, 1]
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean and deviation of values in [0, 1]
+
+
+def default_statistics(channels: int) -> Statistics:
+    return (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,) * channels,) * 2
 
 
 class Normalise(nn.Module):
-    """From RGB in [0, `peak`] to a network's input. `mean` and `std` are of RGB in [0, 1]."""
+    """From [0, `peak`] to a network's input. `mean` and `std` are of values in [0, 1]."""
 
     mean: Tensor
     std: Tensor
@@ -24,25 +28,31 @@ class Normalise(nn.Module):
     def __init__(self, mean: Sequence[float], std: Sequence[float], peak: int = 255) -> None:
         super().__init__()
         self.peak = peak
-        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        if len(self.mean) != 3 and images.shape[-3] != len(self.mean):
+            raise UserError(
+                f"The model takes {len(self.mean)} channels, and the images have "
+                f"{images.shape[-3]}. Files are read as RGB, so load these with your own code."
+            )
         return torch.addcmul(-self.mean / self.std, images, 1 / (self.peak * self.std))
 
     def undo(self, images: Tensor) -> Tensor:
-        """Back to RGB in [0, 1]."""
+        """Back to [0, 1]."""
         return torch.addcmul(self.mean, images, self.std)
 
 
 @MODELS.register_module()
 class BatchPreprocessor(BaseDataPreprocessor):
-    """Takes `inputs` from 0 to 255, (B, 3, height, width), and any stored outputs.
+    """Takes `inputs` from 0 to 255, (B, C, height, width), and any stored outputs.
 
-    A batch with `data_samples` is an OpenMMLab pipeline's, and so BGR. One without is RGB.
+    A batch with `data_samples` is an OpenMMLab pipeline's, and so BGR if it has three channels.
+    One without is RGB.
 
     Args:
-        mean, std: Of RGB in [0, 1].
+        mean, std: Of each channel, in [0, 1].
         to_rgb: False for a pipeline that gives RGB. Under a runner, None follows the pipeline.
     """
 
@@ -55,6 +65,8 @@ class BatchPreprocessor(BaseDataPreprocessor):
         super().__init__()
         if max(*mean, *std) > 1.5:
             raise UserError("BatchPreprocessor's mean and std are of RGB in [0, 1]. Divide by 255.")
+        if len(mean) != len(std):
+            raise UserError("BatchPreprocessor's mean and std need one value for each channel.")
         self.to_rgb = to_rgb
         self.set_statistics(mean, std)
 
@@ -64,7 +76,7 @@ class BatchPreprocessor(BaseDataPreprocessor):
 
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
         images, samples = self._to_device(_as_one_tensor(data["inputs"])), data.get("data_samples")
-        is_bgr = samples is not None and self.to_rgb is not False
+        is_bgr = samples is not None and self.to_rgb is not False and images.shape[1] == 3
         batch = {
             "inputs": self._convert(images, is_bgr, samples, training),
             "data_samples": samples,
@@ -92,25 +104,25 @@ class BatchPreprocessor(BaseDataPreprocessor):
 class StockPreprocessor(BatchPreprocessor):
     """Runs one of OpenMMLab's, giving it each batch in the channel order that it expects."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, channels: int) -> None:
         if not hasattr(stock, "_channel_conversion"):
             raise UserError(
                 f"model.data_preprocessor is a {type(stock).__name__}, whose colours the teacher "
                 "cannot know. Use BatchPreprocessor or SelfSupDataPreprocessor."
             )
-        mean, std = (_statistics_of(stock) / 255).tolist()
+        mean, std = (_statistics_of(stock, channels) / 255).tolist()
         super().__init__(mean, std, to_rgb=stock._channel_conversion)
         self.stock = stock
 
     def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:
-        images = images if is_bgr == self.to_rgb else images.flip(1)
+        images = images if is_bgr == self.to_rgb or images.shape[1] != 3 else images.flip(1)
         return self.stock({"inputs": images, "data_samples": samples}, training)["inputs"]
 
 
-def statistics_of(preprocessor: Any) -> Statistics:
+def statistics_of(preprocessor: Any, channels: int) -> Statistics:
     if isinstance(preprocessor, BatchPreprocessor):
         return preprocessor.statistics
-    mean, std = (_statistics_of(preprocessor) / 255).round(decimals=8).tolist()
+    mean, std = (_statistics_of(preprocessor, channels) / 255).round(decimals=8).tolist()
     return tuple(mean), tuple(std)
 
 
@@ -118,8 +130,8 @@ def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:
     """The message for a preprocessor that does not normalise as the encoder expects."""
     preprocessor = getattr(preprocessor, "stock", preprocessor)
     ours, wanted = isinstance(preprocessor, BatchPreprocessor), torch.tensor([spec.mean, spec.std])
-    given = 255 * torch.tensor(preprocessor.statistics) if ours else _statistics_of(preprocessor)
-    if torch.allclose(given.float(), 255 * wanted.float(), atol=0.01):
+    given = torch.tensor(statistics_of(preprocessor, spec.channels))
+    if given.shape == wanted.shape and torch.allclose(255 * given, 255 * wanted, atol=0.01):
         return None
     rows = (wanted if ours else 255 * wanted).tolist()
     mean, std = (",".join(f"{value:g}" for value in row) for row in rows)
@@ -129,10 +141,11 @@ def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:
     )
 
 
-def _statistics_of(stock: Any) -> Tensor:
-    """The mean and the deviation in [0, 255], (2, 3), to the digits that a config has."""
+def _statistics_of(stock: Any, channels: int) -> Tensor:
+    """The mean and the deviation in [0, 255], (2, C), to the digits that a config has."""
     mean, std = getattr(stock, "mean", torch.zeros(1)), getattr(stock, "std", torch.ones(1))
-    both = torch.stack([mean.flatten().expand(3), std.flatten().expand(3)])
+    both = torch.stack(torch.broadcast_tensors(mean.flatten(), std.flatten()))
+    both = both.expand(2, channels) if both.shape[1] == 1 else both
     return both.cpu().double().round(decimals=4)
 
 

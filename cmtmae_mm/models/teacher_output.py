@@ -17,6 +17,11 @@ class TeacherOutput(NamedTuple):
     attention: Tensor  # (B, H, N), the class token's weights on the patches, in fp32
     features: Callable[[Tensor], Tensor]  # token rows (B * R, K) to (B * R, K, D)
 
+    @classmethod
+    def of(cls, attention: Tensor, features: Tensor) -> "TeacherOutput":
+        """From the features of all tokens, (B, 1 + N, D)."""
+        return cls(attention, lambda rows: take(features, rows))
+
     def all_features(self) -> Tensor:
         batch, _, patches = self.attention.shape
         rows = torch.arange(1 + patches, device=self.attention.device)
@@ -44,7 +49,3 @@ def last_block_output(
         return finish(take(x, per_image), attend(queries, k, v)).view(*rows.shape, -1)
 
     return TeacherOutput(attention, features)
-
-
-def stored_output(attention: Tensor, features: Tensor) -> TeacherOutput:
-    return TeacherOutput(attention, lambda rows: take(features, rows))

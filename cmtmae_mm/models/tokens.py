@@ -14,7 +14,7 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def patchify(images: Tensor, patch_size: int) -> Tensor:
-    """(B, 3, height, width) to (B, N, patch_size * patch_size * 3), in MAE's order."""
+    """(B, C, height, width) to (B, N, patch_size * patch_size * C), in MAE's order."""
     tiles = images.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
     return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 

@@ -1,11 +1,9 @@
 """The report's charts."""
 
-import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from cmtmae_mm.viz.page import step_axes, svg
 
 History = list[dict[str, float]]
 
@@ -13,7 +11,7 @@ History = list[dict[str, float]]
 class Chart(NamedTuple):
     title: str
     meaning: str
-    series: dict[str, str]  # history key to legend label
+    series: dict[str, str]  # history key to legend label; `loss_` stands for every term
 
 
 CHARTS = (
@@ -21,14 +19,7 @@ CHARTS = (
         "Loss",
         "Should fall. The terms are weighted and add up to the total. Stage 2 mixes in a second "
         "target, so its level differs from stage 1's.",
-        {
-            "loss": "total",
-            "loss_teacher": "teacher",
-            "loss_student": "student",
-            "loss_pixel": "pixel",
-            "loss_visible": "visible",
-            "val_loss": "held out",
-        },
+        {"loss": "total", "loss_": "", "val_loss": "held out"},
     ),
     Chart(
         "k-NN top-1, %",
@@ -63,17 +54,24 @@ CHARTS = (
 )
 
 
-def draw_charts(history: History) -> Iterator[tuple[Chart, bytes]]:
-    """Each chart that has data, as SVG. Stage 2's steps follow stage 1's."""
+def _present(chart: Chart, history: History) -> dict[str, str]:
+    keys = dict.fromkeys(key for row in history for key in row)
+    return {
+        key: label or key.removeprefix(wanted)
+        for wanted, label in chart.series.items()
+        for key in keys
+        if key == wanted or (not label and key.startswith(wanted))
+    }
+
+
+def draw_charts(history: History) -> Iterator[tuple[Chart, str]]:
+    """Each chart that has data, as HTML. Stage 2's steps follow stage 1's."""
     switch = max((row["step"] for row in history if row["stage"] == 1), default=0)
     for chart in CHARTS:
-        present = [key for key in chart.series if any(key in row for row in history)]
-        if not present:
+        if not (present := _present(chart, history)):
             continue
-        figure = Figure(figsize=(4.4, 2.6))
-        axes = figure.add_axes((0.16, 0.18, 0.81, 0.78))
-        for colour, key in enumerate(present):
-            label = chart.series[key]
+        figure = (axes := step_axes("step")).figure
+        for colour, (key, label) in enumerate(present.items()):
             for stage in (1, 2):
                 rows = [row for row in history if row["stage"] == stage and key in row]
                 if rows:
@@ -87,9 +85,4 @@ def draw_charts(history: History) -> Iterator[tuple[Chart, bytes]]:
         if len(present) > 1:
             axes.set_position((0.16, 0.18, 0.81, 0.66))
             figure.legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-        yield chart, svg.getvalue()
+        yield chart, svg(figure, chart.title)

@@ -5,7 +5,10 @@ import io
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
+from typing import Any
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from cmtmae_mm.weights.atomic import write_text
@@ -45,6 +48,19 @@ def items(lines: Iterable[str]) -> str:
 def embedded(content: bytes, kind: str, description: str) -> str:
     source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     return f'<img alt="{escape(description)}" src="{source}">'
+
+
+def step_axes(label: str) -> Any:
+    """Of a new chart against steps or epochs."""
+    axes = Figure(figsize=(4.4, 2.6)).add_axes((0.16, 0.18, 0.81, 0.78), xlabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def svg(figure: Figure, description: str, **options: Any) -> str:
+    figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None}, **options)
+    return embedded(content.getvalue(), "svg+xml", description)
 
 
 def picture(image: Image.Image, kind: str, description: str) -> str:

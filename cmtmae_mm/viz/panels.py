@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.cmtmae import MaskedPrediction
-from cmtmae_mm.models.head import patch_statistics
+from cmtmae_mm.models.terms import patch_statistics
 from cmtmae_mm.models.tokens import patchify, resize
 
 TILE, GAP, HEADER = 160, 6, 26
@@ -35,7 +35,11 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     blank = torch.zeros(len(masked.mask.visible), model.masker.patches, device=inputs.device)
     visible = blank.scatter(1, masked.mask.visible, 1)[first_mask, :, None]
     error = (blank + torch.nan).scatter(1, masked.mask.hidden, _errors(model, masked))
-    student = model.momentum_encoder(own) if model.momentum_encoder else model.backbone.guide(own)
+    student = (
+        model.momentum_encoder(own)
+        if model.momentum_encoder
+        else model.backbone.forward_with_attention(own)
+    )
     teacher = model.ask_teacher(inputs)
     maps = {
         "Teacher attention": teacher and model.masker.to_map(teacher.attention),
@@ -58,9 +62,8 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
 
 def _errors(model: CMTMAE, masked: MaskedPrediction) -> Tensor:
     terms = [
-        weight * model.head(name, masked.predictions[name], masked.targets[name])
-        for name, weight in model.loss_weights.items()
-        if name != "visible"
+        model.loss_weights[name] * model.head(name, masked.predictions[name], masked.targets[name])
+        for name in (term.name for term in model.terms if term.tokens == "hidden")
     ]
     return torch.stack(terms).sum(0)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from cmtmae_mm.viz.curves import History, draw_charts
-from cmtmae_mm.viz.page import embedded, items, picture, write_page
+from cmtmae_mm.viz.page import items, picture, write_page
 from cmtmae_mm.weights.atomic import write_text
 
 MAX_SKIPPED_SHOWN = 200
@@ -29,9 +29,9 @@ def write_report(path: Path, report: Report) -> None:
         for name, value in report.facts.items()
     )
     charts = "".join(
-        f"<figure><h3>{escape(chart.title)}</h3>{embedded(svg, 'svg+xml', chart.title)}"
+        f"<figure><h3>{escape(chart.title)}</h3>{image}"
         f"<figcaption>{escape(chart.meaning)}</figcaption></figure>"
-        for chart, svg in draw_charts(report.history)
+        for chart, image in draw_charts(report.history)
     )
     warning = f'<p class="warning">{escape(report.warning)}</p>' if report.warning else ""
     body = f"""{warning}

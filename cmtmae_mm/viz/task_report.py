@@ -1,6 +1,5 @@
 """One self-contained HTML page about a fine-tuned model."""
 
-import io
 import warnings
 from html import escape
 from pathlib import Path
@@ -8,12 +7,11 @@ from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from mmpretrain.evaluation import ConfusionMatrix
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.viz.page import embedded, items, picture, write_page
+from cmtmae_mm.viz.page import items, picture, step_axes, svg, write_page
 
 MOST_CLASSES, PICTURE_SIZE = 25, (640, 640)
 LARGEST_COUNT = 99_999  # that fits a cell
@@ -23,7 +21,7 @@ CURVES = {"loss": "Training loss", "score": "Validation score, %"}
 class Mistake(NamedTuple):
     name: str
     truth: Image.Image
-    answer: Image.Image
+    prediction: Image.Image
 
 
 class TaskReport(NamedTuple):
@@ -33,42 +31,39 @@ class TaskReport(NamedTuple):
     classes: list[str]
     confusion: Tensor
     mistakes: list[Mistake]
+    counted: str = "photos"  # in the confusion matrix
 
 
 def write_task_report(path: Path, report: TaskReport) -> None:
     curves = "".join(
-        f"<figure><h3>{title}</h3>{_svg(_curve(report.history, key), title)}</figure>"
+        f"<figure><h3>{title}</h3>{svg(_curve(report.history, key), title)}</figure>"
         for key, title in CURVES.items()
     )
     mistakes = "".join(
-        f"<figure>{_photo(truth, 'The label')} {_photo(answer, 'The answer')}"
+        f"<figure>{_photo(truth, 'The label')} {_photo(prediction, 'The prediction')}"
         f"<figcaption>{escape(name)}</figcaption></figure>"
-        for name, truth, answer in report.mistakes
+        for name, truth, prediction in report.mistakes
     )
     body = f"""<pre>{escape(report.scores)}</pre>
 <p class="note">The epoch was chosen on these same photos, which flatters its scores a little.</p>
 <ul>{items(report.notes)}</ul>
 <h2>Curves</h2>
-<p class="note">The score, which chose the epoch, is top-1, mIoU or AP, by the task.</p>
+<p class="note">The score is the one that chose the epoch.</p>
 <div class="charts">{curves}</div>
 <h2>Confusion matrix</h2>
-<p class="note">It counts photos, pixels, or boxes with a score of 0.5 and an IoU of 0.5, for the
-{MOST_CLASSES} most frequent classes at most.</p>
+<p class="note">
+It counts {report.counted}, for the {MOST_CLASSES} most frequent classes at most.</p>
 {_confusion(report.confusion, report.classes)}
 <h2>The worst mistakes</h2>
-<p class="note">The label is on the left, and the answer on the right.</p>
+<p class="note">The label is on the left, and the prediction on the right.</p>
 <div class="pairs">{mistakes or "There are none."}</div>"""
     write_page(path, "CMT-MAE fine-tuning report", body)
 
 
 def _curve(history: list[dict[str, float]], key: str) -> Figure:
-    figure = Figure(figsize=(4.4, 2.6))
-    axes, rows = figure.subplots(), [row for row in history if key in row]
+    axes, rows = step_axes("epoch"), [row for row in history if key in row]
     axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-")
-    axes.set_xlabel("epoch")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return axes.figure
 
 
 def _confusion(counts: Tensor, classes: list[str]) -> str:
@@ -85,12 +80,7 @@ def _confusion(counts: Tensor, classes: list[str]) -> str:
             figure.axes[0].set_xlabel("Predicted label, in percent of each row")
         figure.set_size_inches(2 * [min(11, 2.5 + 0.6 * len(names))])
         plt.close(figure)
-        return _svg(figure, "The confusion matrix")
-
-
-def _svg(figure: Figure, description: str) -> str:
-    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None}, bbox_inches="tight")
-    return embedded(svg.getvalue(), "svg+xml", description)
+        return svg(figure, "The confusion matrix", bbox_inches="tight")
 
 
 def _photo(image: Image.Image, description: str) -> str:

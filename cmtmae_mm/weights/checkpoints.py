@@ -1,99 +1,140 @@
-"""Finding and reading training checkpoints."""
+"""The one reader of checkpoints, encoder files and model files. docs/formats.md describes them."""
 
-import json
-import pickle
 import re
-import zipfile
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import load_file
-
-from cmtmae_mm.compat.pickles import load_safely
-from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.compat import format1
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.weights.tensor_files import read_weights_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SERIES = ("step", "epoch", "iter")  # ours, and the two of mmengine's CheckpointHook
+GIVE_PRETRAINING = "Give a .pth file of pre-training, or the work folder that holds it."
 
 
-class Checkpoint(NamedTuple):
-    """A checkpoint that holds one of our models."""
+@dataclass(frozen=True)
+class Record:
+    """What this package saves beside the tensors. What a file lacks is empty."""
+
+    format_version: int
+    encoder: EncoderSpec
+    task: dict[str, Any] = field(default_factory=dict)  # of a model file
+    model: dict[str, Any] = field(default_factory=dict)  # of pre-training, under any runner
+    teacher: dict[str, str] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the rest is `PretrainRunner`'s
+    steps: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)
+    damaged: dict[int, str] = field(default_factory=dict)
+    window_encoder: keys.State = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], source: object) -> "Record":
+        """Of any released format version."""
+        if (version := stored["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{source} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade cmtmae_mm."
+            )
+        stored = format1.upgraded_record(stored) if version == 1 else stored
+        return replace(cls(**stored), encoder=EncoderSpec.of(stored["encoder"]))
+
+
+def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
+    """A `Record` as plain data. It stays in version 2 if it can, which older releases read too."""
+    spec = asdict(encoder)
+    if is_older := encoder.channels == 3 and not encoder.student:
+        del spec["channels"], spec["student"]
+    return {"format_version": 2 if is_older else FORMAT_VERSION, "encoder": spec, **more}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Any file of weights, ours or another project's."""
 
     path: Path
-    content: dict[str, Any]
+    content: dict[str, Any]  # in mmengine's layout, or bare tensors
 
     @property
-    def run(self) -> dict[str, Any]:
-        """What this package records beside mmengine's entries; see docs/formats.md."""
-        return header_of(self.content) or {}
+    def meta(self) -> dict[str, Any]:
+        return self.content.get("meta", {})
 
     @property
     def step(self) -> int:
-        return self.content.get("meta", {}).get("iter", 0)
+        return self.meta.get("iter", 0)
+
+    @property
+    def batch(self) -> dict[str, int]:
+        """What `StrictRunner` records of it, if anything."""
+        return format1.upgraded_settings(self.meta.get("batch", {}))
+
+    @property
+    def state(self) -> keys.State:
+        """Without DDP's prefix."""
+        state = self.content.get("state_dict", self.content.get("model", self.content))
+        return keys.under("module.", state) or state
+
+    @property
+    def stored_record(self) -> dict[str, Any] | None:
+        """Our runner's, or else the one that the model or its backbone left in its state."""
+        modules = getattr(self.content.get("state_dict", self.content), "_metadata", {})
+        places = (self.meta, modules.get("", {}), modules.get("backbone", {}))
+        return next((place["cmtmae"] for place in places if "cmtmae" in place), None)
+
+    @cached_property
+    def record(self) -> Record:
+        if self.stored_record is None:
+            raise UserError(f"{self.path} is not a checkpoint of cmtmae_mm. {GIVE_PRETRAINING}")
+        return Record.of(self.stored_record, self.path)
+
+    def pretraining(self) -> "Checkpoint":
+        """Itself, if it holds a whole pre-training model."""
+        if not self.record.model:
+            raise UserError(
+                f"{self.path} is not a pre-training checkpoint: it holds no decoder. "
+                + GIVE_PRETRAINING
+            )
+        return self
 
 
-def header_of(content: dict[str, Any]) -> dict[str, Any] | None:
-    """Our runner's record, or else the one that the model or its backbone left in its state."""
-    modules = getattr(content.get("state_dict", content), "_metadata", {})
-    places = (content.get("meta", {}), modules.get("", {}), modules.get("backbone", {}))
-    return next((place["cmtmae"] for place in places if "cmtmae" in place), None)
+def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
+    """A file, or the newest whole checkpoint in a work folder.
+
+    Args:
+        resumable: In a folder, pass over those that were saved without the optimiser.
+    """
+    if not source.is_dir():
+        return Checkpoint(source, read_weights_file(source))
+    for stage in (source, source / "stage2", source / "stage1"):
+        newest = (next(_whole(series, resumable), None) for series in _all_series(stage))
+        if found := [checkpoint for checkpoint in newest if checkpoint]:
+            return max(found, key=lambda checkpoint: checkpoint.step)
+    raise UserError(
+        f"{source} holds no whole checkpoint{' with an optimiser' * resumable}. "
+        "Restore one, or train it afresh."
+    )
 
 
-def check_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade cmtmae_mm."
-        )
+def read_pretraining(source: Path) -> Checkpoint:
+    """As `read_checkpoint`, for a whole pre-training model."""
+    return read_checkpoint(source).pretraining()
 
 
-def read_weights_file(path: Path) -> dict[str, Any]:
-    """Any safetensors or torch file. Nothing in it is executed."""
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. Give a checkpoint or an encoder file.")
-    try:
-        content = _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
-    except UserError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is not a weights file, or holds Python objects that are unsafe to load."
-        ) from error
-    except Exception as error:  # a damaged file can fail anywhere in the parsers
-        raise UserError(f"{path} is damaged or no weights file: {first_line(error)}.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds a {type(content).__name__}, not named weights.")
-    return content
-
-
-def _read_safetensors(path: Path) -> dict[str, Any]:
-    with safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get("cmtmae")
-    state = load_file(path)
-    return {"state_dict": state, "meta": {"cmtmae": json.loads(header)}} if header else state
-
-
-def _read_torch(path: Path) -> Any:
-    refuse_torchscript(path)
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
-            if archive.testzip():
-                raise ValueError("a checksum does not match")
-    return load_safely(path)
-
-
-def refuse_torchscript(path: Path) -> None:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise UserError(
-                    f"{path} is a TorchScript program, as OpenAI's own CLIP files are, and is not "
-                    "run.\nName the same weights as ViT-B-16:openai, or give a downloaded copy of "
-                    "openai/clip-vit-base-patch16 as a folder; likewise for other sizes."
-                )
+def _whole(series: list[Path], resumable: bool) -> Iterator[Checkpoint]:
+    for path in series:
+        try:
+            checkpoint = Checkpoint(path, read_weights_file(path))
+        except UserError as error:
+            warn(f"{error} Trying the checkpoint before it.")
+        else:
+            if "optimizer" in checkpoint.content or not resumable:
+                yield checkpoint
 
 
 def is_found_in(checkpoint: Path, folder: str | Path) -> bool:
@@ -120,56 +161,3 @@ def _all_series(folder: Path) -> list[list[Path]]:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     return [path for series in _all_series(folder) for path in series]
-
-
-def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
-    """A checkpoint file, or the newest whole one in a work folder.
-
-    Args:
-        resumable: In a folder, pass over those that were saved without the optimiser.
-    """
-    checkpoint = _newest_whole(source, resumable) if source.is_dir() else _read(source)
-    if not checkpoint.run:
-        raise UserError(
-            f"{checkpoint.path} is not a checkpoint of cmtmae_mm. "
-            "Give a .pth file of pre-training, or the work folder that holds it."
-        )
-    check_version(checkpoint.run["format_version"], checkpoint.path)
-    return checkpoint
-
-
-def read_pretraining(source: Path, resumable: bool = False) -> Checkpoint:
-    """As `read_checkpoint`, for a whole pre-training model."""
-    checkpoint = read_checkpoint(source, resumable)
-    if "model" not in checkpoint.run:
-        raise UserError(
-            f"{checkpoint.path} is not a pre-training checkpoint: it holds no decoder. "
-            "Give a .pth file of pre-training, or the work folder that holds it."
-        )
-    return checkpoint
-
-
-def _read(path: Path) -> Checkpoint:
-    return Checkpoint(path, read_weights_file(path))
-
-
-def _whole(series: list[Path], resumable: bool) -> Iterator[Checkpoint]:
-    for path in series:
-        try:
-            checkpoint = _read(path)
-        except UserError as error:
-            warn(f"{error} Trying the checkpoint before it.")
-        else:
-            if "optimizer" in checkpoint.content or not resumable:
-                yield checkpoint
-
-
-def _newest_whole(folder: Path, resumable: bool) -> Checkpoint:
-    for stage in (folder, folder / "stage2", folder / "stage1"):
-        newest = (next(_whole(series, resumable), None) for series in _all_series(stage))
-        if found := [checkpoint for checkpoint in newest if checkpoint]:
-            return max(found, key=lambda checkpoint: checkpoint.step)
-    raise UserError(
-        f"{folder} holds no whole checkpoint{' with an optimiser' * resumable}. "
-        "Restore one, or train it afresh."
-    )

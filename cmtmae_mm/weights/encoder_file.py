@@ -1,39 +1,25 @@
 """Reading anything that serves as an ENCODER, and writing our own encoder file."""
 
-import json
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import save
 
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.bare import from_bare_state
-from cmtmae_mm.weights.checkpoints import (
-    FORMAT_VERSION,
-    check_version,
-    header_of,
-    read_checkpoint,
-    read_weights_file,
-)
+from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.downloads import local_path
 from cmtmae_mm.weights.public import public_name, read_public
 from cmtmae_mm.weights.public.model import Unreadable
 from cmtmae_mm.weights.public.to_encoder import to_encoder
-from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
+from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.tensor_files import write_safetensors
 
 ENCODER_FILE = "encoder.safetensors"
 
 
 def write_encoder(path: Path, weights: EncoderWeights) -> None:
-    header = {"format_version": FORMAT_VERSION, "encoder": asdict(weights.spec)}
-    state = {name: tensor.cpu().contiguous() for name, tensor in weights.state.items()}
-    with atomic_write(path) as partial:
-        partial.write_bytes(save(state, metadata={"cmtmae": json.dumps(header)}))
+    write_safetensors(path, weights.state, new_record(weights.spec))
 
 
 def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeights:
@@ -55,17 +41,14 @@ def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeight
     for file in (ENCODER_FILE, "model.safetensors"):
         if (path / file).is_file():
             path = path / file
-    path, content = read_checkpoint(path) if path.is_dir() else (path, read_weights_file(path))
-    return encoder_in(content, path, prefix)
+    return encoder_in(read_checkpoint(path), prefix)
 
 
-def encoder_in(content: dict[str, Any], path: Path, prefix: str | None = None) -> EncoderWeights:
-    state = content.get("state_dict", content.get("model", content))
-    state = _under(prefix, keys.under("module.", state) or state, path)
-    if (header := header_of(content)) is None:
-        return from_bare_state(state, path)
-    check_version(header["format_version"], path)
-    return EncoderWeights(EncoderSpec.of(header["encoder"]), state)
+def encoder_in(checkpoint: Checkpoint, prefix: str | None = None) -> EncoderWeights:
+    state = _under(prefix, checkpoint.state, checkpoint.path)
+    if checkpoint.stored_record is None:
+        return from_bare_state(state, checkpoint.path)
+    return EncoderWeights(checkpoint.record.encoder, state)
 
 
 def without_task_parts(weights: EncoderWeights, path: str | Path) -> EncoderWeights:

@@ -1,32 +1,18 @@
 """A fine-tuned model with all that is needed to use it."""
 
 import ast
-import json
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import save
-
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.checkpoints import (
-    check_version,
-    header_of,
-    read_checkpoint,
-    read_weights_file,
-)
+from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.weights.tensor_files import write_safetensors
 
 MODEL_FILE = "model.safetensors"
-TASK_OF = {
-    "ImageClassifier": "classify",
-    "EncoderDecoder": "segment",
-    "FasterRCNN": "detect",
-    "MaskRCNN": "detect",
-}
 
 
 class TaskModel(NamedTuple):
@@ -37,27 +23,23 @@ class TaskModel(NamedTuple):
     source: Path
 
     @property
-    def task(self) -> str:
-        return TASK_OF[self.model["type"]]
-
-    @property
-    def reading(self) -> Reading:
+    def reading(self) -> ImageLoadOptions:
         return reading_in(self.pipeline)
 
 
-def reading_in(pipeline: list[dict[str, Any]]) -> Reading:
-    return Reading.of(next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {}))
+def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
+    return ImageLoadOptions.of(
+        next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {})
+    )
 
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
-    labels = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
-    header = (header_of(state) or {}) | {"task": labels | _essentials(config)}
-    reading = reading_in(header["task"]["pipeline"]).overridden(Reading(fit="whole"))
-    header["encoder"] = header["encoder"] | {"reading": asdict(reading)}
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-    with atomic_write(path) as partial:
-        partial.write_bytes(save(tensors, metadata={"cmtmae": json.dumps(header)}))
+    task = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
+    task |= _essentials(config)
+    reading = replace(reading_in(task["pipeline"]), fit="whole")
+    encoder = replace(Checkpoint(path, state).record.encoder, reading=reading)
+    write_safetensors(path, state, new_record(encoder, task=task))
 
 
 def read_model(source: str | Path) -> TaskModel:
@@ -74,26 +56,20 @@ def find_model(source: str | Path) -> TaskModel | None:
     path = Path(source).expanduser()
     if public_name(source) or not path.exists() or (path / "encoder.safetensors").exists():
         return None
-    if path.is_dir() and not (path / MODEL_FILE).exists():
-        if not any(path.glob("*.pth")):
-            return None
-        path, content = read_checkpoint(path)
-    else:
-        content = read_weights_file(path := path / MODEL_FILE if path.is_dir() else path)
-    header, meta = header_of(content) or {}, content.get("meta", {})
-    check_version(header.get("format_version", 1), path)
-    if "task" in header:
-        facts = _with_tuples(header["task"])
-        return TaskModel(
-            list(facts["classes"]), facts["model"], facts["pipeline"], content["state_dict"], path
-        )
-    if not any(name.split(".")[0].endswith("head") for name in content.get("state_dict", ())):
+    if (path / MODEL_FILE).exists():
+        path /= MODEL_FILE
+    elif path.is_dir() and not any(path.glob("*.pth")):
         return None
-    config = _parse_config(meta.get("cfg", ""))
-    if config.get("model", {}).get("type") not in TASK_OF or "test_dataloader" not in config:
+    saved = read_checkpoint(path)
+    if saved.stored_record and (task := _with_tuples(saved.record.task)):
+        classes = list(task["classes"])
+        return TaskModel(classes, task["model"], task["pipeline"], saved.state, saved.path)
+    config = _parse_config(saved.meta.get("cfg", ""))
+    has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
+    if not has_head or "backbone" not in config.get("model", {}) or "test_dataloader" not in config:
         return None
-    classes = list(meta.get("dataset_meta", {}).get("classes", ()))
-    return TaskModel(classes, **_essentials(config), state=content["state_dict"], source=path)
+    classes = list(saved.meta.get("dataset_meta", {}).get("classes", ()))
+    return TaskModel(classes, **_essentials(config), state=saved.state, source=saved.path)
 
 
 def _essentials(config: dict[str, Any]) -> dict[str, Any]:

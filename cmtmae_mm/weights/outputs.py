@@ -8,11 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from cmtmae_mm.compat import format1
 from cmtmae_mm.errors import UserError
 
 SOFTWARE = "cmtmae_mm"  # in the pictures that `show` writes
-# The first release's have no mark, but 5 to 9 columns of 166 px under a white heading.
-RELEASED_WIDTHS, WHITE = range(5 * 166 - 6, 9 * 166, 166), (255, 255, 255)
 
 
 def _is_features(path: Path) -> bool:
@@ -22,12 +21,7 @@ def _is_features(path: Path) -> bool:
 
 def _is_panels(path: Path) -> bool:
     with Image.open(path) as image:
-        unmarked = image.format == "PNG" and not image.info and image.width in RELEASED_WIDTHS
-        if unmarked and image.crop((0, 0, image.width, 2)).getcolors(1) == [
-            (2 * image.width, WHITE)
-        ]:
-            return True
-        return image.info.get("Software") == SOFTWARE
+        return image.info.get("Software") == SOFTWARE or format1.is_shown_sheet(image)
 
 
 def _is_metrics(path: Path) -> bool:

@@ -55,7 +55,7 @@ VARIANT_KEYS = tuple(_DEFAULTS)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ImageLoadOptions:
     """How files become an encoder's input. None leaves the choice to the files."""
 
     bands: tuple[int, ...] | None = None  # one or three, counted from 1
@@ -71,10 +71,10 @@ class Reading:
             check_choice("--fit", self.fit, FITS)
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> "Reading":
+    def of(cls, options: dict[str, Any]) -> "ImageLoadOptions":
         return cls(**_tuples({name: options.get(name) for name in ("bands", "range", "fit")}))
 
-    def overridden(self, given: "Reading") -> "Reading":
+    def overridden(self, given: "ImageLoadOptions") -> "ImageLoadOptions":
         return replace(self, **{k: v for k, v in asdict(given).items() if v is not None})
 
 
@@ -84,7 +84,11 @@ def _is_range(pair: Any) -> bool:
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """`heads` is None where the file does not say. `mean` and `std` are of RGB in [0, 1]."""
+    """`heads` is None where the file does not say. `mean` and `std` are of values in [0, 1].
+
+    `student` is None for the standard ViT. For a user's student it has the registered `type` and
+    its `options`; `mlp_width` is then 0 unless it extends that ViT.
+    """
 
     width: int
     depth: int
@@ -95,15 +99,16 @@ class EncoderSpec:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     variant: Variant = Variant()
-    reading: Reading = Reading()
+    reading: ImageLoadOptions = ImageLoadOptions()
+    channels: int = 3
+    student: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":
-        """From `asdict`'s form, as files hold it. Format version 1 lacks the last two."""
-        reading = Reading.of(stored.get("reading", {"range": BY_TYPE, "fit": "crop"}))
+        """From `asdict`'s form, as files hold it."""
         parts: dict[str, Any] = {
             "variant": Variant.of(stored.get("variant", {})),
-            "reading": reading,
+            "reading": ImageLoadOptions.of(stored.get("reading", {})),
         }
         return cls(**_tuples(stored) | parts)
 
@@ -125,7 +130,18 @@ class EncoderSpec:
         table = None if self.position_grid == grid else self.position_grid
         return replace(self, grid=grid, variant=replace(self.variant, position_grid=table))
 
+    def check_standard(self, channels: int | None = 3) -> None:
+        """For all that is written for the standard ViT, on RGB unless `channels` is None."""
+        if self.student:
+            raise UserError(
+                f"This needs the standard ViT, and the encoder is a {self.student['type']}.\n"
+                "Use it through `embed`, `probe`, `davis` or a config."
+            )
+        if channels not in (None, self.channels):
+            raise UserError(f"This needs an RGB encoder, and this has {self.channels} channels.")
+
     def backbone_options(self) -> dict[str, Any]:
+        """The arguments that rebuild the encoder, without its `type`."""
         arch = {
             "embed_dims": self.width,
             "num_layers": self.depth,
@@ -133,7 +149,13 @@ class EncoderSpec:
             "feedforward_channels": self.mlp_width,
             **self.variant.options(),
         }
-        return {"arch": arch, "img_size": self.image_size, "patch_size": self.patch_size}
+        return {
+            **({"arch": arch} if self.mlp_width else {}),
+            "img_size": self.image_size,
+            "patch_size": self.patch_size,
+            **({"in_channels": self.channels} if self.channels != 3 else {}),
+            **(self.student["options"] if self.student else {}),
+        }
 
 
 class EncoderWeights(NamedTuple):

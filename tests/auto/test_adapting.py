@@ -14,15 +14,14 @@ from torch.testing import assert_close
 from cmtmae_mm import load_encoder
 from cmtmae_mm.auto import verdict
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.cli import main
-from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.adapt import fit_visible_head, transform_features
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.encoder_file import read_encoder
-from tests.support import assert_same_bits, make_model, stop_at, train
+from tests.support import assert_same_bits, centre_crop, make_model, stop_at, train
 from tests.weights import public_models as public
 
 
@@ -71,7 +70,9 @@ def test_the_recipe_follows_the_start_unless_it_is_given(
     start, adapted, trained, clip, photos, tmp_path
 ):
     def planned(init, recipe=None, teacher=None):
-        request = Request(str(photos), None, recipe, teacher, *[None] * 4, init and str(init), 1, 0)
+        request = PretrainRequest(
+            images=str(photos), recipe=recipe, teacher=teacher, init=init and str(init)
+        )
         chosen = plan(request, tmp_path)
         generator = chosen.stages[1].model.target_generator
         return (

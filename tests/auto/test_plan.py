@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.runtime.devices import GIB, auto_precision
 
@@ -18,12 +18,14 @@ def planned(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(memory))
         monkeypatch.setattr("cmtmae_mm.auto.plan.host_memory", lambda: 512 * GIB)
         if memory:
+            monkeypatch.setattr("cmtmae_mm.auto.request.check_gpus", lambda: None)
             card = SimpleNamespace(total_memory=memory * GIB)
             monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
             monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **options: True)
             monkeypatch.setattr(torch.cuda, "device_count", lambda: devices)
             monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
-        return plan(Request("photos", None, recipe, *[None] * 6, devices, 0), tmp_path).stages
+        request = PretrainRequest(images="photos", recipe=recipe, devices=devices)
+        return plan(request, tmp_path).stages
 
     return call
 

@@ -8,14 +8,12 @@ import torch
 from PIL import Image
 
 import cmtmae_mm
-from cmtmae_mm.auto import pipeline
-from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
-from tests.support import assert_same_bits, final_state
+from tests.support import assert_same_bits, centre_crop, final_state
 
 
 def snapshot(folder):
@@ -63,7 +61,8 @@ def test_probe_prints_only_json(mini_run, photos, tmp_path, cmtmae):
         "cat": dict(images=7, knn=100, linear=100),
     }
     expected = dict(knn=93.75, linear=93.75, majority=56.25, balanced=(100 + 800 / 9) / 2)
-    assert scores == pytest.approx(expected | {"seen": 100 * 0.875**2 * 64 / 80})
+    expected |= dict(knn_standardised=93.75, seen=100 * 0.875**2 * 64 / 80)
+    assert scores == pytest.approx(expected)
     table = cmtmae("probe", mini_run, "--train", photos, "--val", val)
     assert ["astronaut", "9", "88.9%", "88.9%"] in [line.split() for line in table.splitlines()]
 
@@ -99,12 +98,12 @@ def test_show_draws_a_row_for_each_image(mini_run, photos, tmp_path, cmtmae):
 
 
 def test_the_demo_learns_and_reports(clip, tmp_path, cmtmae, monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.cli.pretrain.DEMO_STEPS", 16)
-    monkeypatch.setattr(pipeline, "pretrain", partial(pipeline.pretrain, teacher=str(clip)))
+    monkeypatch.setattr("cmtmae_mm.cli.training.DEMO_STEPS", 16)
+    monkeypatch.setattr("cmtmae_mm.api.pretrain", partial(cmtmae_mm.pretrain, teacher=str(clip)))
     out = cmtmae("demo", "--work-dir", tmp_path)
     assert "14 images in" in out
     assert "--init" not in out
-    losses = [row["loss"] for row in read_checkpoint(tmp_path).run["history"] if "loss" in row]
+    losses = [row["loss"] for row in read_checkpoint(tmp_path).record.history if "loss" in row]
     assert len(losses) == 16
     assert losses[7] < 0.7 * losses[0]
     assert "stage 2, step 8 of 8" in (tmp_path / "report.html").read_text()

@@ -1,8 +1,12 @@
+import re
 import sys
 
-from cmtmae_mm.auto.finetuning.recipes import RECIPES as TASKS
+import pytest
+
+import cmtmae_mm
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
-from cmtmae_mm.cli.arguments import CHOICES
+from cmtmae_mm.cli.arguments import parse
+from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.evaluation.features import POOLS
 from cmtmae_mm.weights.exports import FORMATS
 from cmtmae_mm.weights.spec import FITS
@@ -10,7 +14,8 @@ from tests.support import ROOT, run
 
 ANSWER = """
 import sys, cmtmae_start
-for sys.argv[1:] in (["--help"], ["pretrain", "photos", "--work-dir", "run", "--epocs", "3"]):
+mistake = ["pretrain", "photos", "--work-dir", "run", "--epocs", "3"]
+for sys.argv[1:] in (["--help"], ["--version"], mistake):
     try:
         cmtmae_start.main()
     except SystemExit as stop:
@@ -18,12 +23,24 @@ for sys.argv[1:] in (["--help"], ["pretrain", "photos", "--work-dir", "run", "--
 """
 
 
-def test_help_and_a_mistake_are_answered_without_torch():
+def test_help_the_version_and_a_mistake_are_answered_without_torch():
     out = run(sys.executable, "-c", ANSWER, cwd=ROOT)
     assert "davis-score" in out
-    assert out.splitlines()[-2:] == ["exit 0 False", "exit 2 False"]
+    assert out.splitlines()[-4:] == [
+        *("exit 0 False", f"cmtmae {cmtmae_mm.__version__}", "exit 0 False", "exit 2 False")
+    ]
 
 
-def test_the_parser_offers_what_the_package_has():
-    own = dict(model=SIZES, recipe=RECIPES, task=TASKS, fit=FITS, pool=POOLS, to=FORMATS)
-    assert {name: set(CHOICES[name]) for name in own} == {k: set(v) for k, v in own.items()}
+@pytest.mark.parametrize(
+    ("command", "offered"),
+    [
+        ("pretrain", (SIZES, RECIPES, ("auto", "fp32", "bf16"))),
+        ("finetune", (TASKS,)),
+        ("embed", (POOLS, FITS)),
+        ("export", (FORMATS,)),
+    ],
+)
+def test_the_parser_offers_what_the_package_has(command, offered, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "--help"])
+    assert {*re.findall(r"{(.*?)}", capsys.readouterr().out)} == {*map(",".join, offered)}

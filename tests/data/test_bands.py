@@ -18,7 +18,7 @@ from cmtmae_mm.data.ranges import reading_for, with_reading
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.weights.encoder_file import read_encoder
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 from tests.support import ROOT
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)
@@ -59,7 +59,7 @@ FORMS = {
 
 
 def picture(path, **given):
-    files = with_reading(gather(path), Reading(), Reading(**given))
+    files = with_reading(gather(path), ImageLoadOptions(), ImageLoadOptions(**given))
     return np.asarray(read_image(files.source(0), files.reading))
 
 
@@ -136,13 +136,19 @@ def test_an_untagged_margin_does_not_count(tmp_path, fill, low, step, expected):
     scene = low + step * GREY.astype("i4")
     scene[-10:] = fill
     tifffile.imwrite(tmp_path / "a.tif", scene.astype("i2" if fill else "u2"))
-    assert with_reading(gather(tmp_path), Reading(), Reading()).reading.range == expected
+    assert (
+        with_reading(gather(tmp_path), ImageLoadOptions(), ImageLoadOptions()).reading.range
+        == expected
+    )
 
 
 def test_the_range_comes_from_every_band(tmp_path):
     scene = np.random.default_rng(0).integers(0, [256, 256, 4096], (256, 256, 3), np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", scene)
-    assert with_reading(gather(tmp_path), Reading(), Reading()).reading.range == (0, 4095)
+    assert with_reading(gather(tmp_path), ImageLoadOptions(), ImageLoadOptions()).reading.range == (
+        0,
+        4095,
+    )
 
 
 def test_a_range_without_deep_images_gets_a_warning(tmp_path, warnings):
@@ -153,7 +159,7 @@ def test_a_range_without_deep_images_gets_a_warning(tmp_path, warnings):
 
 def test_arrays_of_16_bits_share_one_range_however_dark():
     sources = list(each_image([TWELVE_BITS, GREY.astype("u2")]))
-    reading = reading_for(sources, Reading(), Reading())[0]
+    reading = reading_for(sources, ImageLoadOptions(), ImageLoadOptions())[0]
     bright, dark = (np.asarray(read_image(source, reading)) for source in sources)
     assert np.array_equal(bright, RGB)
     assert np.array_equal(dark, as_rgb((GREY * (255 / 4095)).round().astype("u1")))
@@ -214,13 +220,15 @@ def test_an_encoder_and_a_model_record_the_bands_and_the_range(clip, tmp_path):
         )
     options = dict(teacher=str(clip), epochs=2, batch_size=4, image_size=16, bands=(4, 3, 2))
     encoder = cmtmae_mm.pretrain(tmp_path / "scenes", tmp_path / "run", **options)
-    assert read_encoder(encoder).spec.reading == Reading((4, 3, 2), (-100, 920))
+    assert read_encoder(encoder).spec.reading == ImageLoadOptions((4, 3, 2), (-100, 920))
     features = cmtmae_mm.embed(encoder, tmp_path / "scenes/0/0.tif")
     np.testing.assert_allclose(features, cmtmae_mm.embed(encoder, RGB, bands=(1, 2, 3)), atol=1e-5)
     cmtmae_mm.finetune(
         "classify", encoder, tmp_path / "scenes", work_dir=tmp_path / "tuned", epochs=1
     )
-    assert read_encoder(tmp_path / "tuned").spec.reading == Reading((4, 3, 2), (-100, 920), "whole")
+    assert read_encoder(tmp_path / "tuned").spec.reading == ImageLoadOptions(
+        (4, 3, 2), (-100, 920), "whole"
+    )
     assert (
         len(
             cmtmae_mm.predict(tmp_path / "tuned", tmp_path / "scenes", tmp_path / "out")

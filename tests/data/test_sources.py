@@ -20,7 +20,7 @@ from cmtmae_mm.data.sources.listing import list_images, own_listing
 from cmtmae_mm.data.sources.shards import members
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.outputs import check_replaceable
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 from tests.support import ROOT, assert_same_bits, final_state, run_config, stop_at, train
 
 FORMATS = [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]
@@ -166,7 +166,7 @@ def test_a_list_in_a_linked_folder_and_an_empty_list(tmp_path):
 def test_a_shard_rewritten_at_its_size_is_refused_and_a_copy_is_not(tmp_path, change):
     content = {"a.jpg": bytes(9000), "b.jpg": b"b", "c.jpg": bytes(2**20)}
     shard = write_shard(tmp_path / "0.tar", content)
-    list_images(shard, None, Reading()).save(saved := tmp_path / "images.npz")
+    list_images(shard, None, ImageLoadOptions()).save(saved := tmp_path / "images.npz")
     size = shard.stat().st_size
     if change == "name":  # between the pieces that the checksum reads
         content = {name.replace("b", "d"): data for name, data in content.items()}
@@ -176,9 +176,9 @@ def test_a_shard_rewritten_at_its_size_is_refused_and_a_copy_is_not(tmp_path, ch
     assert shard.stat().st_size == size
     if change:
         with pytest.raises(UserError, match=r"0\.tar changed"):
-            own_listing(shard, None, Reading(), str(saved))
+            own_listing(shard, None, ImageLoadOptions(), str(saved))
     else:
-        assert len(own_listing(shard, None, Reading(), str(saved)).files) == 3
+        assert len(own_listing(shard, None, ImageLoadOptions(), str(saved)).files) == 3
 
 
 def test_an_output_replaces_neither_a_pipe_nor_a_table_of_classes(tmp_path):
@@ -194,14 +194,16 @@ def test_masks_beside_photos_are_left_out_and_other_twins_are_not(photos, tmp_pa
     for twin, left in ((photo.convert("L").point(lambda v: 255 * (v > 150)), 1), (photo, 2)):
         photo.save(tmp_path / "a.jpg")
         twin.save(tmp_path / "a.png")
-        assert list(list_images(tmp_path, None, Reading()).files) == ["a.jpg", "a.png"][:left]
+        assert (
+            list(list_images(tmp_path, None, ImageLoadOptions()).files) == ["a.jpg", "a.png"][:left]
+        )
 
 
 @given(st.integers(16, 600), st.integers(16, 600), st.sampled_from([(8, 8), (8, 16)]))
 def test_tiles_see_both_ends_of_any_shape(width, height, size):
     pixels = np.zeros((height, width), np.uint8)
     pixels[: height // 8, : width // 8] = pixels[-height // 8 :, -width // 8 :] = 255
-    tiles, seen = fit_image(Image.fromarray(pixels), size, Reading(fit="tiles"))
+    tiles, seen = fit_image(Image.fromarray(pixels), size, ImageLoadOptions(fit="tiles"))
     assert (tiles.shape[1:], seen) == ((3, *size), 1)
     assert min(tiles[0, 0, 0, 0], tiles[-1, 0, -1, -1]) > 128
 

@@ -20,8 +20,8 @@ from torch.testing import assert_close
 
 import cmtmae_mm
 from cmtmae_mm import UserError, load_encoder
-from cmtmae_mm.downstream.predictor import Answer
 from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks.base import Prediction
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.own_labels import fit_to_labels
 from cmtmae_mm.models import CMTMAEViT
@@ -388,6 +388,17 @@ def test_a_model_file_cannot_name_other_code(tuned, tmp_path):
         cmtmae_mm.predict(tmp_path / "other.safetensors", tuned("classify") / "val", tmp_path)
 
 
+def test_embed_passes_over_a_damaged_file_as_the_command_does(encoder, photos, cmtmae, tmp_path):
+    own = shutil.copytree(photos / "cat", tmp_path / "own")
+    (own / "1.jpg").write_bytes(b"no photo")
+    cmtmae("embed", encoder, own, "-o", tmp_path / "own.npz")
+    saved = np.load(tmp_path / "own.npz")["features"]
+    np.testing.assert_array_equal(cmtmae_mm.embed(encoder, own), saved)
+    listed = cmtmae_mm.embed(encoder, sorted(own.iterdir()))
+    assert (len(saved), len(listed)) == (7, 8)
+    np.testing.assert_array_equal(listed, np.insert(saved, 1, np.nan, axis=0))
+
+
 def test_embed_takes_paths_pictures_and_arrays(encoder, photos, cmtmae, tmp_path):
     cmtmae("embed", encoder, photos, "-o", tmp_path / "f.npz")
     saved = np.load(tmp_path / "f.npz")
@@ -418,7 +429,7 @@ def test_a_small_photo_is_drawn_large_and_no_name_covers_its_mask():
     mask = torch.zeros(1, 64, 80)
     mask[:, 40:44, 50:54] = 1
     sample = structures.SegDataSample(pred_sem_seg=PixelData(data=mask))
-    answer = Answer(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
+    answer = Prediction(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
     drawn = TASKS["segment"](["wall", "crack"]).draw(answer)
     assert drawn.size == (640, 512)
     assert drawn.crop((0, 100, 640, 512)).getbbox() == (400, 220, 432, 252)
@@ -429,7 +440,7 @@ def detected(boxes, **more):
     boxes, ones = torch.tensor(boxes).float(), torch.ones(len(boxes))
     found = InstanceData(bboxes=boxes, labels=0 * ones.long(), **{"scores": ones} | more)
     sample = pytest.importorskip("mmdet.structures").DetDataSample(pred_instances=found)
-    return Answer(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
+    return Prediction(0, (80, 64), np.zeros((64, 80, 3), np.uint8), sample)
 
 
 def test_boxes_and_masks_grow_with_a_small_photo():
@@ -468,6 +479,6 @@ def test_a_benchmark_config_names_some_of_cocos_classes_in_the_files_order(tmp_p
 
 
 def test_the_report_gives_millions_of_pixels_in_percent(monkeypatch):
-    monkeypatch.setattr(task_report, "_svg", lambda figure, _: figure)
+    monkeypatch.setattr(task_report, "svg", lambda figure, _, **options: figure)
     figure = task_report._confusion(torch.tensor([[9_900_000, 100_000], [10, 30]]), ["a", "b"])
     assert [text.get_text() for text in figure.axes[0].texts] == ["99", "1", "25", "75"]

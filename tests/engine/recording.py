@@ -3,7 +3,6 @@
 import os
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from mmengine.hooks import Hook
@@ -31,20 +30,6 @@ class RecordingHook(Hook):
 
     def after_train(self, runner):
         torch.save((self.states, self.reductions), Path(runner.work_dir, f"rank{runner.rank}.pt"))
-
-
-@HOOKS.register_module()
-class CountingHook(Hook):
-    """Saves the steps after which the ranks exchanged their news."""
-
-    def before_train(self, runner):
-        self.steps, gather = [], runner.ranks.gather
-        runner.train_loop.news.ranks = SimpleNamespace(
-            gather=lambda value: self.steps.append(runner.iter + 1) or gather(value)
-        )
-
-    def after_train(self, runner):
-        Path(runner.work_dir, "exchanges").write_text(str(self.steps))
 
 
 @HOOKS.register_module()

@@ -12,6 +12,7 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import CONFIGS, load_config
+from cmtmae_mm.models import Teacher
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.runtime.devices import host_memory
 from cmtmae_mm.runtime.workers import loader_workers, local_processes, workers_that_fit
@@ -46,13 +47,11 @@ SHIPPED = [
 ]
 
 
-class AnyTeacher(torch.nn.Module):
+class AnyTeacher(Teacher):
     """The shipped teachers are built in the test of their grid, and in tests/models."""
 
-    width, tower = 8, SimpleNamespace(blocks=[])
-
     def __init__(self, **options):
-        super().__init__()
+        super().__init__("any", torch.nn.Identity(), 8, (224, 224))
 
 
 @pytest.fixture

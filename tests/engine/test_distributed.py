@@ -101,7 +101,7 @@ def two_nodes(config, *options, folders=(None, None), **variables):
 
 
 def test_a_killed_worker_is_restarted_and_ends_with_the_same_weights(clip, photos, tmp_path):
-    """With a stock data set, sampler and rolling store. Ranks talk only when a log line is due."""
+    """With a stock data set, sampler and rolling store."""
     dataset = dict(type="CustomDataset", data_root=str(photos), pipeline=stock_pipeline())
     options = {
         "custom_imports.imports": ["cmtmae_mm", "tests.engine.recording"],
@@ -111,14 +111,10 @@ def test_a_killed_worker_is_restarted_and_ends_with_the_same_weights(clip, photo
         "default_hooks.checkpoint.steps": 3,
         "train_cfg.store": dict(times_seen=2, steps=2),
     }
-    for name, hook in (("whole", "CountingHook"), ("killed", "KillOnceHook")):
-        config = run_config(
-            clip, photos, tmp_path / name, 1, options | {"custom_hooks": [dict(type=hook)]}
-        )
+    for name, hooks in (("whole", []), ("killed", [dict(type="KillOnceHook")])):
+        config = run_config(clip, photos, tmp_path / name, 1, options | {"custom_hooks": hooks})
         config.dump(tmp_path / f"{name}.py")
     run(ROOT / "tools/dist_train.sh", tmp_path / "whole.py", 2)
-    # After the first two steps, then every `log_interval` and at the end.
-    assert (tmp_path / "whole/stage1/exchanges").read_text() == "[1, 2, 5, 8]"
     (out, code), (other_out, other_code) = two_nodes(tmp_path / "killed.py", MAX_RESTARTS="1")
     assert (code, other_code) == (0, 0), out[-3000:] + other_out[-3000:]
     assert "resumed epoch: 0, iter: 3" in out

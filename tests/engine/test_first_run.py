@@ -75,11 +75,6 @@ def test_a_failed_worker_ends_in_a_message(config, monkeypatch, fault):
         train(config({"train_dataloader.num_workers": 1}))
 
 
-def test_a_lost_rank_ends_in_a_message():
-    with pytest.raises(UserError, match="Another rank"), explaining_ranks():
-        raise torch.distributed.DistBackendError("Watchdog caught collective operation timeout")
-
-
 @pytest.mark.parametrize(
     ("end", "cause"),
     [

@@ -1,16 +1,17 @@
-"""Two nodes that do not see the same files stop at once, and say how they differ."""
+"""Two nodes that differ, or lose each other, stop at once and say why."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.engine import pretrain_runner
+from cmtmae_mm.engine import pretrain_runner, rank_sync, runner
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights import checkpoints
 from tests.forks import on_two_nodes
-from tests.support import run_config, stop_at, train
+from tests.support import Watch, run_config, stop_at, train
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its forks cannot use a GPU")
 TWO = {"launcher": "pytorch", "train_dataloader.batch_size": 2}
@@ -46,7 +47,7 @@ def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, di
     def node(rank):
         read = checkpoints.read_weights_file
         if rank and fault == "unseen":
-            pretrain_runner.checkpoints_in = lambda folder: []
+            runner.checkpoints_in = pretrain_runner.checkpoints_in = lambda folder: []
         elif rank:
             checkpoints.read_weights_file = lambda path: read(
                 path.with_suffix(".gone") if path.name == "step_3.pth" else path
@@ -54,3 +55,27 @@ def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, di
         return refusal(run_config(clip, photos, tmp_path, 1, TWO))
 
     assert all(difference in message for message in on_two_nodes(node))
+
+
+def test_a_lost_rank_ends_in_a_message(clip, photos, tmp_path):
+    def node(rank):
+        fault = Watch(lambda runner: 1 / (runner.iter != 2 or not rank))
+        with pytest.raises((UserError, ZeroDivisionError)) as error:
+            train(run_config(clip, photos, tmp_path, 1, TWO), fault)
+        return str(error.value)
+
+    assert on_two_nodes(node)[0].startswith("Another rank stopped")
+
+
+@pytest.mark.parametrize(
+    ("seconds_a_step", "steps"), [(0.1, [1, 2, 6, 10, 11]), (2, [1, 2, 4, 6, 8, 10, 11])]
+)
+def test_ranks_talk_every_five_seconds_or_at_a_log_line(monkeypatch, seconds_a_step, steps):
+    talked, step = [], 0
+    clock = SimpleNamespace(monotonic=lambda: step * seconds_a_step)
+    monkeypatch.setattr(rank_sync, "time", clock)
+    ranks = SimpleNamespace(several=True, gather=lambda own: talked.append(step) or [own])
+    sync = rank_sync.RankSync(ranks, max_steps=4)
+    for step in range(1, 12):
+        sync.exchange(0, {}, last=step == 11)
+    assert talked == steps

@@ -112,7 +112,7 @@ def test_it_resumes_exactly_from_any_place_in_a_window(config, unbroken, tmp_pat
 
 def test_the_budget_shortens_the_window_and_holds(config, unbroken, tmp_path):
     def gib(runner):
-        kept = runner.train_loop.store._kept.values()
+        kept = runner.train_loop.store._tensors.values()
         return sum(each.nbytes for values in kept for each in values) / 2**30
 
     whole = gib(unbroken[0])

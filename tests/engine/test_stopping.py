@@ -27,6 +27,14 @@ from tests.support import (
 )
 
 
+@pytest.fixture(autouse=True)
+def hearing_hang_ups():
+    """The tests themselves may run under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def test_stage_2_refuses_an_unfinished_folder_and_takes_a_named_file(
     clip, photos, trained, tmp_path
 ):
@@ -129,5 +137,5 @@ def test_pretrain_goes_on_with_fewer_devices_and_the_same_batch(
     with pytest.raises(UserError, match="8 images a step, which --devices must divide"):
         pretrain(photos, tmp_path, devices=3, **options)
     pretrain(photos, tmp_path, **options)
-    run = read_checkpoint(tmp_path).run
-    assert (run["model"]["stage"], run["settings"]["images_per_step"]) == (2, 8)
+    run = read_checkpoint(tmp_path).record
+    assert (run.model["stage"], run.settings["images_per_step"]) == (2, 8)

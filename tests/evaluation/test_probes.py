@@ -50,7 +50,8 @@ def test_the_linear_probe_equals_scipys_fit(monkeypatch):
 
     guesses = logits(minimize(objective, np.zeros(18)).x, val.features.numpy()).argmax(1)
     expected = 100 * (guesses == val.labels.numpy()).mean()
-    assert probes.linear_accuracy(train, val) == pytest.approx(expected, abs=0.3)
+    right = probes.linear_guesses(train, val) == val.labels
+    assert 100 * float(right.double().mean()) == pytest.approx(expected, abs=0.3)
 
 
 def test_spread_and_effective_rank():

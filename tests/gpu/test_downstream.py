@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cmtmae_mm
-from cmtmae_mm.auto.finetuning.choices import ON_GPU
+from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.launch import build_runner
@@ -145,7 +145,7 @@ def test_finetune_predict_and_export(task, data, encoder, tmp_path, cmtmae, monk
         "before_train_epoch",
         lambda *args: hook(*args) or tf32.append(torch.backends.cuda.matmul.allow_tf32),
     )
-    monkeypatch.setitem(ON_GPU, task, ON_GPU[task]._replace(head_width=16))
+    monkeypatch.setattr(TASKS[task], "on_gpu", TASKS[task].on_gpu._replace(head_width=16))
     labels, model = WRITERS[task](tmp_path / "labels", labelled.scenes(4)), tmp_path / "model"
     options = dict(work_dir=model, epochs=1, batch_size=2, image_size=32)
     cmtmae_mm.finetune(

@@ -39,7 +39,7 @@ def test_a_partly_computed_last_block_equals_the_whole_one(count, masks):
     vit, images = perturb(CMTMAEViT(ARCH, 32, 8, final_norm=False)), torch.randn(2, 3, 32, 32)
     rows = torch.randint(17, (2 * masks, count))
     expected = torch.stack([vit(images)[0][i // masks, row] for i, row in enumerate(rows)])
-    assert_close(vit.guide(images).features(rows), expected)
+    assert_close(vit.forward_with_attention(images).features(rows), expected)
     assert_close(take(vit(images)[0], rows), expected)
 
 

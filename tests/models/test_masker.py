@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from cmtmae_mm.models import CollaborativeMasker
-from cmtmae_mm.models.masker import BLIND, GUIDED
+from cmtmae_mm.models.masker import GUIDED, UNGUIDED
 
 
 def draw(masker, attention_map, count):
@@ -19,7 +19,7 @@ def frequencies(indices, patches):
 
 
 @given(
-    st.sampled_from(GUIDED + BLIND),
+    st.sampled_from(GUIDED + UNGUIDED),
     st.integers(2, 9),
     st.integers(2, 9),
     st.sampled_from([0.25, 0.5, 0.75]),

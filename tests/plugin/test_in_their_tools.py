@@ -16,7 +16,6 @@ from PIL import Image
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError, load_encoder
-from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
@@ -28,6 +27,7 @@ from tests.support import (
     Watch,
     assert_red,
     assert_same_bits,
+    centre_crop,
     copy_state,
     final_state,
     make_model,

@@ -21,7 +21,7 @@ from scipy import stats
 from cmtmae_mm import UserError
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation.probes import Labelled
-from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.models import reference
 from tests.support import ROOT, assert_same_bits, final_state, make_model
@@ -51,7 +51,7 @@ def run(options, monkeypatch, capsys):
 
 def runs_in(folder):
     found = folder.rglob("*.pth")
-    return {str(path.parent.relative_to(folder)): read_checkpoint(path).run for path in found}
+    return {str(path.parent.relative_to(folder)): read_checkpoint(path).record for path in found}
 
 
 def test_arms_take_equal_steps_share_their_work_and_resume(run, photos, tmp_path):
@@ -60,13 +60,13 @@ def test_arms_take_equal_steps_share_their_work_and_resume(run, photos, tmp_path
     assert "both, seed 0" not in out
     assert "Storing the teacher" not in out
     runs = runs_in(tmp_path / "study")
-    assert {name: each["steps"] for name, each in runs.items()} == {
+    assert {name: each.steps for name, each in runs.items()} == {
         "both/seed0/stage1": 2,
         "both/seed0/stage2": 2,
         "alpha-1/seed0/stage2": 2,
         "pixel-mae/seed0/stage1": 4,
     }
-    assert "loss_teacher" not in runs["alpha-1/seed0/stage2"]["history"][-1]
+    assert "loss_teacher" not in runs["alpha-1/seed0/stage2"].history[-1]
     assert len(json.loads((tmp_path / "study/results.json").read_text())["arms"]) == 4
     with pytest.raises(UserError, match="--epochs was 2"):
         run("--val", photos, "--epochs", 4)
@@ -110,13 +110,13 @@ def test_two_copies_do_each_run_once_and_as_one_copy_would(options, run, photos,
 def test_tuning_arms_keep_the_steps_and_rate_of_the_one_they_vary(run, tmp_path):
     with pytest.raises(UserError, match="no_such_model"):  # a slip leaves nothing to resume
         run("--tune", 3, "--arms", "fast", "--teacher", "no_such_model")
-    run("--tune", 8, "--epochs", 4, "--arms", "fast", "fast-4-masks")
+    run("--tune", 8, "--epochs", 4, "--arms", "fast", "visible-loss-4-masks")
     runs = runs_in(tmp_path / "study")
     one, four = runs["fast/seed0/stage2"], runs["fast-4-masks/seed0/stage2"]
-    assert one["settings"]["image_list"].startswith("8 files")
-    assert four["settings"]["images_per_step"] == 2
-    assert [(row["step"], row["lr"]) for row in one["history"]] == [
-        (row["step"], row["lr"]) for row in four["history"]
+    assert one.settings["image_list"].startswith("8 files")
+    assert four.settings["images_per_step"] == 2
+    assert [(row["step"], row["lr"]) for row in one.history] == [
+        (row["step"], row["lr"]) for row in four.history
     ]
 
 
@@ -136,7 +136,7 @@ def test_a_pause_does_not_count_as_training_time():
         for stage in speeds
         for index, speed in enumerate(speeds[stage])
     ]
-    run = dict(history=history, settings={"the images per step": 60})
+    run = Record(2, None, history=history, settings={"images_per_step": 60})
     assert training_minutes(run) == pytest.approx(3 + 6)
 
 
@@ -192,9 +192,9 @@ def test_the_arms_that_continue_mae_start_from_it_and_share_stage_1(run, photos,
     out = run(*options)
     runs = runs_in(tmp_path / "study")
     assert len(runs) == 5  # two first stages and three second ones
-    assert {each["settings"]["image_list"][:7] for each in runs.values()} == {"8 files"}
-    assert runs["from-mae-alpha-0/seed0/stage2"]["model"]["alpha"] == 0
-    assert runs["from-mae-random-mask/seed0/stage1"]["model"]["masker"]["strategy"] == "random"
+    assert {each.settings["image_list"][:7] for each in runs.values()} == {"8 files"}
+    assert runs["from-mae-alpha-0/seed0/stage2"].model["alpha"] == 0
+    assert runs["from-mae-random-mask/seed0/stage1"].model["masker"]["strategy"] == "random"
     download = read_encoder(tmp_path / "study/mae-download/seed0/stage1").state
     assert torch.equal(download["ln1.weight"], read_encoder(start).state["ln1.weight"])
     assert "| teacher | 1 |" in out

@@ -3,13 +3,12 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.weights.exports import FORMATS, export_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
-from tests.support import ARCH, perturb, run_python
+from tests.support import ARCH, centre_crop, perturb, run_python
 
 LOAD_WITHOUT_US = """
 import pathlib, sys

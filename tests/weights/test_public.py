@@ -13,11 +13,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError, load_encoder
-from cmtmae_mm.data.centred import centre_crop
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.exports import export_encoder
-from tests.support import ARCH, assert_same_bits
+from tests.support import ARCH, assert_same_bits, centre_crop
 from tests.weights import public_models as public
 
 KINDS = ["vit", "dinov2", "dinov2_with_registers", "clip", "siglip"]

@@ -82,7 +82,7 @@ def test_a_half_finished_work_folder_is_finished_by_the_same_command(half_run, c
         for name in (name for name in state if name.endswith("qkv.bias")):
             state[name].view(3, -1)[1] = 0  # the keys' has no effect, so AdamW follows rounding
     assert_close(found, expected, rtol=0, atol=2e-5)
-    history = read_checkpoint(half_run).run["history"]
+    history = read_checkpoint(half_run).record.history
     assert [row["step"] for row in history if "loss" in row] == 2 * [1, 2, 3, 4, 5, 6]
 
 

@@ -1,5 +1,6 @@
 """The arms of the study, as changes to what `cmtmae pretrain` would run."""
 
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ FROM_MAE = {
     "mae-download": Arm(Training("from-mae", stages=0), one_seed=True, on_davis=True),
     "teacher": Arm(Training("teacher", stages=0), one_seed=True, on_davis=True),
 }
-# Other answers to what the paper leaves open, after the arms that they are compared with.
+# Other readings of what the paper leaves open, after the arms that they are compared with.
 READINGS = {
     **{name: ABLATIONS[name] for name in ("both", "alpha-0", "targets-only", "hide-attended")},
     "sharp-map": _tempered(0.5),
@@ -107,3 +108,12 @@ ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 def stage1_owner(name: str) -> str:
     """Arms that differ only in stage 2 share one stage 1."""
     return next(key for key, arm in ARMS.items() if arm.training == ARMS[name].training)
+
+
+def shown(text: str) -> str:
+    """The arms kept as `fast*` have only that recipe's loss, so they are called by the loss."""
+    return re.sub(r"\bfast\b", "visible-loss", text)
+
+
+def key_of(name: str) -> str:
+    return name.replace("visible-loss", "fast")

@@ -28,7 +28,7 @@ CLAIMS = (
     Claim("The momentum encoder adds to the teacher", "both", "alpha-0"),
     Claim("The teacher adds to the momentum encoder", "both", "alpha-1"),
     Claim("Ours: keep the attended patches visible", "both", "hide-attended"),
-    Claim("Ours: the fast loss is better", "fast", "both"),
+    Claim("Ours: a loss on the visible tokens helps", "fast", "both"),
     Claim("Adapting beats the download", "adapt", "download"),
     Claim("Adapting beats centring alone", "adapt", "download-centred"),
     Claim("When adapting, the momentum encoder adds to the teacher", "adapt", "adapt-alpha-0"),

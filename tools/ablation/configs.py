@@ -7,7 +7,7 @@ from mmengine.config import Config
 
 from ablation.arms import ARMS, Training, stage1_owner
 from cmtmae_mm.auto.plan import momentum_for, plan
-from cmtmae_mm.auto.request import Request
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.sources.folders import find_images
@@ -52,7 +52,7 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
 
 def _planned(training: Training, seed: int, study: Namespace, images: Path) -> list[Config]:
     """What `cmtmae pretrain` would run."""
-    request = Request(
+    request = PretrainRequest(
         images=str(images),
         model=None if study.init else study.model,
         recipe=training.recipe,
@@ -60,7 +60,6 @@ def _planned(training: Training, seed: int, study: Namespace, images: Path) -> l
         epochs=study.epochs and study.epochs * training.length,
         batch_size=study.batch_size and round(study.batch_size * training.batch),
         image_size=study.image_size and [study.image_size] * 2,
-        val=None,
         init=study.init,
         devices=study.devices,
         seed=seed,

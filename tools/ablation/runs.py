@@ -10,17 +10,16 @@ import torch
 from mmengine.config import Config
 from mmpretrain.registry import MODELS
 
-from ablation.arms import ARMS
+from ablation.arms import ARMS, shown
 from ablation.claims import Results
 from ablation.configs import stages_of
 from ablation.scores import Samples, davis_samples, probe_samples
 from ablation.split import Folders
 from cmtmae_mm.engine.launch import train
-from cmtmae_mm.engine.settings import migrated
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.atomic import write_text
-from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
@@ -34,7 +33,7 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
     on_davis = study.davis and arm.on_davis and seed == 0 and "davis" not in scores
     if scores and not on_davis:
         return
-    print(f"\n{name}, seed {seed}", flush=True)
+    print(f"\n{shown(name)}, seed {seed}", flush=True)
     if arm.training.recipe == "teacher":
         source = study.teacher
     else:
@@ -43,7 +42,7 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
     encoder = load_encoder(source, study.image_size).to(best_device())
     if not scores:
         if arm.training.stages:
-            scores["minutes"] = training_minutes(read_checkpoint(source).run)
+            scores["minutes"] = training_minutes(read_checkpoint(source).record)
         _add(probe_samples(encoder, data, study.probe_images), scores, run)
     if on_davis:
         _add(davis_samples(encoder, study.davis, run / "davis"), scores, run)
@@ -69,13 +68,13 @@ def saved_samples(work_dir: Path) -> dict[str, Samples]:
     return {name: own for name in ARMS if (own := _read(work_dir / name / "seed0" / SAMPLES_FILE))}
 
 
-def training_minutes(run: dict) -> float:
+def training_minutes(run: Record) -> float:
     """At each stage's median logged speed, so that pauses and the teacher's store do not count."""
     seconds = 0.0
-    for _, stage in groupby(run["history"], lambda row: row["stage"]):
+    for _, stage in groupby(run.history, lambda row: row["stage"]):
         rows = list(stage)
         speed = statistics.median(row["images_per_second"] for row in rows)
-        seconds += rows[-1]["step"] * migrated(run["settings"])["images_per_step"] / speed
+        seconds += rows[-1]["step"] * run.settings["images_per_step"] / speed
     return seconds / 60
 
 

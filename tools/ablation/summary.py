@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ablation.arms import ARMS
+from ablation.arms import ARMS, shown
 from ablation.claims import CLAIMS, Claim, Results, difference, paired_difference
 from ablation.scores import SHOTS, Samples, standard_error
 
@@ -20,7 +20,7 @@ SCORES = {
 }
 COLUMNS = SCORES | {"minutes": "Minutes"}
 AGAINST_TIME = {
-    "fast": ("fast-quarter", "fast-half", "fast"),
+    "visible-token loss": ("fast-quarter", "fast-half", "fast"),
     "paper": ("both",),
     "pixel MAE": ("pixel-mae",),
     "from MAE": ("from-mae",),
@@ -80,14 +80,14 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
         [name, "---", *cells] for name, *cells in zip(header, *rows, strict=True) if any(cells)
     ]
     lines = zip(*columns, strict=True)
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(shown(f"| {' | '.join(line)} |\n") for line in lines)
 
 
 def plot(results: Results, path: Path) -> None:
     """A dot for each run: by arm, and against the time that it took."""
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     by_arm, by_time = figure.subplots(1, 2)
-    names = [name for name, runs in results.items() for _ in runs]
+    names = [shown(name) for name, runs in results.items() for _ in runs]
     for (score, label), style in zip(PROBES.items(), ("ko", "C7x"), strict=True):
         values = [run[score] for runs in results.values() for run in runs]
         by_arm.plot(values, names, style, markersize=4, label=label)

@@ -5,14 +5,11 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from cmtmae_mm.data.labels.boxes import read_boxes
-from cmtmae_mm.data.labels.classes import read_classes
-from cmtmae_mm.data.labels.mask_values import Scheme
-from cmtmae_mm.data.labels.masks import read_masks, with_plain_mask
+from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import hold_out, without
 from cmtmae_mm.data.sources.excluded import Excluded
-from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.weights.atomic import write_text
 
 
@@ -40,29 +37,21 @@ class Labelled(NamedTuple):
             write_text(folder / f"{split}.json", json.dumps(content))
 
 
-def read_labelled(
-    task: str, train: Path, val: Path | None, seed: int, exclude: list[str] | None, folder: Path
-) -> Labelled:
-    """`folder` gets the masks as plain class numbers."""
-    notes, left_out = [], Excluded(exclude or (), train if train.is_dir() else train.parent)
-    if task == "segment":
-        scheme, sets = read_masks([train, val] if val else [train], left_out.file)
-        classes, sets = scheme.classes, [_plain(samples, scheme, folder) for samples in sets]
-        notes.append(scheme.note)
-    else:
-        read = read_classes if task == "classify" else read_boxes
-        classes, samples = read(train, None, left_out.file)
-        sets = [samples, read(val, classes, left_out.file).samples] if val else [samples]
+def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
+    """`folder` gets any labels that are converted."""
+    task, sources = (
+        TASKS[request.task],
+        [Path(each) for each in (request.train, request.val) if each],
+    )
+    left_out = Excluded(
+        request.exclude or (), sources[0] if sources[0].is_dir() else sources[0].parent
+    )
+    classes, sets, notes = task.read_labels(sources, left_out.file, folder)
     left_out.warn_of_unused()
-    if task != "classify" and (turned := sum(s["turned"] for samples in sets for s in samples)):
+    if task.is_dense and (turned := sum(s["turned"] for samples in sets for s in samples)):
         notes.append(
             f"{turned:,} photos are turned by their EXIF orientation. Their labels are taken to "
             "be drawn on the turned photo, as a viewer shows it."
         )
-    parts = (without(*sets), sets[1]) if val else hold_out(sets[0], seed)
+    parts = (without(*sets), sets[1]) if request.val else hold_out(sets[0], request.seed)
     return Labelled(classes, *parts, notes)
-
-
-def _plain(samples: list[Sample], scheme: Scheme, folder: Path) -> list[Sample]:
-    shown = Progress(samples, desc="Preparing masks")
-    return [with_plain_mask(sample, scheme, folder / "masks") for sample in shown]

@@ -1,62 +1,43 @@
 """From a request and its labels to a config."""
 
 import math
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from cmtmae_mm.auto.finetuning.choices import Choices, choose
+from cmtmae_mm.auto.finetuning.choices import choose
 from cmtmae_mm.auto.finetuning.labelled import Labelled
-from cmtmae_mm.auto.finetuning.recipes import LOAD, RECIPES, STOCK_LOAD, Recipe
+from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.ranges import reading_for
-from cmtmae_mm.downstream.predictor import SCOPES
 from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks.recipe import Choices, Recipe
 from cmtmae_mm.errors import some
 from cmtmae_mm.runtime.devices import device_name
 from cmtmae_mm.runtime.workers import loader_workers
-from cmtmae_mm.weights.spec import EncoderSpec, Reading
+from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 
-# Before layer decay. A classifier trains more of its blocks, in larger batches.
-LR = {"classify": 3e-5, "segment": 1e-4, "detect": 1e-4}
+LOAD = {"type": "mmpretrain.LoadAsDisplayed"}
+STOCK_LOAD = {"type": "LoadImageFromFile"}  # mmseg's and mmdet's inferencers look for it by name
 HEAD_LR = 1e-3  # for new layers
 LAYER_DECAY, VALIDATIONS, FEW_STEPS = 0.85, 8, 20
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `cmtmae finetune`. Paths are absolute."""
-
-    task: str
-    encoder: str
-    train: str
-    val: str | None
-    epochs: int | None
-    batch_size: int | None
-    image_size: list[int] | None
-    devices: int
-    seed: int
-    exclude: list[str] | None = None
-    bands: list[int] | None = None
-    range: list[float] | None = None
-
-
-def plan(request: Request, start: EncoderSpec, labels: Labelled) -> tuple[Config, str]:
+def plan(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> tuple[Config, str]:
     """The config, still without the work folder's paths, and a summary of it."""
-    given = request.image_size, request.batch_size, request.epochs, request.devices
-    choices = choose(request.task, start, labels, *given)
-    recipe = RECIPES[request.task](choices, labels)
+    start.check_standard()
+    choices, task = choose(request, start, labels), TASKS[request.task](labels.classes)
+    recipe = task.recipe(choices, labels.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
     photos = [Path(sample["img_path"]) for sample in labels.train]
-    reading, note = reading_for(photos, start.reading, Reading.of(asdict(request)))
+    reading, note = reading_for(photos, start.reading, request.reading)
     summary = _summarise(request, choices, recipe, labels) + (note and f"\n{'Values':<9} {note}")
     config = _configure(request, choices, recipe, reading)
     if len(labels.train) < FEW_STEPS * choices.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
-    palette = TASKS[request.task].palette(len(labels.classes))
-    for loader in LOADERS if request.task != "classify" else ():
+    palette = task.palette(len(labels.classes))
+    for loader in LOADERS if task.is_dense else ():
         config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
     return config, summary
 
@@ -67,9 +48,12 @@ def place_in(folder: Path, config: Config) -> None:
         config[loader].dataset.ann_file = str(folder / f"labels/{split}.json")
 
 
-def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Reading) -> Config:
+def _configure(
+    request: FinetuneRequest, choices: Choices, recipe: Recipe, reading: ImageLoadOptions
+) -> Config:
     load = LOAD | {"bands": reading.bands, "range": reading.range}
-    classifies, interval = request.task == "classify", math.ceil(choices.epochs / VALIDATIONS)
+    task = TASKS[request.task]
+    classifies, interval = not task.is_dense, math.ceil(choices.epochs / VALIDATIONS)
     batch = choices.batch // request.devices
     test_pipeline: list = [load, *recipe.val] if classifies else [STOCK_LOAD, load, *recipe.val]
 
@@ -85,11 +69,10 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
 
     new_parts = [f".{name}." for name in recipe.model if name.endswith("head")]
     new_parts += [] if classifies else [".neck."]
-    lr = LR[request.task]
-    faster = {part: {"lr_mult": HEAD_LR / lr} for part in new_parts}
+    faster = {part: {"lr_mult": HEAD_LR / task.lr} for part in new_parts}
     config = {
         "custom_imports": {"imports": ["cmtmae_mm"]},
-        "default_scope": SCOPES[request.task],
+        "default_scope": task.scope,
         "runner_type": "mmpretrain.FinetuneRunner",
         "model": recipe.model,
         "train_dataloader": loader([load, *recipe.train], True),
@@ -105,7 +88,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
             # bf16 cannot hold a box's pixel coordinates, so mmdet and mmseg run in TF32.
             "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
             "constructor": "mmpretrain.LayerDecayConstructor",
-            "optimizer": {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True},
+            "optimizer": {"type": "AdamW", "lr": task.lr, "weight_decay": 0.05, "fused": True},
             "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
             "clip_grad": {"max_norm": 5.0},
         },
@@ -123,7 +106,7 @@ def _configure(request: Request, choices: Choices, recipe: Recipe, reading: Read
     return Config(config)
 
 
-def _summarise(request: Request, choices: Choices, recipe: Recipe, labels: Labelled) -> str:
+def _summarise(request: FinetuneRequest, choices: Choices, recipe: Recipe, labels: Labelled) -> str:
     (height, width), depth = choices.spec.image_size, choices.spec.depth
     origin = "in --val" if request.val else "held out"
     lines = [

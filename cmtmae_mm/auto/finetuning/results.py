@@ -13,27 +13,24 @@ from cmtmae_mm.viz.task_report import Mistake, TaskReport, write_task_report
 from cmtmae_mm.weights.model_file import read_model
 
 MISTAKES_SHOWN = 8
-HEADINGS = {
-    **{"top1": "Top-1", "balanced": "Balanced", "miou": "mIoU", "iou": "IoU"},
-    **{"ap50": "AP50", "ap": "AP", "mask_ap": "Mask AP"},
-}
+HEADINGS = {key: heading for task in TASKS.values() for key, heading in task.headings.items()}
 
 
 def score_and_report(training: Path, labels: Labelled, report: Path) -> dict[str, Any]:
     model = read_model(training / BEST_FILE)
-    predictor, task = Predictor(model, trusted=True), TASKS[model.task](model.classes)
+    task = (predictor := Predictor(model, trusted=True)).task
     predictor.model.to(best_device())
     paths = [Path(sample["img_path"]) for sample in labels.val]
-    figures, confusion, errors = task.score(predictor.answers(paths), labels.val)
+    figures, confusion, errors = task.score(predictor.predictions(paths), labels.val)
     worst = sorted(filter(errors.get, errors), key=lambda index: -errors[index])[:MISTAKES_SHOWN]
     mistakes = [
-        Mistake(str(paths[index]), task.draw(answer, labels.val[index]), task.draw(answer))
+        Mistake(str(paths[index]), task.draw(prediction, labels.val[index]), task.draw(prediction))
         for index in worst
-        for answer in predictor.answers([paths[index]])
+        for prediction in predictor.predictions([paths[index]])
     ]
     history = json.loads((training / HISTORY_FILE).read_bytes())
     content = describe(figures), labels.notes, history, model.classes, confusion, mistakes
-    write_task_report(report, TaskReport(*content))
+    write_task_report(report, TaskReport(*content, task.counted))
     return figures
 
 

@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,21 @@ from cmtmae_mm.errors import UserError, first_line
 
 
 def read_coco(file: Path) -> Annotations:
+    with _opened(file) as content:
+        return _read(content, file)
+
+
+def read_categories(file: Path) -> tuple[list[str], bool]:
+    """Their names as written, and whether there are masks. It looks for no photos."""
+    with _opened(file) as content:
+        masks = any(entry.get("segmentation") for entry in content.get("annotations", ()))
+        return [category["name"] for category in content["categories"]], masks
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[dict]:
     try:
-        return _read(json.loads(read_text(file)), file)
+        yield json.loads(read_text(file))
     except json.JSONDecodeError as error:
         raise UserError(f"{file} is no JSON: {first_line(error)}.") from None
     except (KeyError, TypeError, AttributeError) as error:

@@ -26,6 +26,19 @@ class Labels(NamedTuple):
     samples: list[Sample]
 
 
+class LabelSets(NamedTuple):
+    classes: list[str]
+    sets: list[list[Sample]]  # for training, and then any for validation
+    notes: list[str]
+
+
+def read_sets(read: Callable[..., Labels], sources: list[Path], left_out: LeftOut) -> LabelSets:
+    """The first source gives the classes."""
+    classes, first = read(sources[0], None, left_out)
+    others = (read(source, classes, left_out).samples for source in sources[1:])
+    return LabelSets(classes, [first, *others], [])
+
+
 def find_photos(folder: Path) -> ImageFiles:
     files = find_images(folder)
     if any(files.passed_over[kind] for kind in UNSEEN):

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cmtmae_mm.data.decode import Member
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.data.decode import AS_STORED, Member
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 Span = tuple[int, int, int]  # the length of the shard's part of the name, the offset and the size
 NO_SPAN = (0, 0, 0)
@@ -22,10 +22,16 @@ class ImageFiles(Sequence[str]):
     worker as its reference counts change.
     """
 
-    def __init__(self, root: Path, names: Iterable[str] = ()) -> None:
-        self.root, self.reading, self.note = root, Reading(), ""
-        self.as_released = False  # of a run of format version 1, which keeps its crops
-        self.seen = 1.0  # the share of the images that their features saw, once they are made
+    def __init__(
+        self,
+        root: Path,
+        names: Iterable[str] = (),
+        reading: ImageLoadOptions = AS_STORED,
+        note: str = "",
+        format1: bool = False,
+    ) -> None:
+        self.root, self.reading, self.note = root, reading, note
+        self.format1 = format1  # of a run of that format version, which keeps its crops
         self.passed_over: Counter[str] = Counter()
         self.text, self.ends, self.spans = bytearray(), array("q", [0]), array("q")
         for name in names:
@@ -66,6 +72,14 @@ class ImageFiles(Sequence[str]):
 
     def fingerprint(self) -> str:
         return f"{len(self)} files, {hashlib.sha256(self.text).hexdigest()[:8]}"
+
+    def read_with(
+        self, reading: ImageLoadOptions, note: str = "", format1: bool = False
+    ) -> "ImageFiles":
+        """The same files under other options. `note` joins the summary."""
+        files = copy.copy(self)
+        files.reading, files.note, files.format1 = reading, note or self.note, format1
+        return files
 
     def taken(self, indices: Iterable[int]) -> "ImageFiles":
         part = copy.copy(self)

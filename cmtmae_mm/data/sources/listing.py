@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cmtmae_mm.compat import format1
 from cmtmae_mm.data.decode import read_whole
 from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
 from cmtmae_mm.data.ranges import with_reading
@@ -23,10 +24,9 @@ from cmtmae_mm.data.sources.shards import checksum, members
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.spec import BY_TYPE, Reading
+from cmtmae_mm.weights.spec import BY_TYPE, ImageLoadOptions
 
 LISTING_FILE = "images.npz"
-AS_RELEASED = "listed as in format version 1"  # in place of a saved list
 MASKS_OPENED, FLAT_SHARE = 8, 0.7
 
 
@@ -42,7 +42,7 @@ class Listing(NamedTuple):
             "root": os.path.abspath(files.root),
             "passed_over": files.passed_over,
         }
-        facts |= {"reading": asdict(files.reading), "note": files.note, "old": files.as_released}
+        facts |= {"reading": asdict(files.reading), "note": files.note, "old": files.format1}
         facts |= {"asked": self.asked, "stamps": self.stamps, "checksums": self.checksums}
         header = json.dumps(facts).encode()
         parts: dict[str, Any] = {
@@ -85,37 +85,36 @@ class Listing(NamedTuple):
 
 
 def own_listing(
-    images: Images, exclude: Sequence[str] | None, given: Reading, saved: str | None
+    images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions, saved: str | None
 ) -> Listing:
     """The `saved` one, if it is of these images. Moved ones are listed again, and read alike."""
-    if saved == AS_RELEASED:
-        return list_images(images, exclude, given, as_released=True)
+    if saved == format1.LISTING:
+        return list_images(images, exclude, given, is_old=True)
     if not saved or not (before := read_listing(Path(saved))):
         return list_images(images, exclude, given)
     if before.asked == asked_for(images, exclude, given):
         before.note_changes(images, exclude)
         return before
-    return list_images(images, exclude, given, as_released=before.files.as_released)
+    return list_images(images, exclude, given, is_old=before.files.format1)
 
 
-def asked_for(images: Images, exclude: Sequence[str] | None, given: Reading) -> list:
+def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions) -> list:
     sources = [os.path.realpath(path) for path in as_paths(images)]
     return json.loads(json.dumps([sources, exclude or None, given.bands, given.range]))
 
 
 def list_images(
-    images: Images, exclude: Sequence[str] | None, given: Reading, as_released: bool = False
+    images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions, is_old: bool = False
 ) -> Listing:
-    """`as_released` is for a run of format version 1, which kept no list."""
-    if as_released:
+    """`is_old` is for a run of format version 1, which kept no list."""
+    if is_old:
         files = gather(images, exclude)
         heif = tuple(HEIF_SUFFIXES)
         files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(heif))
-        files.reading = Reading(range=BY_TYPE).overridden(given)
-        files.as_released = True
+        files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given), format1=True)
     else:
         files = with_reading(
-            _without_masks(in_folder_order(gather(images, exclude))), Reading(), given
+            _without_masks(in_folder_order(gather(images, exclude))), ImageLoadOptions(), given
         )
     places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
     paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
@@ -131,7 +130,8 @@ def read_listing(path: Path) -> Listing | None:
     try:
         with np.load(path) as parts:
             facts = json.loads(parts["header"].tobytes())
-            files = ImageFiles(Path(facts["root"]))
+            reading = ImageLoadOptions.of(facts["reading"])
+            files = ImageFiles(Path(facts["root"]), (), reading, facts["note"], facts["old"])
             files.text = bytearray(parts["text"])
             files.ends, files.spans = (
                 array("q", parts[name].tobytes()) for name in ("ends", "spans")
@@ -139,8 +139,6 @@ def read_listing(path: Path) -> Listing | None:
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         warn(f"{path} is damaged, so the images are listed again.")
         return None
-    files.reading, files.note = Reading.of(facts["reading"]), facts["note"]
-    files.as_released = facts["old"]
     files.passed_over.update(facts["passed_over"])
     return Listing(files, facts["asked"], facts["stamps"], facts.get("checksums", {}))
 

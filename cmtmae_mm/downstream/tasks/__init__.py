@@ -1,4 +1,6 @@
-"""For each task: how its answers are written, scored and drawn, all by the stock tools."""
+"""One file for each task: its labels, config, predictions, scores, pictures and exports."""
+
+from typing import Any
 
 from cmtmae_mm.downstream.tasks.base import Task
 from cmtmae_mm.downstream.tasks.classify import Classify
@@ -6,3 +8,8 @@ from cmtmae_mm.downstream.tasks.detect import Detect
 from cmtmae_mm.downstream.tasks.segment import Segment
 
 TASKS: dict[str, type[Task]] = {"classify": Classify, "segment": Segment, "detect": Detect}
+
+
+def task_of(model: dict[str, Any]) -> type[Task] | None:
+    """By a model's config."""
+    return next((task for task in TASKS.values() if model.get("type") in task.models), None)

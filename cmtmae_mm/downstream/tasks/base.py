@@ -1,30 +1,48 @@
-"""What the tasks share."""
+"""What a task must give."""
 
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.data.labels.samples import Sample
-from cmtmae_mm.downstream.predictor import Answer
+from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample
+from cmtmae_mm.downstream.tasks.recipe import Budget, Choices, Recipe
 from cmtmae_mm.viz.masks import colours
 
 DRAWN_SIDE = 640  # smaller photos leave no room for the text
 
 
+class Prediction(NamedTuple):
+    number: int  # of the photo among those given
+    size: tuple[int, int]  # the photo's width and height
+    photo: np.ndarray  # RGB, perhaps reduced
+    sample: Any  # the model's data sample, for `photo`
+
+
 class Scores(NamedTuple):
     figures: dict[str, Any]  # in percent, with `per_class`
-    confusion: Tensor  # (truth, answer); for detection, the last row and column are "nothing"
-    errors: dict[int, float]  # how wrong each sample's answer is; zero if it is right
+    confusion: Tensor  # (truth, prediction); for detection, the last row and column are "nothing"
+    errors: dict[int, float]  # how wrong each sample's prediction is; zero if it is right
 
 
 class Task(ABC):
+    scope: ClassVar[str]  # the OpenMMLab library
+    models: ClassVar[tuple[str, ...]]  # the types of its models
+    types: ClassVar[set[str]]  # the others that a model file may name
+    is_dense: ClassVar[bool] = True  # it predicts at the photo's size, one photo at a time
+    lr: ClassVar[float] = 1e-4  # before layer decay
+    on_cpu: ClassVar[Budget]
+    on_gpu: ClassVar[Budget]
+    headings: ClassVar[dict[str, str]]  # of its figures
+    counted: ClassVar[str]  # in its confusion matrix
+    exports: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, classes: list[str]) -> None:
         self.classes = classes
 
@@ -32,34 +50,48 @@ class Task(ABC):
     def palette(classes: int) -> list[tuple[int, ...]]:
         return colours(classes)
 
+    @staticmethod
     @abstractmethod
-    def write(self, answers: Iterable[Answer], names: Sequence[str], folder: Path) -> Path:
+    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
+        """Of the training set and any validation set. It may write converted files to `folder`."""
+
+    @abstractmethod
+    def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
+        """The stock model, pipelines and metric for these training samples."""
+
+    @property
+    def planes(self) -> int:
+        """How many arrays of the photo's size a prediction may take."""
+        return 128
+
+    @abstractmethod
+    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
         """Streams them to disk, and returns the file or folder that holds them."""
 
     @abstractmethod
-    def score(self, answers: Iterable[Answer], samples: Sequence[Sample]) -> Scores: ...
+    def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores: ...
 
     @abstractmethod
     def _visualizer(self) -> Any: ...
 
     @abstractmethod
     def _draw(
-        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+        self, visualizer: Any, photo: np.ndarray, prediction: Prediction, truth: Sample | None
     ) -> None:
-        """`photo` is the answer's, perhaps enlarged."""
+        """`photo` is the prediction's, perhaps enlarged."""
 
-    def draw(self, answer: Answer, truth: Sample | None = None) -> Image.Image:
-        """The answer, or else the `truth`, on the photo."""
+    def draw(self, prediction: Prediction, truth: Sample | None = None) -> Image.Image:
+        """The prediction, or else the `truth`, on the photo."""
         if not hasattr(self, "_drawer"):
             self._drawer = self._visualizer()
             palette = self.palette(len(self.classes))
             self._drawer.dataset_meta = {"classes": self.classes, "palette": palette}
-        photo = Image.fromarray(answer.photo)
+        photo = Image.fromarray(prediction.photo)
         if max(photo.size) < DRAWN_SIDE:
             photo = ImageOps.contain(photo, (DRAWN_SIDE, DRAWN_SIDE))
         with rc_context({"text.parse_math": False}), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing glyphs, and of boxes at the edge
-            self._draw(self._drawer, np.array(photo), answer, truth)
+            self._draw(self._drawer, np.array(photo), prediction, truth)
             return Image.fromarray(self._drawer.get_image())
 
 

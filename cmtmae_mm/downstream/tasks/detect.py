@@ -1,119 +1,149 @@
 """Boxes, and masks if the model has them."""
 
-import io
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from mmengine.config import Config
 from mmengine.structures import InstanceData
-from mmpretrain.evaluation import ConfusionMatrix
 
-from cmtmae_mm.data.labels.boxes import has_masks
-from cmtmae_mm.data.labels.samples import Sample
-from cmtmae_mm.downstream.predictor import Answer
-from cmtmae_mm.downstream.tasks.base import Scores, Task, percent, resized
+from cmtmae_mm.data.labels.boxes import has_masks, read_boxes
+from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, read_sets
+from cmtmae_mm.downstream.box_scores import BoxScorer, as_coco
+from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, percent, resized
+from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
+from cmtmae_mm.shipped import CONFIGS
 from cmtmae_mm.weights.atomic import atomic_write
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
 
 
 class Detect(Task):
+    scope, models = "mmdet", ("FasterRCNN", "MaskRCNN")
+    types: ClassVar = {
+        *("DetDataPreprocessor", "RPNHead", "AnchorGenerator", "StandardRoIHead", "nms", "L1Loss"),
+        *("SingleRoIExtractor", "RoIAlign", "Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead"),
+        *("FCNMaskHead", "MaxIoUAssigner", "RandomSampler", "PackDetInputs"),
+    }
+    on_cpu, on_gpu = Budget(350, 5 / 6, 2, 1500, 20e12, 64), Budget(2048, 0, 2, 10_000)
+    headings: ClassVar = {"ap50": "AP50", "ap": "AP", "mask_ap": "Mask AP"}
+    counted = f"boxes with a score of {SURE} and an IoU of 0.5"
+
+    @staticmethod
+    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
+        return read_sets(read_boxes, sources, left_out)
+
+    def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
+        spec, channels, masks = choices.spec, choices.head_width, has_masks(samples)
+        strides = [spec.patch_size * share for share in (1 / 4, 1 / 2, 1, 2, 4)]
+        head = {
+            "in_channels": channels,
+            "conv_out_channels": channels,
+            "num_classes": len(self.classes),
+        }
+        extractor = {
+            "out_channels": channels,
+            "featmap_strides": strides[:4],
+            "finest_scale": 14 * strides[0],
+        }
+        crowd = max(len(sample["instances"]) for sample in samples)
+        proposals = min(1000, max(2 * channels, 3 * crowd))
+        config = Config.fromfile(CONFIGS / "benchmarks/mask-rcnn_vit-b_coco.py")
+        del config.model.backbone, config.model.neck
+        changes = {
+            "data_preprocessor": {"pad_size_divisor": 2 * spec.patch_size, **choices.statistics},
+            "backbone": choices.backbone("featmap"),
+            "neck": choices.pyramid,
+            "rpn_head": {"in_channels": channels, "feat_channels": channels, "num_convs": 1},
+            "rpn_head.anchor_generator": {"scales": [5], "strides": strides},
+            "roi_head.bbox_roi_extractor": extractor,
+            "roi_head.bbox_head": {
+                "type": "Shared2FCBBoxHead",
+                "fc_out_channels": 4 * channels,
+                **head,
+            },
+            "roi_head.mask_roi_extractor": extractor,
+            "roi_head.mask_head": head,
+            "train_cfg.rpn_proposal": {"nms_pre": 2 * proposals, "max_per_img": proposals},
+            "train_cfg.rcnn.sampler.num": 2 * channels,
+            "test_cfg.rpn": {"nms_pre": 2 * proposals, "max_per_img": proposals},
+            "test_cfg.rcnn.max_per_img": max(100, min(crowd, proposals)),
+        }
+        for key, value in changes.items():
+            config.merge_from_dict({f"model.{key}": value})
+        if not masks:
+            drop_mask_head(config.model)
+        resize = {"type": "Resize", "scale": spec.image_size[::-1], "keep_ratio": True, **SMOOTH}
+        jitter = resize | {"type": "RandomResize", "ratio_range": (0.85, 1.0)}
+        facts = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "instances")
+        return Recipe(
+            "Mask R-CNN" if masks else "Faster R-CNN",
+            config.model.to_dict(),
+            [
+                {"type": "LoadAnnotations", "with_mask": masks},
+                jitter,
+                FLIP,
+                {"type": "PackDetInputs"},
+            ],
+            [resize, {"type": "PackDetInputs", "meta_keys": facts}],
+            {"type": "CocoMetric"},
+            {"metric": "coco/bbox_mAP", "name": "AP", "factor": 100},
+            "DetLocalVisualizer",
+            {"type": "DetVisualizationHook"},
+        )
+
+    @property
+    def planes(self) -> int:
+        return 100  # masks
+
     @staticmethod
     def palette(classes: int) -> list[tuple[int, ...]]:
         return Task.palette(classes + 1)[1:]  # black is for a background
 
-    def write(self, answers: Iterable[Answer], names: Sequence[str], folder: Path) -> Path:
+    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
         with atomic_write(path := folder / "detections.json") as partial, partial.open("w") as file:
             file.write("[")
-            found = ((answer.number, each) for answer in answers for each in _detections(answer))
+            found = (
+                (prediction.number, each)
+                for prediction in predictions
+                for each in _detections(prediction)
+            )
             for index, (number, each) in enumerate(found):
                 entry = {"path": names[number], **each, "label": self.classes[each["label"]]}
                 file.write(f"{',' * bool(index)}\n{json.dumps(entry)}")
             file.write("\n]\n")
         return path
 
-    def score(self, answers: Iterable[Answer], samples: Sequence[Sample]) -> Scores:
+    def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
         found = [
-            _as_coco(
-                answer.number, each["label"], each["box"], each.get("mask"), score=each["score"]
+            as_coco(
+                prediction.number, each["label"], each["box"], each.get("mask"), score=each["score"]
             )
-            for answer in answers
-            for each in _detections(answer)
+            for prediction in predictions
+            for each in _detections(prediction)
         ]
         truth = [
-            _as_coco(
+            as_coco(
                 i, each["bbox_label"], each["bbox"], each.get("mask"), iscrowd=each["ignore_flag"]
             )
             for i, sample in enumerate(samples)
             for each in sample["instances"]
         ]
-        precision = self._precision(truth, found, samples, "bbox")
+        scorer = BoxScorer(truth, samples, len(self.classes))
+        precision = scorer.precision(found, "bbox")
         counts = Counter(each["category_id"] for each in truth if not each["iscrowd"])
         figures: dict[str, Any] = _averages(precision)
         if has_masks(list(samples)) and found and found[0]["segmentation"]:
-            figures["mask_ap"] = _averages(self._precision(truth, found, samples, "segm"))["ap"]
+            figures["mask_ap"] = _averages(scorer.precision(found, "segm"))["ap"]
         figures["per_class"] = {
             name: {"boxes": counts[label], **_averages(precision[:, :, label])}
             for label, name in enumerate(self.classes)
         }
-        return Scores(figures, *self._mistakes(truth, found, samples))
-
-    def _precision(
-        self, truth: list, found: list, samples: Sequence[Sample], kind: str
-    ) -> np.ndarray:
-        """(IoU thresholds, recalls, classes), and NaN for a class without boxes."""
-        precision = self._evaluated(truth, found, samples, kind).eval["precision"][..., 0, -1]
-        return np.where(precision < 0, np.nan, precision)
-
-    def _mistakes(self, truth: list, found: list, samples: Sequence[Sample]) -> tuple[Any, dict]:
-        """The sure boxes are matched at an IoU of a half, whatever their classes."""
-        sure, nothing = [each for each in found if each["score"] >= SURE], len(self.classes)
-        settings = {"useCats": 0, "iouThrs": np.array([0.5]), "maxDets": [len(sure) + 1]}
-        evaluation = self._evaluated(truth, sure, samples, "bbox", **settings)
-        pairs, errors = [], {}
-        for photo in filter(None, evaluation.evalImgs):
-            true, answered = (
-                {0: nothing} | {key: api.anns[key]["category_id"] for key in photo[ids]}
-                for api, ids in ((evaluation.cocoGt, "gtIds"), (evaluation.cocoDt, "dtIds"))
-            )
-            matches = zip(photo["dtIds"], photo["dtMatches"][0], photo["dtIgnore"][0], strict=True)
-            own = [(answered[key], true[match]) for key, match, ignored in matches if not ignored]
-            objects = zip(photo["gtIds"], photo["gtMatches"][0], photo["gtIgnore"], strict=True)
-            own += [
-                (nothing, true[key]) for key, match, ignored in objects if not match and not ignored
-            ]
-            errors[int(photo["image_id"])] = float(sum(first != second for first, second in own))
-            pairs += own
-        return ConfusionMatrix.calculate(
-            *torch.tensor(pairs).view(-1, 2).long().T, nothing + 1
-        ), errors
-
-    def _evaluated(
-        self, truth: list, found: list, samples: Sequence[Sample], kind: str, **settings: Any
-    ) -> Any:
-        from pycocotools.coco import COCO
-        from pycocotools.cocoeval import COCOeval
-
-        sets = COCO(), COCO()
-        with redirect_stdout(io.StringIO()):
-            for api, entries in zip(sets, (truth, found), strict=True):
-                api.dataset = {
-                    "images": [{"id": index, **sample} for index, sample in enumerate(samples)],
-                    "categories": [{"id": label} for label in range(len(self.classes))],
-                    "annotations": [{"id": key, **each} for key, each in enumerate(entries, 1)],
-                }
-                api.createIndex()
-            evaluation = COCOeval(*sets, kind)
-            whole = {"areaRng": evaluation.params.areaRng[:1], "areaRngLbl": ["all"]}
-            vars(evaluation.params).update(whole | settings)
-            evaluation.evaluate()
-            evaluation.accumulate()
-        return evaluation
+        return Scores(figures, *scorer.mistakes([each for each in found if each["score"] >= SURE]))
 
     def _visualizer(self) -> Any:
         from mmdet.visualization import DetLocalVisualizer
@@ -121,20 +151,22 @@ class Detect(Task):
         return DetLocalVisualizer(line_width=2)
 
     def _draw(
-        self, visualizer: Any, photo: np.ndarray, answer: Answer, truth: Sample | None
+        self, visualizer: Any, photo: np.ndarray, prediction: Prediction, truth: Sample | None
     ) -> None:
         size = photo.shape[1], photo.shape[0]
         if truth:
             boxes = torch.tensor([each["bbox"] for each in truth["instances"]]).view(-1, 4)
             labels = torch.tensor([each["bbox_label"] for each in truth["instances"]]).long()
-            shown = InstanceData(bboxes=boxes * _scale(answer.size, size), labels=labels)
+            shown = InstanceData(bboxes=boxes * _scale(prediction.size, size), labels=labels)
         else:
-            shown = answer.sample.pred_instances[answer.sample.pred_instances.scores >= SURE]
-            shown.bboxes = shown.bboxes * _scale(answer.photo.shape[1::-1], size)
+            shown = prediction.sample.pred_instances[
+                prediction.sample.pred_instances.scores >= SURE
+            ]
+            shown.bboxes = shown.bboxes * _scale(prediction.photo.shape[1::-1], size)
             if "masks" in shown:
                 masks = np.array([resized(mask.numpy(), size) for mask in shown.masks], bool)
                 shown.masks = torch.from_numpy(masks).view(-1, *photo.shape[:2])
-        sample = type(answer.sample)(gt_instances=shown)
+        sample = type(prediction.sample)(gt_instances=shown)
         visualizer.add_datasample("", photo, sample, draw_pred=False)
 
 
@@ -143,10 +175,13 @@ def _scale(size: Sequence[int], to: Sequence[int]) -> torch.Tensor:
     return (torch.tensor(to) / torch.tensor(size)).repeat(2)
 
 
-def _detections(answer: Answer) -> Iterator[dict[str, Any]]:
+def _detections(prediction: Prediction) -> Iterator[dict[str, Any]]:
     from pycocotools.mask import encode
 
-    found, scale = answer.sample.pred_instances, _scale(answer.photo.shape[1::-1], answer.size)
+    found, scale = (
+        prediction.sample.pred_instances,
+        _scale(prediction.photo.shape[1::-1], prediction.size),
+    )
     for index, box in enumerate((found.bboxes * scale).tolist()):
         entry = {
             "label": int(found.labels[index]),
@@ -154,15 +189,15 @@ def _detections(answer: Answer) -> Iterator[dict[str, Any]]:
             "box": [round(value, 2) for value in box],
         }
         if "masks" in found:
-            runs = encode(np.asfortranarray(resized(found.masks[index].numpy(), answer.size)))
+            runs = encode(np.asfortranarray(resized(found.masks[index].numpy(), prediction.size)))
             entry["mask"] = {"size": runs["size"], "counts": runs["counts"].decode()}
         yield entry
 
 
-def _as_coco(photo: int, label: int, box: list[float], mask: Any, **more: Any) -> dict[str, Any]:
-    width, height = box[2] - box[0], box[3] - box[1]
-    shape = {"bbox": [*box[:2], width, height], "area": width * height, "segmentation": mask}
-    return {"image_id": photo, "category_id": label, **shape, **more}
+def drop_mask_head(model: Any) -> None:
+    model["type"] = "FasterRCNN"
+    model["data_preprocessor"]["pad_mask"] = False
+    del model["roi_head"]["mask_head"], model["roi_head"]["mask_roi_extractor"]
 
 
 def _averages(precision: np.ndarray) -> dict[str, float | None]:

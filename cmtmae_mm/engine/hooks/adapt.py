@@ -10,12 +10,15 @@ from mmengine.dist import all_reduce, broadcast
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
-from cmtmae_mm.data.centred import CentreCrops
+from cmtmae_mm.data.fits import CentreCrops
 from cmtmae_mm.engine.batches import split
-from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.loop import PretrainLoop
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.channels import FEWEST_IMAGES, equalising, fold_into
 from cmtmae_mm.evaluation.health import pooled_features
+from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.models.terms import VisibleTerm
 from cmtmae_mm.models.tokens import resize
 
 RIDGE = 1e-3  # of the mean square of the tokens
@@ -47,25 +50,26 @@ class AdaptHook(PretrainHook):
         self.images, self.fit_head = images, fit_head
         self.centre, self.standardise = centre, standardise
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: PretrainRunner) -> None:
         model = runner.bare_model
         if self.centre and runner.train_loop.dataloader.files is None:
             raise UserError("AdaptHook centres on image files, and this data set has none.")
-        if self.fit_head and "visible" not in model.loss_weights:
+        if self.fit_head and VisibleTerm.name not in model.loss_weights:
             raise UserError("AdaptHook has no head to fit. Set model.head.visible_weight=1.")
         if self.fit_head and model.stage == 1 and not runner._has_loaded:
             with torch.compiler.set_stance("force_eager"), model.fixed_masks():
                 fit_visible_head(model, self._batches(runner.train_loop))
 
-    def _batches(self, loop: Any) -> Iterator[dict]:
+    def _batches(self, loop: PretrainLoop) -> Iterator[dict]:
         steps = -(-self.images // loop.sampler.step_size)
         with closing(loop.dataloader.stream(0, steps)) as stream:
             for batch in stream:
                 yield from split(batch, loop.sampler.accumulation)
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        if self.centre and runner.iter + 1 == runner.max_iters:
-            model, files = runner.bare_model.eval(), runner.train_loop.dataloader.files
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
+        files = runner.train_loop.dataloader.files
+        if self.centre and files and runner.iter + 1 == runner.max_iters:
+            model = runner.bare_model.eval()
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 features = pooled_features(model, CentreCrops(files), self.images).values
             if self.standardise and model.stage == 2 and len(features) >= FEWEST_IMAGES:
@@ -78,9 +82,9 @@ class AdaptHook(PretrainHook):
 
 
 @torch.no_grad()
-def fit_visible_head(model: Any, batches: Iterator[dict]) -> None:
+def fit_visible_head(model: CMTMAE, batches: Iterator[dict]) -> None:
     """Ridge regression from the student's visible tokens to the teacher's, over all ranks."""
-    head = model.neck.visible_pred
+    head = model.neck.head(VisibleTerm.name)
     width = head.in_features + 1
     sums = head.weight.new_zeros(width, width + head.out_features, dtype=torch.float64)
     for batch in batches:
@@ -88,7 +92,7 @@ def fit_visible_head(model: Any, batches: Iterator[dict]) -> None:
         masked = model.predict_masked(data["inputs"], data.get("teacher_outputs"))
         images = resize(data["inputs"], model.backbone.img_size)
         tokens = F.pad(model.backbone.encode_visible(images, masked.mask.visible), (0, 1), value=1)
-        rows = torch.cat([tokens, masked.targets["visible"]], dim=-1).double()
+        rows = torch.cat([tokens, masked.targets[VisibleTerm.name]], dim=-1).double()
         rows[:, 0] *= model.masker.visible**0.5 / 2  # the loss favours the class token
         sums += rows.flatten(0, 1)[:, :width].T @ rows.flatten(0, 1)
     all_reduce(sums)
@@ -100,11 +104,9 @@ def fit_visible_head(model: Any, batches: Iterator[dict]) -> None:
 
 
 @torch.no_grad()
-def transform_features(model: Any, scale: Tensor, shift: Tensor) -> None:
+def transform_features(model: CMTMAE, scale: Tensor, shift: Tensor) -> None:
     """Scales and shifts every token that the encoder gives. The layers that read them undo it."""
     fold_into(model.backbone.ln1, scale, shift)
-    for layer in filter(
-        None, (model.neck.decoder_embed, getattr(model.neck, "visible_pred", None))
-    ):
+    for layer in (model.neck.decoder_embed, *map(model.neck.head, model.neck.on_encoder)):
         layer.weight /= scale
         layer.bias -= layer.weight @ shift

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.checkpoints import series_in
 
@@ -26,16 +26,16 @@ class StepCheckpointHook(PretrainHook):
         self.seconds, self.steps, self.keep = 60 * minutes, steps, keep
         self._saved_at = 0.0
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        news, step = runner.train_loop.news, runner.iter + 1
-        due = news.seconds - self._saved_at >= self.seconds or (
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
+        sync, step = runner.train_loop.sync, runner.iter + 1
+        due = sync.seconds - self._saved_at >= self.seconds or (
             self.steps and step % self.steps == 0
         )
-        if due or news.signal_number or step == runner.max_iters:
+        if due or sync.signal_number or step == runner.max_iters:
             runner.save_step(step)
             if runner.rank == 0:
                 self._prune(Path(runner.work_dir), step)
-            self._saved_at = news.seconds
+            self._saved_at = sync.seconds
 
     def _prune(self, folder: Path, step: int) -> None:
         """Counts back from the file just written: one with a later number may be a damaged one."""

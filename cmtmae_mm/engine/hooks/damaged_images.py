@@ -4,7 +4,8 @@ from typing import Any
 
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.loop import PretrainLoop
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.errors import UserError
 
 ALWAYS_TOLERATED = 5
@@ -19,11 +20,11 @@ class DamagedImagesHook(PretrainHook):
     def __init__(self, max_share: float = 0.1) -> None:
         self.max_share = max_share
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: PretrainRunner) -> None:
         if self._too_many(runner.train_loop):  # they stopped the run, and may be back now
             runner.train_loop.damaged.clear()
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
         if self._too_many(loop := runner.train_loop):
             runner.save_step(runner.iter + 1)
             raise UserError(
@@ -32,5 +33,5 @@ class DamagedImagesHook(PretrainHook):
                 "Replace them and run again, or remove them and start in a new --work-dir."
             )
 
-    def _too_many(self, loop: Any) -> bool:
+    def _too_many(self, loop: PretrainLoop) -> bool:
         return len(loop.damaged) > max(ALWAYS_TOLERATED, self.max_share * len(loop.dataset))

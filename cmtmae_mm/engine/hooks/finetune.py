@@ -12,6 +12,7 @@ from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS
 
 from cmtmae_mm.data.sampler import seed_transforms
+from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.atomic import write_text
@@ -37,7 +38,7 @@ class FinetuneHook(Hook):
         self.metric, self.name, self.factor = metric, name, factor
         self._training, self._validating = ExitStack(), ExitStack()
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: StrictRunner) -> None:
         self._file, loop = Path(runner.work_dir, HISTORY_FILE), runner.train_loop
         saved = json.loads(self._file.read_bytes()) if self._file.exists() and runner.epoch else []
         self.history: list[dict] = [row for row in saved if row["epoch"] <= runner.epoch]
@@ -50,11 +51,13 @@ class FinetuneHook(Hook):
         )
         self._bar = self._training.enter_context(bar)
 
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: StrictRunner) -> None:
         seed_transforms(runner.seed, runner.rank, runner.epoch)
         self._losses: list[float] = []
 
-    def after_train_iter(self, runner: Any, *args: Any, outputs: dict, **kwargs: Any) -> None:
+    def after_train_iter(
+        self, runner: StrictRunner, *args: Any, outputs: dict, **kwargs: Any
+    ) -> None:
         self._losses.append(loss := float(outputs["loss"].detach()))
         if not math.isfinite(loss):
             raise UserError(
@@ -63,15 +66,15 @@ class FinetuneHook(Hook):
         self._bar.set_postfix_str(f"epoch {runner.epoch + 1}, loss {loss:.3f}", refresh=False)
         self._bar.update()
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: StrictRunner) -> None:
         loss = sum(self._losses) / len(self._losses)
         self.history.append({"epoch": runner.epoch + 1, "loss": loss})
         self._save_history(runner)
 
-    def before_val_epoch(self, runner: Any) -> None:
+    def before_val_epoch(self, runner: StrictRunner) -> None:
         self._validating.enter_context(redirect_stdout(io.StringIO()))  # pycocotools prints
 
-    def after_val_epoch(self, runner: Any, metrics: dict) -> None:
+    def after_val_epoch(self, runner: StrictRunner, metrics: dict) -> None:
         self._validating.close()
         score = self.factor * float(metrics.get(self.metric, 0))  # absent if nothing is detected
         best = all(score >= row.get("score", -1) for row in self.history)
@@ -87,10 +90,10 @@ class FinetuneHook(Hook):
             )
             sys.stdout.flush()
 
-    def after_stop(self, runner: Any) -> None:
+    def after_stop(self, runner: StrictRunner) -> None:
         self._validating.close()
         self._training.close()
 
-    def _save_history(self, runner: Any) -> None:
+    def _save_history(self, runner: StrictRunner) -> None:
         if runner.rank == 0:
             write_text(self._file, json.dumps(self.history))

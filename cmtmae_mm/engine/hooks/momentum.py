@@ -3,6 +3,7 @@
 from typing import Any
 
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
 from cmtmae_mm.runtime.devices import unwrapped
@@ -14,7 +15,7 @@ class MomentumHook(Hook):
 
     priority = "HIGH"
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         model = unwrapped(runner.model)
         first = self is next(hook for hook in runner.hooks if isinstance(hook, MomentumHook))
         if first and model.momentum_encoder and runner.optim_wrapper.should_update():

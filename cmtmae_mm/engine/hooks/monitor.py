@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.data.centred import CentreCrops
-from cmtmae_mm.data.fits import Unreadable
+from cmtmae_mm.data.fits import CentreCrops, Unreadable
 from cmtmae_mm.data.labels.class_folders import has_class_folders
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.samples import sample_photos
-from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.loop import PretrainLoop
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.evaluation import health
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.viz.report import Report, write_report
@@ -51,29 +51,28 @@ class MonitorHook(PretrainHook):
         self.labelled = self.val is not None and has_class_folders(self.val)
         self.times, self.images, self.knn_images, self.report = times, images, knn_images, report
 
-    def before_train(self, runner: Any) -> None:
-        if self.val:
-            self.val.reading = self._files(runner.train_loop).reading
-        self._train = CentreCrops(self._files(runner.train_loop))
-        self._shown = CentreCrops(self.val) if self.val else self._train
+    def before_train(self, runner: PretrainRunner) -> None:
+        files = self._files(runner.train_loop)
+        self._train = CentreCrops(files)
+        self._shown = CentreCrops(self.val.read_with(files.reading)) if self.val else self._train
         measured = {(r["stage"], r["step"]) for r in runner.train_loop.history if MEASURED in r}
         missed = (runner.bare_model.stage, runner.iter) not in measured  # for a signal
         if runner.iter == 0 or (missed and self._is_due(runner.iter, runner.max_iters)):
             self._monitor(runner, runner.iter)
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
         step = runner.iter + 1
-        if self._is_due(step, runner.max_iters) and not runner.train_loop.news.signal_number:
+        if self._is_due(step, runner.max_iters) and not runner.train_loop.sync.signal_number:
             self._monitor(runner, step)
 
-    def after_interrupt(self, runner: Any) -> None:
+    def after_interrupt(self, runner: PretrainRunner) -> None:
         """The checkpoint is written, and there is little time."""
         self._monitor(runner, runner.iter, measure=False)
 
     def _is_due(self, step: int, steps: int) -> bool:
         return step * self.times // steps > (step - 1) * self.times // steps
 
-    def _monitor(self, runner: Any, step: int, measure: bool = True) -> None:
+    def _monitor(self, runner: PretrainRunner, step: int, measure: bool = True) -> None:
         runner.check_finite()
         if runner.rank == 0:
             model = runner.bare_model.eval()
@@ -84,11 +83,11 @@ class MonitorHook(PretrainHook):
             model.train()
         runner.train_loop.ranks.wait()
 
-    def _files(self, loop: Any) -> ImageFiles:
+    def _files(self, loop: PretrainLoop) -> ImageFiles:
         """A data set that holds arrays has none of its own."""
         return loop.dataloader.files or self.val or sample_photos()
 
-    def _measure(self, runner: Any, step: int) -> str | None:
+    def _measure(self, runner: PretrainRunner, step: int) -> str | None:
         """Records the measurements, and returns a warning if they call for one."""
         model, loop = runner.bare_model, runner.train_loop
         values = health.feature_health(model, self._train, self.images)
@@ -104,11 +103,10 @@ class MonitorHook(PretrainHook):
             return health.COLLAPSE_WARNING
         return None
 
-    def _write_report(self, runner: Any, step: int, warning: str | None) -> None:
+    def _write_report(self, runner: PretrainRunner, step: int, warning: str | None) -> None:
         model, loop = runner.bare_model, runner.train_loop
-        names, images = self._shown.batches(4 * PICTURES, model.input_size)[
-            0
-        ]  # some may be damaged
+        # It asks for more, since some may be damaged.
+        names, images, *_ = self._shown.batches(4 * PICTURES, model.input_size)[0]
         chosen = slice(None, None, max(1, len(names) // PICTURES))
         names, images = names[chosen][:PICTURES], images[chosen][:PICTURES]
         picture = draw_panels(model, images)

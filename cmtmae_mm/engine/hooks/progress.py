@@ -6,8 +6,8 @@ from typing import Any
 from mmpretrain.registry import HOOKS
 from tqdm import tqdm
 
-from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 
 BAR = "{desc} {percentage:3.0f}% {bar} {n}/{total}{postfix}"
 
@@ -26,7 +26,7 @@ class ProgressHook(PretrainHook):
         self.later_steps = later_steps
         self._bar = tqdm(disable=True)
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: PretrainRunner) -> None:
         loop, model = runner.train_loop, runner.bare_model
         teacher = model.target_generator
         runner.logger.info(loop.dataloader.summary())
@@ -48,7 +48,7 @@ class ProgressHook(PretrainHook):
             disable=runner.rank != 0 or not sys.stdout.isatty(),
         )
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
         loop, step = runner.train_loop, runner.iter + 1
         if means := loop.means:
             speed = means["images_per_second"]
@@ -71,6 +71,6 @@ class ProgressHook(PretrainHook):
         if step == loop.max_iters:
             self._bar.close()
 
-    def after_stop(self, runner: Any) -> None:
+    def after_stop(self, runner: PretrainRunner) -> None:
         self._bar.close()
         runner.visualizer.close()

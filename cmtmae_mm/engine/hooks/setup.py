@@ -3,12 +3,14 @@
 from typing import Any
 
 from mmengine.hooks import CheckpointHook, Hook
+from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
 from cmtmae_mm.data.pipelines import channel_orders, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.stage1 import find_stage1, load_stage1
 from cmtmae_mm.runtime.compiling import compiling_failure
@@ -27,10 +29,10 @@ class SetupHook(Hook):
 
     priority = "HIGHEST"
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         if self is not next(hook for hook in runner.hooks if isinstance(hook, SetupHook)):
             return
-        model = unwrapped(runner.model)
+        model: CMTMAE = unwrapped(runner.model)
         _check_validation(runner)
         _check_colours(runner.cfg, model.data_preprocessor)
         if whole := {"backbone", "neck"} & {*_as_list(runner.cfg.get("activation_checkpointing"))}:
@@ -44,14 +46,14 @@ class SetupHook(Hook):
         if model.stage == 2 and not runner._has_loaded:
             checkpoint = load_stage1(model, source)
             if hasattr(runner.train_loop, "history"):
-                runner.train_loop.history = checkpoint.run.get("history", [])
+                runner.train_loop.history = checkpoint.record.history
         spec = model.backbone.loaded_spec
         if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
             raise UserError(mismatch)
         if files := getattr(runner.train_dataloader.dataset, "files", None):
-            model.backbone.reading = getattr(files, "reading", None)
+            model.backbone.note_inputs(reading=getattr(files, "reading", None))
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
-        if model.is_compiled and (cause := compiling_failure(model.backbone.pos_embed.device)):
+        if model.is_compiled and (cause := compiling_failure(model.device)):
             warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
             model.set_compiled(False)
         if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
@@ -62,7 +64,7 @@ def _as_list(value: Any) -> list:
     return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
-def _check_validation(runner: Any) -> None:
+def _check_validation(runner: Runner) -> None:
     if runner.val_loop:
         for metric in runner.val_loop.evaluator.metrics:
             if type(metric).__module__.startswith("mmpretrain."):

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.downstream.predictor import SCOPES, Answer
 from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks.base import Prediction
 from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.model_file import reading_in
 
@@ -17,16 +18,16 @@ class ShowHook(Hook):
     def __init__(self, folder: Path) -> None:
         self.folder, self._count = folder, 0
 
-    def before_test(self, runner: Any) -> None:
-        task = next(task for task, scope in SCOPES.items() if scope == runner.cfg.default_scope)
+    def before_test(self, runner: Runner) -> None:
+        task = next(task for task in TASKS.values() if task.scope == runner.cfg.default_scope)
         self._reading = reading_in(runner.cfg.get("test_pipeline", []))
-        self._task = TASKS[task](list(runner.test_dataloader.dataset.metainfo["classes"]))
+        self._task = task(list(runner.test_dataloader.dataset.metainfo["classes"]))
 
-    def after_test_iter(self, runner: Any, *args: Any, outputs: list, **kwargs: Any) -> None:
+    def after_test_iter(self, runner: Runner, *args: Any, outputs: list, **kwargs: Any) -> None:
         for sample in outputs:
             photo = read_image(path := Path(sample.img_path), self._reading)
             number = self._count * runner.world_size + runner.rank  # names may repeat
             with atomic_write(self.folder / f"{number:05}_{path.stem}.jpg") as partial:
-                answer = Answer(number, photo.size, np.array(photo), sample.cpu())
-                self._task.draw(answer).save(partial, "JPEG", quality=90)
+                prediction = Prediction(number, photo.size, np.array(photo), sample.cpu())
+                self._task.draw(prediction).save(partial, "JPEG", quality=90)
             self._count += 1

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mmengine.hooks import RuntimeInfoHook
+from mmengine.runner import Runner
 
 from cmtmae_mm.data.pipelines import type_name
 
@@ -13,7 +14,7 @@ STOCK = ("runtime_info", "timer", "sampler_seed", "logger", "param_scheduler", "
 class QuietRuntimeInfoHook(RuntimeInfoHook):
     """Keeps the message hub up to date, except for the losses, which it would have to read."""
 
-    def after_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
         pass
 
 

@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from mmpretrain.registry import HOOKS
@@ -13,8 +12,9 @@ from cmtmae_mm.data.bands import WrongBands
 from cmtmae_mm.data.decode import DamagedImage, Member
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.teacher_store import TeacherStore
-from cmtmae_mm.engine.hooks.base import PretrainHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
+from cmtmae_mm.models import CMTMAE, Teacher
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.progress import Progress
 
@@ -34,7 +34,7 @@ class TeacherStoreHook(PretrainHook):
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: PretrainRunner) -> None:
         loop, model = runner.train_loop, runner.bare_model
         dataset = loop.dataset
         if (
@@ -44,7 +44,10 @@ class TeacherStoreHook(PretrainHook):
         ):
             return
         parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
-        store = TeacherStore(parent / _identity(runner), len(dataset) * dataset.crops_per_image)
+        store = TeacherStore(
+            parent / _identity(runner, model.target_generator),
+            len(dataset) * dataset.crops_per_image,
+        )
         with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
             if missing := loop.ranks.gather(store.missing())[0]:
                 crops = sum(map(len, missing))
@@ -59,17 +62,16 @@ class TeacherStoreHook(PretrainHook):
         dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
 
 
-def _identity(runner: Any) -> str:
+def _identity(runner: PretrainRunner, teacher: Teacher) -> str:
     """Changes with anything that changes the stored values, an edited image included."""
-    dataset, teacher = runner.train_loop.dataset, runner.bare_model.target_generator
+    dataset = runner.train_loop.dataset
     facts = (
         teacher.fingerprint,
-        teacher.img_size if teacher.scale == 1 else (teacher.img_size, teacher.scale),
-        teacher.features,
+        *teacher.output_options,
         precision_of(runner.optim_wrapper) == "bf16",
         dataset.files.fingerprint(),
         (dataset.size, dataset.area, dataset.flip, dataset.crops_per_image),
-        *([] if dataset.files.as_released else [dataset.files.reading]),  # and the crops differ
+        *([] if dataset.files.format1 else [dataset.files.reading]),  # and the crops differ
     )
     digest = hashlib.sha256(repr(facts).encode())
     for source in dataset.files.sources():
@@ -79,31 +81,33 @@ def _identity(runner: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _fill(store: TeacherStore, chunks: list[range], runner: Any) -> None:
+def _fill(store: TeacherStore, chunks: list[range], runner: PretrainRunner) -> None:
     loop, fixed = runner.train_loop, runner.train_loop.dataset.crops_per_image
     draws = ([Draw(*divmod(row, fixed)) for row in chunk] for chunk in chunks)
     loader = DataLoader(loop.dataset, None, sampler=draws, num_workers=loop.dataloader.num_workers)
     shown = Progress(chunks, "Teacher", disable=runner.rank > 0)
     for chunk, batch in zip(shown, loader, strict=True):
-        attention, features = _teach(runner.bare_model, batch["inputs"])
+        attention, features = _teacher_outputs(runner.bare_model, batch["inputs"])
         attention[[row // fixed in batch["damaged"] for row in chunk]] = torch.nan
         store.write(chunk, attention, features)
 
 
-def _fill_holes(store: TeacherStore, runner: Any) -> None:
+def _fill_holes(store: TeacherStore, runner: PretrainRunner) -> None:
     """A read error may have passed."""
     dataset = runner.train_loop.dataset
     for row in store.holes():
         with suppress(DamagedImage, WrongBands):
             crop = dataset.crop(Draw(*divmod(row, dataset.crops_per_image))).permute(2, 0, 1)
-            store.fill_hole(row, *(part[0] for part in _teach(runner.bare_model, crop[None])))
+            store.fill_hole(
+                row, *(part[0] for part in _teacher_outputs(runner.bare_model, crop[None]))
+            )
 
 
 @torch.no_grad()
-def _teach(model: Any, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _teacher_outputs(model: CMTMAE, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     attention, features = [], []
     for inputs in model.data_preprocessor({"inputs": crops})["inputs"].split(IMAGES_AT_ONCE):
-        output = model.ask_teacher(inputs)
-        attention.append(output.attention)
-        features.append(output.all_features())
+        if output := model.ask_teacher(inputs):
+            attention.append(output.attention)
+            features.append(output.all_features())
     return torch.cat(attention), torch.cat(features)

@@ -11,8 +11,9 @@ import torch
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
-from cmtmae_mm.engine.hooks.base import PretrainHook
+from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.runtime.devices import peak_memory
 from cmtmae_mm.weights.atomic import write_text
 
@@ -56,12 +57,14 @@ class TrialHook(PretrainHook):
         self.resumable = resumable
         self.losses: list[float] = []
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: PretrainRunner) -> None:
         self.first_step = runner.iter
         if torch.cuda.is_available():
             runner.train_loop.synchronise = torch.cuda.synchronize
 
-    def after_train_iter(self, runner: Any, *args: Any, outputs: dict, **kwargs: Any) -> None:
+    def after_train_iter(
+        self, runner: PretrainRunner, *args: Any, outputs: dict, **kwargs: Any
+    ) -> None:
         step = runner.iter + 1
         if step == SAVED_STEP and self.resumable:
             runner.save_step(step)
@@ -69,7 +72,7 @@ class TrialHook(PretrainHook):
             self.losses.append(float(outputs["loss"]))
         runner.train_loop.stop_training = step == LAST_STEP
 
-    def after_train(self, runner: Any) -> None:
+    def after_train(self, runner: PretrainRunner) -> None:
         loop = runner.train_loop
         timed = {row["step"]: row for row in loop.history if "images_per_second" in row}
         trial = Trial(
@@ -89,7 +92,7 @@ class TrialHook(PretrainHook):
             write_text(Path(runner.work_dir, TRIAL_FILE), json.dumps(trial._asdict()))
 
 
-def _loader_speed(loop: Any) -> float:
+def _loader_speed(loop: PretrainLoop) -> float:
     """Alone, since prefetching hides a slow loader for longer than the trial lasts.
 
     Workers deliver in rounds. The first one includes their start, and is not timed.
@@ -101,7 +104,7 @@ def _loader_speed(loop: Any) -> float:
     return 2 * steps * loop.sampler.step_size / (times[-1] - times[steps - 1])
 
 
-def _norms(runner: Any) -> list[float]:
+def _norms(runner: PretrainRunner) -> list[float]:
     def norm(tensors: Iterable[Any]) -> float:
         found = [each.float() for each in tensors if isinstance(each, Tensor)]
         return float(torch.nn.utils.get_total_norm(found))

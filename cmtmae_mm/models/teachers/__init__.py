@@ -1,6 +1,7 @@
 """Frozen teachers. A plain ViT runs on our backbone, and any other through its own forward."""
 
+from cmtmae_mm.models.teachers.base import Teacher
 from cmtmae_mm.models.teachers.clip import CLIPTeacher
 from cmtmae_mm.models.teachers.vit import ViTTeacher
 
-__all__ = ["CLIPTeacher", "ViTTeacher"]
+__all__ = ["CLIPTeacher", "Teacher", "ViTTeacher"]

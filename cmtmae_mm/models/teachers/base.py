@@ -1,99 +1,73 @@
-"""What all teachers share."""
+"""What the method asks of a frozen teacher."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.models.preprocessor import Normalise
-from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
-from cmtmae_mm.models.teachers.general import GeneralTower
-from cmtmae_mm.models.teachers.plain import PlainTower, with_slope_in_mlp
-from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.models.parts import KeepsArguments
+from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.weights.keys import State
-from cmtmae_mm.weights.positions import Grid
-from cmtmae_mm.weights.public.model import PublicModel, Unsupported
-from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
-from cmtmae_mm.weights.spec import EncoderWeights
 
 
-class Teacher(nn.Module):
-    """From RGB images in [0, 1] to attention and features on the student's `grid`.
-
-    The tower is kept out of the module tree. It is therefore never initialised, trained,
-    broadcast or saved with the model; checkpoints record `name` and `fingerprint`.
+class Teacher(KeepsArguments, nn.Module):
+    """A subclass takes the student's `grid` and its own options, and writes `forward`.
 
     Args:
-        features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
-            straight from the last `block`.
-        scale: See the image this many times as large, and average the outputs back to `grid`.
+        tower: Its network. That is frozen and kept out of the module tree, so it is never
+            initialised, trained, broadcast or saved with the model.
+        width: Of its features.
+        img_size: The height and width at which it sees best. Crops are at least this large.
+        fingerprint: Checkpoints and cached outputs know it by this. By default it is a hash of
+            its class, its arguments and the tower's weights.
     """
 
     tower: Any
 
     def __init__(
-        self, name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str, scale: int
+        self,
+        name: str,
+        tower: nn.Module,
+        width: int,
+        img_size: tuple[int, int],
+        in_channels: int = 3,
+        fingerprint: str | None = None,
     ) -> None:
         super().__init__()
-        check_choice("target_generator.features", features, ("projection", "norm", "block"))
-        if not isinstance(scale, int) or scale < 1:
-            raise UserError(f"target_generator.scale is {scale}; it must be a whole number from 1.")
-        inputs = source if isinstance(source, PublicModel) else source.spec
-        self.name, self.features, self.grid, self.scale = name, features, grid, scale
-        self.fingerprint = _fingerprint(_state_of(source), inputs.mean, inputs.std)
-        tower = _tower(name, source, (scale * grid[0], scale * grid[1]), features)
+        self.name, self.width, self.in_channels = name, width, in_channels
+        self.img_size = img_size[0], img_size[1]
         self.__dict__["tower"] = tower.requires_grad_(False).eval()
-        self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
-        self.width: int = self.tower.width
-        self.img_size: tuple[int, int] = self.tower.img_size
+        options = sorted((key, value) for key, value in self.arguments.items() if key != "grid")
+        facts = [type(self).__name__, *options]
+        self.fingerprint = fingerprint or fingerprint_of(tower.state_dict(), facts)
+
+    def forward(self, images: Tensor) -> TeacherOutput:
+        """From images in [0, 1], of any size, to attention and features on the student's grid."""
+        raise NotImplementedError
+
+    @property
+    def output_options(self) -> tuple:
+        """What changes its outputs without changing its fingerprint."""
+        return (self.img_size,)
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """Those that `compile_blocks` compiles."""
+        return ()
+
+    def hold_in_bf16(self) -> None:
+        """Called in a bf16 run. It may convert the tower, to spare autocast that at each step."""
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Teacher":
         """Lets `.to()` reach the tower."""
         self.tower._apply(fn)
         return super()._apply(fn, recurse)
 
-    @torch.no_grad()
-    def forward(self, images: Tensor) -> TeacherOutput:
-        output = self.tower(self.normalise(resize(images, self.img_size)))
-        if self.scale == 1:
-            return output
-        tokens = output.all_features()
-        features = torch.cat([tokens[:, :1], self._pool(tokens[:, 1:].mT).mT], dim=1)
-        return stored_output(self._pool(output.attention) * self.scale**2, features)
 
-    def _pool(self, values: Tensor) -> Tensor:
-        return F.avg_pool2d(
-            values.unflatten(2, (self.scale * self.grid[0], -1)), self.scale
-        ).flatten(2)
-
-
-def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> nn.Module:
-    if isinstance(source, EncoderWeights):
-        return PlainTower(source, name, grid, features)
-    network = source.network
-    pools = getattr(network, "attn_pool", None) is not None and network.cls_token is None
-    if not pools:
-        with suppress(Unsupported):
-            return PlainTower(to_encoder(source), name, grid, features, network.head)
-    return GeneralTower(source, grid, features)
-
-
-def _state_of(source: PublicModel | EncoderWeights) -> State:
-    """The tensors that identify a teacher. Checkpoints hold their hash, so this must not change."""
-    if isinstance(source, EncoderWeights):
-        return source.state
-    state = source.network.state_dict()
-    quick = source.form == "open_clip" and activation_of(source.network) == "quick_gelu"
-    return with_slope_in_mlp(state) if quick else state
-
-
-def _fingerprint(state: State, mean: Sequence[float], std: Sequence[float]) -> str:
-    digest = hashlib.sha256(repr([*mean, *std]).encode())
+def fingerprint_of(state: State, facts: list) -> str:
+    """Checkpoints hold it, so it must not change."""
+    digest = hashlib.sha256(repr(facts).encode())
     for _, tensor in sorted(state.items()):
         digest.update(tensor.float().contiguous().numpy().data)
     return digest.hexdigest()[:16]

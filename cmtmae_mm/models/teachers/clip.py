@@ -6,7 +6,7 @@ from pathlib import Path
 from mmpretrain.registry import MODELS
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.teachers.base import Teacher
+from cmtmae_mm.models.teachers.pretrained import PretrainedTeacher
 from cmtmae_mm.weights.downloads import repository_file
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.public import read_public, reading
@@ -14,7 +14,7 @@ from cmtmae_mm.weights.public.open_clip_form import OPEN_CLIP_CONFIG, SCHEMES, r
 
 
 @MODELS.register_module()
-class CLIPTeacher(Teacher):
+class CLIPTeacher(PretrainedTeacher):
     """
     Args:
         model_name: open_clip's architecture, for a tag or a file.

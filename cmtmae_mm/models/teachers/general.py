@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.models.teacher_output import TeacherOutput, stored_output
+from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.tokens import without_registers
 from cmtmae_mm.weights.positions import Grid, resize_positions
 from cmtmae_mm.weights.public.model import PublicModel
@@ -107,7 +107,7 @@ class GeneralTower(nn.Module):
         rows = slice(1) if has_class or pooled else slice(prefix, None)
         variant = Variant(class_token=has_class, registers=prefix - has_class)
         attention = last.seen.weights(rows)[..., prefix:]
-        return stored_output(attention, self.projection(without_registers(tokens, variant)))
+        return TeacherOutput.of(attention, self.projection(without_registers(tokens, variant)))
 
     def _tokens(self, images: Tensor) -> Tensor:
         network = self.network

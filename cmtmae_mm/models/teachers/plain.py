@@ -25,6 +25,7 @@ class PlainTower(CMTMAEViT):
         projection: nn.Module | None = None,
     ) -> None:
         spec, state = weights
+        spec.check_standard(channels=None)
         variant = replace(spec.variant, position_grid=None)  # the table is resized once
         super().__init__(**replace(spec, grid=grid, variant=variant).backbone_options())
         if variant.activation == "quick_gelu":
@@ -49,11 +50,13 @@ class PlainTower(CMTMAEViT):
 
     def forward(self, images: Tensor) -> TeacherOutput:  # type: ignore[override]
         if self.pos_embed.dtype == torch.float32:
-            return self.guide(images, self.head)
+            return self.forward_with_attention(images, self.head)
         # Autocast would widen every norm to fp32.
         own_precision = torch.autocast(images.device.type, enabled=False)
         with own_precision:
-            attention, features = self.guide(images.to(self.pos_embed.dtype), self.head)
+            attention, features = self.forward_with_attention(
+                images.to(self.pos_embed.dtype), self.head
+            )
         return TeacherOutput(attention, own_precision(features))
 
 

@@ -2,14 +2,14 @@
 
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm.models.teachers.base import Teacher
+from cmtmae_mm.models.teachers.pretrained import PretrainedTeacher
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.public import public_name, read_public
 
 
 @MODELS.register_module()
-class ViTTeacher(Teacher):
+class ViTTeacher(PretrainedTeacher):
     """
     Args:
         name: A timm model (`vit_small_patch16_224.dino`), a hub repository or a folder

@@ -16,7 +16,7 @@ from cmtmae_mm.weights.exports.common import Forward
 from cmtmae_mm.weights.exports.onnx_form import to_onnx
 from cmtmae_mm.weights.exports.timm_form import to_timm
 from cmtmae_mm.weights.exports.transformers_form import to_transformers
-from cmtmae_mm.weights.spec import Reading
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 TOLERANCE = 1e-4
 
@@ -36,12 +36,13 @@ FORMATS = {
 def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     """Returns the largest difference from the `Encoder`'s tokens."""
     check_choice("--to", to, FORMATS)
+    encoder.spec.check_standard()
     warn_of_reading(encoder.spec.reading)
     write = partial(FORMATS[to].write, encoder)
     return write_checked(encoder, encoder.spec.image_size, write, to, folder)
 
 
-def warn_of_reading(reading: Reading) -> None:
+def warn_of_reading(reading: ImageLoadOptions) -> None:
     own = {"bands": reading.bands, "range": reading.range}
     if told := [f"{name} {value}" for name, value in own.items() if isinstance(value, tuple)]:
         warn(f"An export takes 8-bit RGB. Apply the {' and '.join(told)} to images first.")

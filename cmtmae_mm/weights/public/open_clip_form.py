@@ -11,11 +11,11 @@ from torch import nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.checkpoints import refuse_torchscript
 from cmtmae_mm.weights.keys import timm_mlp_ratio
 from cmtmae_mm.weights.public.model import PublicModel
 from cmtmae_mm.weights.public.timm_form import family_of
 from cmtmae_mm.weights.strict import load_strictly
+from cmtmae_mm.weights.tensor_files import refuse_torchscript
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 SCHEMES = ("hf-hub:", "local-dir:")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cmtmae_mm.compat import format1
 from cmtmae_mm.weights.public.model import PublicModel
 
 
@@ -23,8 +24,6 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         for block in getattr(network, "blocks", ()):
             block.mlp.act = timm.layers.get_act_layer("quick_gelu")()
     size = getattr(getattr(network, "patch_embed", None), "img_size", None)
-    # The first release's exports name no family. timm's own configs all have `num_features`.
-    from_scratch = "model_args" in config and "num_features" not in config
     return PublicModel(
         name.removeprefix("hf-hub:").removeprefix("local-dir:"),
         network,
@@ -33,7 +32,9 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         tuple(inputs["std"]),
         tuple(size or inputs["input_size"][1:]),
         antialias=True,
-        family=config.get("cmtmae_family", None if from_scratch else family_of(network)),
+        family=config.get(
+            "cmtmae_family", None if format1.is_export(config) else family_of(network)
+        ),
     )
 
 

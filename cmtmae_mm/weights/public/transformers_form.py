@@ -10,13 +10,14 @@ import torch
 from mmengine.utils import to_2tuple
 from torch import nn
 
+from cmtmae_mm.compat import format1
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.checkpoints import read_weights_file
 from cmtmae_mm.weights.downloads import repository_file
 from cmtmae_mm.weights.public.model import PublicModel
 from cmtmae_mm.weights.public.model_types import ACTIVATIONS, MODEL_TYPES
 from cmtmae_mm.weights.strict import load_strictly
+from cmtmae_mm.weights.tensor_files import read_weights_file
 
 _NOT_TOWER = ("classifier.", "pooler.", "embeddings.mask_token", "embeddings.position_ids")
 _ACTIVATION_OF = {theirs: ours for ours, names in ACTIVATIONS.items() for theirs in names}
@@ -29,12 +30,7 @@ def read_transformers(name: str, config: dict[str, Any]) -> PublicModel:
     plain = known and vision["hidden_act"] in _ACTIVATION_OF and not vision.get("use_swiglu_ffn")
     network = _as_timm(name, kind, vision) if plain else _as_it_is(name, kind)
     mean, std, size = _preprocessing(name)
-    # The first release's exports name no family, and lack what transformers always writes.
-    from_scratch = kind == "vit" and not config.keys() & {
-        "transformers_version",
-        "initializer_range",
-    }
-    family = config.get("cmtmae_family", None if from_scratch else kind)
+    family = config.get("cmtmae_family", None if format1.is_export(config) else kind)
     antialias = kind == "dinov2_with_registers"
     size = size or to_2tuple(vision["image_size"])
     return PublicModel(name, network, "transformers", mean, std, size, antialias, family)

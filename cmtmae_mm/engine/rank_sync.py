@@ -8,10 +8,10 @@ from cmtmae_mm.runtime.ranks import Ranks
 SECONDS_APART = 5  # well within the 30 that Slurm and older torchruns allow after a signal
 
 
-class News:
+class RankSync:
     """Its attributes are equal on all ranks.
 
-    They exchange it every few seconds, and at least every `max_steps`, instead of at every step.
+    They exchange them every few seconds, and at least every `max_steps`, instead of at every step.
     """
 
     def __init__(self, ranks: Ranks, max_steps: int) -> None:

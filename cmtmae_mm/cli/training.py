@@ -1,0 +1,34 @@
+"""demo, pretrain, finetune and predict."""
+
+from pathlib import Path
+from typing import Any
+
+from cmtmae_mm import api
+from cmtmae_mm.auto.pipeline import verdict_of
+from cmtmae_mm.auto.verdict import FIGURES
+from cmtmae_mm.cli.common import print_result
+
+DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
+
+
+def demo(work_dir: Path) -> None:
+    api.pretrain(
+        None, work_dir, model="mini", recipe="paper", epochs=DEMO_STEPS, batch_size=DEMO_BATCH
+    )
+
+
+def pretrain(as_json: bool, **options: Any) -> None:
+    def compute() -> dict[str, Any]:
+        folder = api.pretrain(**options).parent
+        verdict = verdict_of(folder)._asdict() if as_json else {}
+        return {name: value for name, value in verdict.items() if name in FIGURES}
+
+    print_result(compute, as_json)
+
+
+def finetune(as_json: bool, **options: Any) -> None:
+    print_result(lambda: api.finetune(**options), as_json)
+
+
+def predict(**options: Any) -> None:
+    print(f"Wrote {api.predict(**options)}")

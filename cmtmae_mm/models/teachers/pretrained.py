@@ -1,0 +1,89 @@
+"""A teacher from a public model or an encoder file."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.preprocessor import Normalise
+from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.teachers.base import Teacher, fingerprint_of
+from cmtmae_mm.models.teachers.general import GeneralTower
+from cmtmae_mm.models.teachers.plain import PlainTower, with_slope_in_mlp
+from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.weights.keys import State
+from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.weights.public.model import PublicModel, Unsupported
+from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
+
+
+class PretrainedTeacher(Teacher):
+    """
+    Args:
+        features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
+            straight from the last `block`.
+        scale: See the image this many times as large, and average the outputs back to `grid`.
+    """
+
+    def __init__(
+        self, name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str, scale: int
+    ) -> None:
+        check_choice("target_generator.features", features, ("projection", "norm", "block"))
+        if not isinstance(scale, int) or scale < 1:
+            raise UserError(f"target_generator.scale is {scale}; it must be a whole number from 1.")
+        inputs = source if isinstance(source, PublicModel) else source.spec
+        fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
+        tower = _tower(name, source, (scale * grid[0], scale * grid[1]), features)
+        super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
+        self.features, self.grid, self.scale = features, grid, scale
+        self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
+
+    @property
+    def output_options(self) -> tuple:
+        return self.img_size if self.scale == 1 else (self.img_size, self.scale), self.features
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.tower.blocks
+
+    def hold_in_bf16(self) -> None:
+        self.tower.hold_in_bf16()
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> TeacherOutput:
+        output = self.tower(self.normalise(resize(images, self.img_size)))
+        if self.scale == 1:
+            return output
+        tokens = output.all_features()
+        features = torch.cat([tokens[:, :1], self._pool(tokens[:, 1:].mT).mT], dim=1)
+        return TeacherOutput.of(self._pool(output.attention) * self.scale**2, features)
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return F.avg_pool2d(
+            values.unflatten(2, (self.scale * self.grid[0], -1)), self.scale
+        ).flatten(2)
+
+
+def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> Any:
+    if isinstance(source, EncoderWeights):
+        return PlainTower(source, name, grid, features)
+    network = source.network
+    pools = getattr(network, "attn_pool", None) is not None and network.cls_token is None
+    if not pools:
+        with suppress(Unsupported):
+            return PlainTower(to_encoder(source), name, grid, features, network.head)
+    return GeneralTower(source, grid, features)
+
+
+def _state_of(source: PublicModel | EncoderWeights) -> State:
+    """The tensors that identify a teacher. Checkpoints hold their hash, so this must not change."""
+    if isinstance(source, EncoderWeights):
+        return source.state
+    state = source.network.state_dict()
+    quick = source.form == "open_clip" and activation_of(source.network) == "quick_gelu"
+    return with_slope_in_mlp(state) if quick else state

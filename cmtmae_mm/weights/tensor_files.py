@@ -1,0 +1,66 @@
+"""Files of tensors, in safetensors' form or torch's. Nothing in them is executed."""
+
+import json
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+
+from cmtmae_mm.compat.pickles import load_safely
+from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.keys import State
+
+
+def write_safetensors(path: Path, state: State, record: dict[str, Any]) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+    with atomic_write(path) as partial:
+        partial.write_bytes(save(tensors, metadata={"cmtmae": json.dumps(record)}))
+
+
+def read_weights_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give a checkpoint or an encoder file.")
+    try:
+        content = _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
+    except UserError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is not a weights file, or holds Python objects that are unsafe to load."
+        ) from error
+    except Exception as error:  # a damaged file can fail anywhere in the parsers
+        raise UserError(f"{path} is damaged or no weights file: {first_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not named weights.")
+    return content
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        header = (file.metadata() or {}).get("cmtmae")
+    state = load_file(path)
+    return {"state_dict": state, "meta": {"cmtmae": json.loads(header)}} if header else state
+
+
+def _read_torch(path: Path) -> Any:
+    refuse_torchscript(path)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
+            if archive.testzip():
+                raise ValueError("a checksum does not match")
+    return load_safely(path)
+
+
+def refuse_torchscript(path: Path) -> None:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise UserError(
+                    f"{path} is a TorchScript program, as OpenAI's own CLIP files are, and is not "
+                    "run.\nName the same weights as ViT-B-16:openai, or give a downloaded copy of "
+                    "openai/clip-vit-base-patch16 as a folder; likewise for other sizes."
+                )

@@ -1,0 +1,1 @@
+"""A masker, a loss term, a teacher and a student of one's own; see docs/extending.md."""
