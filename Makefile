@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/models tests/data tests/evaluation tests/viz tests/plugin/test_extending.py \
+	tests/engine/test_training.py tests/engine/test_resume.py tests/engine/test_rolling_store.py \
+	tests/weights/test_released.py tests/weights/test_released_v2.py tests/cli/test_commands.py
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-quick lint
 
 install: .venv/installed
 
@@ -10,6 +13,9 @@ demo: install
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-quick: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -k 'not compile' $(QUICK)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
