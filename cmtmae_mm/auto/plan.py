@@ -34,9 +34,7 @@ class Plan(NamedTuple):
 
 def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     request.check()
-    start = read_encoder(request.init).spec if request.init else None
-    if start:
-        start.check_standard()
+    start = read_encoder(request.init).spec.as_standard() if request.init else None
     given = _reading(request, start)
     listing = list_images(request.images, request.exclude, given) if request.images else None
     choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)

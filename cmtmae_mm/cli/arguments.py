@@ -54,7 +54,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
         command.set_defaults(command=name)
         declare(command.add_argument)
-        if declare in (probe, embed, show, davis):
+        if declare in (probe, embed, show, export, davis, pretrain):
             command.add_argument(
                 "--custom-imports", action="append", metavar="MODULE", help="defines your own parts"
             )

@@ -82,10 +82,11 @@ def fitted_batches(
     files: ImageFiles | InMemory, size: tuple[int, int], batch_size: int = 64
 ) -> Iterator[FittedBatch]:
     """The images in order. A damaged one is named and left out."""
-    names = None
-    for batch in load_batches(
-        partial(_fit, files, size), len(files), batch_size, 3 * math.prod(size)
-    ):
+    forks = isinstance(
+        files, ImageFiles
+    )  # a worker would move the offsets of a caller's open files
+    load, names = partial(_fit, files, size), None
+    for batch in load_batches(load, len(files), batch_size, 3 * math.prod(size), forks):
         names, (tiles, seen) = [files[index] for index in batch], zip(*batch.values(), strict=True)
         yield FittedBatch(names, torch.cat(tiles), list(map(len, tiles)), list(seen))
     if not names:

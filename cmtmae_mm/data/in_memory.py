@@ -22,10 +22,9 @@ CHANNELS = (1, 3, 4)
 class InMemory:
     """Stands in for `ImageFiles`. An image's name is its index."""
 
-    root = "the list"
-
     def __init__(self, images: Any, known: ImageLoadOptions, given: ImageLoadOptions) -> None:
         self.images = list(each_image(images, isinstance(known.overridden(given).range, tuple)))
+        self.root = images if isinstance(images, str | PathLike) else "the list"
         if not self.images:
             raise UserError("There are no images to embed.")
         self.reading, _ = reading_for(self.images, known, given)

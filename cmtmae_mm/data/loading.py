@@ -26,10 +26,11 @@ class _Attempts(Dataset):
 
 
 def load_batches(
-    load: Callable[[int], T], count: int, batch_size: int, image_bytes: int
+    load: Callable[[int], T], count: int, batch_size: int, image_bytes: int, forks: bool = True
 ) -> Iterator[dict[int, T]]:
     """`load` of each index below `count`. No batch is empty."""
-    workers = workers_that_fit(min(loader_workers(), count // batch_size), batch_size * image_bytes)
+    wanted = min(loader_workers(), count // batch_size) if forks else 0
+    workers = workers_that_fit(wanted, batch_size * image_bytes)
     options: Any = {"sampler": range(count), "num_workers": workers, "collate_fn": dict}
     for batch in DataLoader(_Attempts(load), batch_size, **options):
         for index in [index for index, item in batch.items() if isinstance(item, UserError)]:

@@ -76,10 +76,6 @@ class PretrainRunner(StrictRunner):
         """Refuses what it can before a teacher is fetched."""
         self.ranks = Ranks()
         self.ranks.check_shared(Path(self.work_dir))
-        if not self._resume and checkpoints_in(folder := Path(self.work_dir)):
-            raise UserError(
-                f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
-            )
         if self.cfg.get("compile"):
             raise UserError("`compile` would trace the whole step. Set model.compile_blocks=True.")
         kind = MODELS.get(type_name(model)) if isinstance(model, dict) else type(model)
@@ -87,7 +83,7 @@ class PretrainRunner(StrictRunner):
             raise UserError(
                 f"PretrainRunner trains CMTMAE. For {kind.__name__}, use mmengine's Runner."
             )
-        if self.cfg.model.get("stage") == 2 and not self.start:
+        if not self.start and self.cfg.model.get("stage") == 2:
             find_stage1(stage1_source(self.cfg, self.cfg.model.get("stage1_from")))
         built: Any = super().build_model(model)
         for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
@@ -138,6 +134,14 @@ class PretrainRunner(StrictRunner):
         with locked(Path(self.work_dir)) if self.rank == 0 else nullcontext():
             return super().train()
 
+    @property
+    def start(self) -> str | None:
+        if not self._resume and checkpoints_in(folder := Path(self.work_dir)):
+            raise UserError(
+                f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
+            )
+        return super().start
+
     def load_or_resume(self) -> None:
         if self._has_loaded:
             return
@@ -158,11 +162,9 @@ class PretrainRunner(StrictRunner):
                 f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
                 "optimiser.\nSet resume=False to start a new work folder from its weights."
             )
-        hint, defaults = (
-            self._batch_hint(record.settings["images_per_step"]),
-            default_settings(self),
-        )
-        check_unchanged(record.settings, run_settings(self), checkpoint.path, hint, defaults)
+        now, hint = run_settings(self), self._batch_hint(record.settings["images_per_step"])
+        before = {"teacher_class": now["teacher_class"], **record.settings}  # older files lack it
+        check_unchanged(before, now, checkpoint.path, hint, default_settings(self))
         loop.restore(record)
         # The settings cover the data set, so mmengine need not compare it.
         checkpoint.meta["dataset_meta"] = getattr(loop.dataset, "metainfo", None)

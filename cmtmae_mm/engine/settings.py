@@ -9,7 +9,7 @@ from mmpretrain import registry as registries
 
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.parts import DEFAULT_TYPES, plain
+from cmtmae_mm.models.parts import DEFAULT_TYPES, is_ours, plain
 
 if TYPE_CHECKING:
     from cmtmae_mm.engine.pretrain_runner import PretrainRunner
@@ -32,6 +32,7 @@ _REGISTRIES: dict[str, tuple[Registry, ...]] = {
 }
 PHRASES = {
     "teacher_fingerprint": "the teacher's fingerprint",
+    "teacher_class": "your teacher's class",
     "image_list": "the list of images",
     "images_per_step": "the images per step",
     "times_seen": "the store's times_seen",
@@ -47,6 +48,7 @@ def run_settings(runner: "PretrainRunner") -> Settings:
     loop, teacher = runner.train_loop, runner.bare_model.target_generator
     settings = {
         "teacher_fingerprint": teacher and teacher.fingerprint,
+        "teacher_class": type(teacher).__name__ if teacher and not is_ours(teacher) else None,
         "image_list": loop.dataloader.fingerprint(),
         "images_per_step": loop.sampler.step_size,
         "max_epochs": loop.sampler.epochs,

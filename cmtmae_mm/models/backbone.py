@@ -137,6 +137,11 @@ class CMTMAEViT(Student, MAEViT):
 
     guide = forward_with_attention  # its released name
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "guide" in vars(cls):
+            cls.forward_with_attention = cls.guide  # type: ignore[method-assign]
+
     def _patch_positions(self, grid: Grid) -> Tensor:
         table = self.pos_embed[:, int(self.variant.class_token) :]
         own = self.variant.position_grid or self.grid

@@ -1,5 +1,6 @@
 """The self-supervisor for both stages, and for the MAE baseline."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from cmtmae_mm.models.encoder import load_encoder_into
 from cmtmae_mm.models.head import CMTMAEHead
 from cmtmae_mm.models.masker import Mask, Masker
 from cmtmae_mm.models.momentum import MomentumEncoder
-from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
+from cmtmae_mm.models.parts import build_part, build_preprocessor, is_ours, plain
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.models.stage1 import load_stage1
 from cmtmae_mm.models.student import Student
@@ -101,6 +102,8 @@ class CMTMAE(BaseSelfSupervisor):
         self.config = plain({"type": "CMTMAE", **arguments})
         self.mask_alpha, self.target_alpha = alphas if stage == 2 else (0.0, 0.0)
         self.loss_weights = self.head.weights(self.target_alpha)
+        for name in self.head.terms.keys() - self.loss_weights.keys():
+            self.head.terms[name].requires_grad_(False)  # an idle parameter would break DDP
         self.masker = build_part("masker", masker, grid=student.grid)
         sources, guided = {term.source for term in self.terms}, self.masker.is_guided
         if "teacher" in sources or (guided and self.mask_alpha < 1):
@@ -138,7 +141,9 @@ class CMTMAE(BaseSelfSupervisor):
             raise UserError("No loss term has a weight at the hidden patches. Set head.target.")
         if unknown := [name for name, width in targets.items() if not width]:
             raise UserError(f"The loss term {unknown[0]} needs a `source`, or its own `width`.")
-        supplied = {"embed_dim": student.embed_dims, "targets": targets, "on_encoder": on_encoder}
+        supplied: dict[str, Any] = {"embed_dim": student.embed_dims, "targets": targets}
+        if not all(is_ours(self.head.terms[name]) for name in on_encoder):
+            supplied["on_encoder"] = on_encoder  # which a subclass of a release does not take
         return build_part("neck", config, grid=student.grid, **supplied)
 
     @property
@@ -192,8 +197,15 @@ class CMTMAE(BaseSelfSupervisor):
     def ask_teacher(self, inputs: Tensor, cached: Cached = None) -> TeacherOutput | None:
         if cached:
             return TeacherOutput.of(*cached)
-        teacher = self.target_generator
-        return teacher(self.data_preprocessor.normalise.undo(inputs)) if teacher else None
+        if not (teacher := self.target_generator):
+            return None
+        output = teacher(self.data_preprocessor.normalise.undo(inputs))
+        if output.attention.shape[2:] != (patches := math.prod(self.backbone.grid),):
+            raise UserError(
+                f"The teacher's attention is {tuple(output.attention.shape)}; it must be "
+                f"(images, heads, {patches}), on the student's grid."
+            )
+        return output
 
     def ask_momentum(self, images: Tensor, cached: Cached = None) -> TeacherOutput | None:
         if cached:
@@ -277,7 +289,7 @@ class CMTMAE(BaseSelfSupervisor):
         """Takes stage 1's student and decoder, and makes the momentum copy."""
         names = (*state, *self.state_dict())  # the two stages may differ in their terms
         heads = tuple(name for name in names if re.match(r"neck\.\w+_pred\.", name))
-        line = load_strictly(self, state, source, optional=("momentum_encoder.", *heads))
+        line = load_strictly(self, state, source, ("momentum_encoder.", "head.terms.", *heads))
         if self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
         return line

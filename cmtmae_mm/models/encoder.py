@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.models.parts import build_part, check_registered
+from cmtmae_mm.models.parts import build_part, student_options
 from cmtmae_mm.models.preprocessor import Normalise, normalisation_mismatch
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.weights.checkpoints import Checkpoint
@@ -48,9 +48,7 @@ class Encoder(nn.Module):
         spec = weights.spec
         if image_size is not None:
             spec = spec.on_grid(chosen_grid(to_2tuple(image_size), spec.patch_size))
-        config = {"type": spec.student["type"] if spec.student else "CMTMAEViT"}
-        check_registered(config := spec.backbone_options() | config, source)
-        self.backbone: Student = build_part("backbone", config)
+        self.backbone: Student = build_part("backbone", student_options(spec, source))
         self.backbone.load_pretrained(weights, source)
         self.spec = self.backbone.spec(spec.mean, spec.std)
         self.normalise = CheckedNormalise(spec.mean, spec.std)

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from mmpretrain.registry import MODELS
-
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.parts import check_registered
+from cmtmae_mm.models.parts import registered, student_options
 from cmtmae_mm.weights.checkpoints import read_pretraining
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -21,10 +19,13 @@ def load_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMA
     spec = record.encoder
     if image_size:
         spec = spec.on_grid(chosen_grid(image_size, spec.patch_size))
-    config["backbone"] = {**config["backbone"], **spec.backbone_options(), "init_cfg": None}
+    config["backbone"] = {**config["backbone"], **student_options(spec, checkpoint.path)}
+    config["backbone"].pop("init_cfg", None)
     config["data_preprocessor"] = {"mean": spec.mean, "std": spec.std}
-    check_registered(config := config | {"type": "CMTMAE"}, checkpoint.path)
-    model = MODELS.build(config)
+    for part in (*config.values(), *(config.get("head") or {}).get("terms", ())):
+        if isinstance(part, dict) and part.keys() & {"type", "_scope_"}:
+            registered(part.get("_scope_") or part["type"], checkpoint.path)
+    model = CMTMAE(**{key: value for key, value in config.items() if key != "type"})
     teacher = model.target_generator
     if teacher and record.teacher and teacher.fingerprint != record.teacher["fingerprint"]:
         raise UserError(f"The teacher {teacher.name} has changed since {checkpoint.path} was made.")

@@ -32,6 +32,7 @@ class CMTMAEHead(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("head.target", target, ("features", "pixels", None))
+        check_choice("head.distance", distance, ("unit", "mse"))
         if not isinstance(terms, list | tuple):
             raise UserError("head.terms is a list of configs, such as [dict(type='MyTerm')].")
         self.target, self.distance = target, distance
@@ -42,13 +43,13 @@ class CMTMAEHead(nn.Module):
             MomentumTerm(float(target == "features"), distance),
             PixelTerm(float(target == "pixels"), norm_pix),
             VisibleTerm(visible_weight, distance),
-            *map(MODELS.build, terms),
+            *map(_build_term, terms),
         ):
-            name = getattr(term, "name", "") if isinstance(term, LossTerm) else ""
+            name = getattr(term, "name", "")
             if not name.isidentifier() or hasattr(self.terms, name) or name == "decoder":
                 raise UserError(
-                    f"head.terms has {type(term).__name__}, which must be a LossTerm with a "
-                    f"one-word `name` of its own. Taken are {', '.join(self.terms)}."
+                    f"{type(term).__name__} needs a `name` of its own, of one word. {name!r} is "
+                    "none, or is taken by another term or by torch."
                 )
             self.terms[name] = term
 
@@ -59,7 +60,19 @@ class CMTMAEHead(nn.Module):
 
     def forward(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
         """The error of each token, in fp32."""
+        if prediction.shape != target.shape:
+            raise UserError(
+                f"The {name} term's target is {tuple(target.shape)}, and its prediction "
+                f"{tuple(prediction.shape)}. Make its `width`, `tokens` and `target` agree."
+            )
         return self.terms[name].errors(prediction.float(), target.float())
 
     def term(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
         return self.terms[name].reduce(self(name, prediction, target))
+
+
+def _build_term(config: dict) -> LossTerm:
+    kind = MODELS.get(config["type"]) if isinstance(config["type"], str) else config["type"]
+    if kind and not issubclass(kind, LossTerm):
+        raise UserError(f"head.terms has {kind.__name__}, which must be a LossTerm.")
+    return MODELS.build(config)

@@ -82,7 +82,12 @@ class Masker(nn.Module):
             images = images.repeat_interleave(count, 0)
             if attention_map is not None:
                 attention_map = attention_map.repeat_interleave(count, 0)
-        order = self.scores(images, attention_map).argsort(dim=1, descending=True)
+        if (scores := self.scores(images, attention_map)).shape != (len(images), self.patches):
+            raise UserError(
+                f"{type(self).__name__}'s scores are {tuple(scores.shape)}; they must be "
+                f"(images, {self.patches})."
+            )
+        order = scores.argsort(dim=1, descending=True)
         visible, hidden = order[:, : self.visible], order[:, self.visible :]
         if self.hidden < hidden.shape[1]:
             shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)

@@ -46,6 +46,8 @@ class MomentumEncoder(nn.Module):
         """ema = m * ema + (1 - m) * student, in one fused call."""
         average, current = list(self.encoder.parameters()), list(student.parameters())
         torch._foreach_lerp_(average, current, 1 - self.momentum)
+        for own, latest in zip(self.encoder.buffers(), student.buffers(), strict=True):
+            own.copy_(latest)
 
     def train(self, mode: bool = True) -> "MomentumEncoder":
         return super().train(False)

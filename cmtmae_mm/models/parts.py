@@ -3,11 +3,12 @@
 import inspect
 from typing import Any
 
+import numpy as np
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.preprocessor import BatchPreprocessor, StockPreprocessor
+from cmtmae_mm.weights.spec import EncoderSpec
 
 DEFAULT_TYPES = {
     "backbone": "CMTMAEViT",
@@ -28,7 +29,9 @@ class KeepsArguments:
     def __new__(cls, *args: Any, **options: Any) -> Any:
         part = super().__new__(cls)
         names = list(inspect.signature(cls.__init__).parameters)[1:]
-        part.__dict__["arguments"] = plain(dict(zip(names, args, strict=False)) | options)
+        given = (dict(zip(names, args, strict=False)) | options).items()
+        numbers = {k: v.item() if isinstance(v, np.generic) else v for k, v in given}
+        part.__dict__["arguments"] = plain(numbers)
         return part
 
 
@@ -36,15 +39,29 @@ def is_ours(part: object) -> bool:
     return type(part).__module__.startswith("cmtmae_mm.")
 
 
-def check_registered(config: dict[str, Any], source: object) -> None:
-    """For a config from a file, since a registry imports and calls any name that it is given."""
-    for part in sections(config):
-        kind = str(part.get("type", "CMTMAE")).removeprefix("mmpretrain.")
-        if "_scope_" in part or kind not in MODELS.module_dict | MODELS.parent.module_dict:
-            raise UserError(
-                f"{source} names {kind}, which is not registered. Import the module that defines "
-                "it, or add --custom-imports MODULE."
-            )
+def registered(name: str, source: object) -> Any:
+    """The class of a part that a file names. A registry would import and call any name."""
+    kind = MODELS.module_dict.get(str(name).removeprefix("mmpretrain."))
+    if kind is None or kind.__module__.startswith("mmpretrain."):
+        raise UserError(
+            f"{source} names {name}, which is not registered as a part of CMTMAE. Import the "
+            "module that defines it, or add --custom-imports MODULE."
+        )
+    return kind
+
+
+def registered_name(part: object) -> str:
+    names = (name for name, kind in MODELS.module_dict.items() if kind is type(part))
+    return next(names, type(part).__name__)
+
+
+def student_options(spec: EncoderSpec, source: object) -> dict[str, Any]:
+    """With its `type`, and without the sizes that a user's class fixes by itself."""
+    name = spec.student["type"] if spec.student else "CMTMAEViT"
+    taken = inspect.signature(registered(name, source).__init__).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    fixed = () if takes_any else {"arch", "patch_size", "in_channels"} - taken.keys()
+    return {k: v for k, v in spec.backbone_options().items() if k not in fixed} | {"type": name}
 
 
 def build_part(slot: str, config: dict | None, **supplied: Any) -> Any:

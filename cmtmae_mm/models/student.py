@@ -13,7 +13,7 @@ from torch import Tensor
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import pretrained_in
 from cmtmae_mm.models.masker import Mask
-from cmtmae_mm.models.parts import KeepsArguments, is_ours
+from cmtmae_mm.models.parts import KeepsArguments, is_ours, registered_name
 from cmtmae_mm.models.preprocessor import (
     Statistics,
     default_statistics,
@@ -105,14 +105,13 @@ class Student(KeepsArguments, BaseModule):
         known = (loaded.mean, loaded.std) if loaded else default_statistics(self.in_channels)
         mean, std = (mean, std) if len(mean) else self._statistics or known
         options = {k: v for k, v in self.arguments.items() if k not in self._UNRECORDED}
-        own = {"type": type(self).__name__, "options": options}
         return EncoderSpec(
             *(self.embed_dims, len(self.layers), None, 0, self.patch_size, self.grid),
             mean=tuple(mean),
             std=tuple(std),
             reading=self._reading or (loaded.reading if loaded else ImageLoadOptions()),
             channels=self.in_channels,
-            student=None if is_ours(self) else own,
+            student=None if is_ours(self) else {"type": registered_name(self), "options": options},
         )
 
     def init_weights(self) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.blocks import attend
 from cmtmae_mm.models.tokens import take, without_registers
 from cmtmae_mm.weights.spec import Variant
@@ -20,6 +21,11 @@ class TeacherOutput(NamedTuple):
     @classmethod
     def of(cls, attention: Tensor, features: Tensor) -> "TeacherOutput":
         """From the features of all tokens, (B, 1 + N, D)."""
+        if features.shape[1] != 1 + attention.shape[-1]:
+            raise UserError(
+                f"There are {features.shape[1]} tokens for attention on {attention.shape[-1]} "
+                "patches. Give a class token, and then one token for each patch."
+            )
         return cls(attention, lambda rows: take(features, rows))
 
     def all_features(self) -> Tensor:

@@ -39,9 +39,12 @@ class LossTerm(nn.Module):
 
     def __init__(self, weight: float = 1.0, distance: str = "unit") -> None:
         super().__init__()
-        check_choice("head.distance", distance, ("unit", "mse"))
+        own = type(self).__name__
+        check_choice(f"{own}'s distance", distance, ("unit", "mse"))
+        check_choice(f"{own}.source", self.source, ("teacher", "momentum", None))
+        check_choice(f"{own}.tokens", self.tokens, ("hidden", "visible"))
         if not weight >= 0:
-            raise UserError(f"The {self.name} weight is {weight}; it must be 0 or more.")
+            raise UserError(f"{own}'s weight is {weight}; it must be 0 or more.")
         self.weight, self.distance = weight, distance
 
     def share(self, alpha: float) -> float:

@@ -66,7 +66,8 @@ def find_model(source: str | Path) -> TaskModel | None:
         return TaskModel(classes, task["model"], task["pipeline"], saved.state, saved.path)
     config = _parse_config(saved.meta.get("cfg", ""))
     has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
-    if not has_head or "backbone" not in config.get("model", {}) or "test_dataloader" not in config:
+    is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})
+    if not (has_head and is_tested and "backbone" in config.get("model", {})):
         return None
     classes = list(saved.meta.get("dataset_meta", {}).get("classes", ()))
     return TaskModel(classes, **_essentials(config), state=saved.state, source=saved.path)

@@ -130,15 +130,19 @@ class EncoderSpec:
         table = None if self.position_grid == grid else self.position_grid
         return replace(self, grid=grid, variant=replace(self.variant, position_grid=table))
 
-    def check_standard(self, channels: int | None = 3) -> None:
-        """For all that is written for the standard ViT, on RGB unless `channels` is None."""
-        if self.student:
+    def as_standard(self, channels: int | None = 3) -> "EncoderSpec":
+        """For what is written for the standard ViT, on RGB unless `channels` is None.
+
+        A subclass of it passes, and `Student.accept` warns when its weights are loaded.
+        """
+        if self.student and not self.mlp_width:
             raise UserError(
                 f"This needs the standard ViT, and the encoder is a {self.student['type']}.\n"
                 "Use it through `embed`, `probe`, `davis` or a config."
             )
         if channels not in (None, self.channels):
             raise UserError(f"This needs an RGB encoder, and this has {self.channels} channels.")
+        return replace(self, student=None)
 
     def backbone_options(self) -> dict[str, Any]:
         """The arguments that rebuild the encoder, without its `type`."""

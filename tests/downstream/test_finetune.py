@@ -399,6 +399,13 @@ def test_embed_passes_over_a_damaged_file_as_the_command_does(encoder, photos, c
     np.testing.assert_array_equal(listed, np.insert(saved, 1, np.nan, axis=0))
 
 
+def test_embed_leaves_the_callers_open_pictures_readable(encoder, photos, monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.data.loading.loader_workers", lambda: 2)
+    monkeypatch.setattr("os.fork", lambda: pytest.fail("A worker would move the files' offsets."))
+    pictures = [Image.open(photos / "cat/0.jpg") for _ in range(64)]
+    assert len(cmtmae_mm.embed(encoder, pictures)) == 64
+
+
 def test_embed_takes_paths_pictures_and_arrays(encoder, photos, cmtmae, tmp_path):
     cmtmae("embed", encoder, photos, "-o", tmp_path / "f.npz")
     saved = np.load(tmp_path / "f.npz")

@@ -17,9 +17,18 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted
-from cmtmae_mm.models import LossTerm
-from cmtmae_mm.models.parts import check_registered
+from cmtmae_mm.models import (
+    CLIPTeacher,
+    CMTMAEDecoder,
+    CMTMAEViT,
+    LossTerm,
+    Masker,
+    Teacher,
+    TeacherOutput,
+)
+from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.weights.encoder_file import write_encoder
 from examples import convnet_teacher, edge_masker, edge_term, torch_student  # noqa: F401
 from tests.support import (
     ARCH,
@@ -137,10 +146,13 @@ def test_a_file_records_its_student_and_says_what_cannot_take_it(
         assert "the encoder is a TorchStudent" in refused(*command)
 
 
-@pytest.mark.parametrize("kind", ["os.system", "this", "mmdet.ResNet"])
-def test_a_name_in_a_file_is_never_imported(kind):
-    with pytest.raises(UserError, match="not registered"):
-        check_registered(dict(head=dict(terms=[dict(type=kind)])), "The file")
+@pytest.mark.parametrize("kind", ["os.system", "this", "mmdet.ResNet", "TIMMBackbone"])
+def test_a_file_builds_only_registered_parts(kind, trained, tmp_path):
+    content = torch.load(trained / "stage1/step_8.pth", weights_only=True)
+    content["meta"]["cmtmae"]["model"]["head"] = dict(terms=[dict(type=kind)])
+    torch.save(content, tmp_path / "other.pth")
+    with pytest.raises(UserError, match=f"names {kind}, which is not registered"):
+        load_model(tmp_path / "other.pth")
 
 
 def test_a_new_term_joins_the_loss_by_its_equation(clip):
@@ -179,7 +191,7 @@ def test_a_term_gets_the_network_and_the_tokens_that_it_names(clip):
 @pytest.mark.parametrize(
     ("head", "cause"),
     [
-        (dict(terms=[dict(type="EdgeTerm")] * 2), "name. of its own"),
+        (dict(terms=[dict(type="EdgeTerm")] * 2), "needs a .name. of its own"),
         (dict(terms=[dict(type="CMTMAEHead")]), "must be a LossTerm"),
         (dict(terms=dict(type="EdgeTerm")), "a list of configs"),
         (dict(terms=[dict(type="EdgeTerm", weight=-1)]), "0 or more"),
@@ -190,6 +202,121 @@ def test_a_term_gets_the_network_and_the_tokens_that_it_names(clip):
 def test_a_wrong_term_is_named(clip, head, cause):
     with pytest.raises(UserError, match=cause):
         make_model(clip, head=head)
+
+
+class LearntTerm(LossTerm):
+    name, source = "learnt", "teacher"
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def share(self, alpha):
+        return alpha
+
+
+def test_a_terms_parameters_train_only_while_it_has_a_weight(clip):
+    head = dict(terms=[dict(type=LearntTerm)])
+    first, second = (make_model(clip, head=head, stage=stage) for stage in (1, 2))
+    assert [m.head.terms["learnt"].scale.requires_grad for m in (first, second)] == [False, True]
+    without = make_model(clip)
+    second.start_from_stage1(without.state_dict(), "A stage 1 without the term")
+    assert_same_bits(second.backbone.state_dict(), without.backbone.state_dict())
+
+
+class FewScores(Masker):
+    def scores(self, images, attention_map):
+        return attention_map[:, :9]
+
+
+class NarrowTerm(edge_term.EdgeTerm):
+    def target(self, step):
+        return super().target(step)[..., :1]
+
+
+class FineTeacher(Teacher):
+    def __init__(self, grid, patches, tokens):
+        super().__init__("fine", torch.nn.Identity(), 4, (32, 32))
+        self.output = torch.ones(1, 1, patches), torch.ones(1, tokens, 4)
+
+    def forward(self, images):
+        return TeacherOutput.of(*self.output)
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        (dict(masker=dict(type=FewScores)), r"scores are \(1, 9\)"),
+        (dict(head=dict(terms=[dict(type=NarrowTerm)])), r"target is \(1, 12, 1\)"),
+        (dict(target_generator=dict(type=FineTeacher, patches=64, tokens=65)), "student's grid"),
+        (dict(target_generator=dict(type=FineTeacher, patches=16, tokens=16)), "a class token"),
+    ],
+)
+def test_a_wrong_shape_is_named(clip, parts, cause):
+    with pytest.raises(UserError, match=cause):
+        make_model(clip, **parts).loss(torch.randn(1, 3, 32, 32))
+
+
+@MODELS.register_module()
+class InvertingCLIP(CLIPTeacher):
+    def __init__(self, invert=True, **options):
+        super().__init__(**options)
+        self.invert = invert
+
+    def forward(self, images):
+        return super().forward(1 - images if self.invert else images)
+
+
+def test_a_subclass_of_a_teacher_shares_neither_its_runs_nor_its_cache(clip, photos, tmp_path):
+    def config(name, **teacher):
+        options = {"model.target_generator": teacher, "train_dataloader.dataset.crops_per_image": 1}
+        return run_config(clip, photos, tmp_path, 1, options | {"work_dir": str(tmp_path / name)})
+
+    train(config("plain"))
+    with pytest.raises(UserError, match="class was None and is now InvertingCLIP"):
+        train(config("plain", type="InvertingCLIP"))
+    for invert in (False, True):
+        train(config(str(invert), type="InvertingCLIP", invert=invert))
+    assert len(list((tmp_path / "teacher_store").iterdir())) == 3
+
+
+@MODELS.register_module(name="Renamed")
+class ReleasedViT(CMTMAEViT):
+    """As one would have written it against a release."""
+
+    def __init__(self, img_size, gain=1, init_cfg=None):
+        super().__init__(ARCH, img_size, 8, init_cfg=init_cfg)
+        self.gain = gain
+
+    def guide(self, images, head=lambda x: x):
+        return super().guide(images, lambda x: self.gain * head(x))
+
+
+class ReleasedDecoder(CMTMAEDecoder):
+    def __init__(self, grid, embed_dim, targets):
+        super().__init__(grid, embed_dim, targets, **DECODER)
+
+
+def test_subclasses_of_a_release_keep_working(clip, tmp_path):
+    backbone, neck = dict(type="Renamed", img_size=32, gain=np.int64(0)), dict(type=ReleasedDecoder)
+    model = make_model(clip, stage=2, backbone=backbone, neck=neck, head=dict(visible_weight=1))
+    assert not model.predict_masked(torch.randn(1, 3, 32, 32)).targets["student"].any()
+    write_encoder(file := tmp_path / "encoder.safetensors", model.encoder_weights())
+    assert load_encoder(file).backbone.gain == 0
+    assert cmtmae_mm.export(file, "timm", tmp_path / "timm") < 1e-4
+    teacher = make_model(clip, target_generator=dict(type="ViTTeacher", name=str(file)))
+    assert_same_bits(
+        teacher.target_generator.tower.layers.state_dict(), model.backbone.layers.state_dict()
+    )
+
+
+def test_the_momentum_encoder_takes_a_students_buffers(clip):
+    student = make_model(clip).backbone
+    student.register_buffer("count", torch.zeros(()))
+    momentum = MODELS.build(dict(type="MomentumEncoder", student=student))
+    student.count += 3
+    momentum.update(student)
+    assert momentum.encoder.count == 3
 
 
 def test_a_teachers_options_are_part_of_its_fingerprint(resnet):

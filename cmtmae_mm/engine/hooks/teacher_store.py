@@ -73,7 +73,8 @@ def _identity(runner: PretrainRunner, teacher: Teacher) -> str:
         (dataset.size, dataset.area, dataset.flip, dataset.crops_per_image),
         *([] if dataset.files.format1 else [dataset.files.reading]),  # and the crops differ
     )
-    digest = hashlib.sha256(repr(facts).encode())
+    released = repr(facts).replace("ImageLoadOptions(", "Reading(")  # as stores on disk are named
+    digest = hashlib.sha256(released.encode())
     for source in dataset.files.sources():
         with suppress(OSError):  # a missing image counts as damaged
             status = (source.shard if isinstance(source, Member) else source).stat()

@@ -25,9 +25,9 @@ class PlainTower(CMTMAEViT):
         projection: nn.Module | None = None,
     ) -> None:
         spec, state = weights
-        spec.check_standard(channels=None)
         variant = replace(spec.variant, position_grid=None)  # the table is resized once
-        super().__init__(**replace(spec, grid=grid, variant=variant).backbone_options())
+        own = replace(spec.as_standard(channels=None), grid=grid, variant=variant)
+        super().__init__(**own.backbone_options())
         if variant.activation == "quick_gelu":
             state = with_slope_in_mlp(keys.to_timm(state, keys.MMPRETRAIN))
             state = keys.from_timm(state, keys.MMPRETRAIN)

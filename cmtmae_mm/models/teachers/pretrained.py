@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.parts import is_ours
 from cmtmae_mm.models.preprocessor import Normalise
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.teachers.base import Teacher, fingerprint_of
@@ -45,7 +46,12 @@ class PretrainedTeacher(Teacher):
 
     @property
     def output_options(self) -> tuple:
-        return self.img_size if self.scale == 1 else (self.img_size, self.scale), self.features
+        size = self.img_size if self.scale == 1 else (self.img_size, self.scale)
+        return (
+            size,
+            self.features,
+            *(() if is_ours(self) else (type(self).__name__, self.arguments)),
+        )
 
     @property
     def blocks(self) -> Sequence[nn.Module]:

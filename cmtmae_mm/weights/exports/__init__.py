@@ -36,8 +36,7 @@ FORMATS = {
 def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     """Returns the largest difference from the `Encoder`'s tokens."""
     check_choice("--to", to, FORMATS)
-    encoder.spec.check_standard()
-    warn_of_reading(encoder.spec.reading)
+    warn_of_reading(encoder.spec.as_standard().reading)
     write = partial(FORMATS[to].write, encoder)
     return write_checked(encoder, encoder.spec.image_size, write, to, folder)
 
