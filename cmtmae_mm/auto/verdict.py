@@ -95,13 +95,11 @@ def judge(
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
         return Verdict([f"k-NN is {share:.1f}%, {result.form}."], result=share, fit=result.fit)
-    of_teacher = best(
-        _teacher_features(teacher, files.read_with(replace(spec.reading, fit="crop")))
-    )
+    frozen = best(_teacher_features(teacher, files.read_with(replace(spec.reading, fit="crop"))))
     figures = {
         "majority": 100 * int(result.labels.bincount().max()) / count,
         "start": _percent(start),
-        "teacher": _percent(of_teacher),
+        "teacher": _percent(frozen),
         "result": share,
         "error": math.sqrt(share * (100 - share) / count),
     }
@@ -111,8 +109,7 @@ def judge(
         f"k-NN top-1 on {count:,} held-out images, sampling error {figures['error']:.1f}:",
         f"  {figures['majority']:5.1f}%  always the largest class",
         f"  {figures['start']:5.1f}%  the start, {origin}, at {own} px, {start.form}",
-        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, "
-        + of_teacher.form,
+        f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, {frozen.form}",
         f"  {share:5.1f}%  the result, at {own} px, {result.form}",
         "Each is scored as saved and with standardised channels, and has the better figure.",
         f"The result has {_percent(cropped):.1f}% with the centre crop and "

@@ -69,11 +69,8 @@ class WorkFolder(ABC, Generic[R]):
         """Trains what is left, and writes the result."""
 
     def _refuse_other_contents(self) -> None:
-        names = (self.result, *self.written, *RECORDS.values())
-        if (
-            taken := [path for name in names if (path := self.path / name).exists()]
-            or self.checkpoints()
-        ):
+        paths = (self.path / name for name in (self.result, *self.written, *RECORDS.values()))
+        if taken := [*filter(Path.exists, paths), *self.checkpoints()]:
             raise UserError(
                 f"{self.path} holds a {taken[0].name} of its own, or the results of another run. "
                 "Choose another --work-dir."

@@ -52,16 +52,13 @@ def embed(
     output: Path,
     pool: str,
     standardise: list[str] | None,
+    image_size: tuple[int, int] | None,
     exclude: list[str] | None,
     **options: Any,
 ) -> None:
     check_replaceable(output, "embed")
-    files, given, size = (
-        gather(images, exclude),
-        ImageLoadOptions.of(options),
-        options["image_size"],
-    )
-    loaded, given = api.prepare_embedding(encoder, pool, standardise, size, exclude, given)
+    files, given = gather(images, exclude), ImageLoadOptions.of(options)
+    loaded, given = api.prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     print((files := with_reading(files, loaded.spec.reading, given)).summary(), flush=True)
     shape, seen = write_features(stream_features(loaded, files, pool), files.root, output)
     print(f"Wrote features of shape {shape} to {output}. They saw {seen:.0%} of the images.")

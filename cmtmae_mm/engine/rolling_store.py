@@ -53,7 +53,7 @@ class RollingStore:
         length = int(min(steps, gib / step_gib, math.ceil(sampler.steps / times_seen)))
         self.windows = Windows(sampler.steps, length, times_seen, sampler.step_size, sampler.seed)
         self.own_gib = length * step_gib / sampler.world_size
-        self.window_encoder = copy.deepcopy(self.model.momentum_encoder)
+        self.momentum = copy.deepcopy(self.model.momentum_encoder)  # as when the window began
         self._tensors: dict[str, list[Tensor]] = {}
 
     def summary(self) -> str:
@@ -64,26 +64,20 @@ class RollingStore:
         )
 
     def state_dict(self) -> dict[str, Tensor]:
-        return (
-            {k: v.cpu() for k, v in self.window_encoder.state_dict().items()}
-            if self.window_encoder
-            else {}
-        )
+        return {k: v.cpu() for k, v in self.momentum.state_dict().items()} if self.momentum else {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if self.window_encoder:
-            self.window_encoder.load_state_dict(state)
+        if self.momentum:
+            self.momentum.load_state_dict(state)
 
     def begin_window(self) -> None:
-        if self.window_encoder and self.model.momentum_encoder:
-            self.window_encoder.reset(self.model.momentum_encoder.encoder)
+        if self.momentum and self.model.momentum_encoder:
+            self.momentum.reset(self.model.momentum_encoder.encoder)
 
     @torch.no_grad()
     def add(self, position: int, batch: Batch) -> None:
-        if (
-            self.window_encoder and self.model.is_compiled and not self._tensors
-        ):  # a copy is not compiled
-            for block in self.window_encoder.encoder.layers:
+        if self.momentum and self.model.is_compiled and not self._tensors:  # a copy is not compiled
+            for block in self.momentum.encoder.layers:
                 block.compile(dynamic=False)
         first = 0
         for part in split(batch, math.ceil(rows_in(batch) / CROPS_AT_ONCE)):
@@ -113,9 +107,7 @@ class RollingStore:
         outputs = {"inputs": [pixels.permute(0, 2, 3, 1)]}
         with self.runner.optim_wrapper.optim_context(model):
             teacher = model.ask_teacher(data["inputs"], data.get("teacher_outputs"))
-            student = (
-                self.window_encoder(preprocessor.normalise(pixels)) if self.window_encoder else None
-            )
+            student = self.momentum(preprocessor.normalise(pixels)) if self.momentum else None
             for name, output in (("teacher", teacher), ("momentum", student)):
                 if output:
                     one_head = model.masker.to_map(output.attention)[:, None]

@@ -35,11 +35,7 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     blank = torch.zeros(len(masked.mask.visible), model.masker.patches, device=inputs.device)
     visible = blank.scatter(1, masked.mask.visible, 1)[first_mask, :, None]
     error = (blank + torch.nan).scatter(1, masked.mask.hidden, _errors(model, masked))
-    student = (
-        model.momentum_encoder(own)
-        if model.momentum_encoder
-        else model.backbone.forward_with_attention(own)
-    )
+    student = model.ask_momentum(own) or model.backbone.forward_with_attention(own)
     teacher = model.ask_teacher(inputs)
     maps = {
         "Teacher attention": teacher and model.masker.to_map(teacher.attention),

@@ -39,13 +39,9 @@ class Labelled(NamedTuple):
 
 def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     """`folder` gets any labels that are converted."""
-    task, sources = (
-        TASKS[request.task],
-        [Path(each) for each in (request.train, request.val) if each],
-    )
-    left_out = Excluded(
-        request.exclude or (), sources[0] if sources[0].is_dir() else sources[0].parent
-    )
+    task, train = TASKS[request.task], Path(request.train)
+    sources = [train, Path(request.val)] if request.val else [train]
+    left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
     classes, sets, notes = task.read_labels(sources, left_out.file, folder)
     left_out.warn_of_unused()
     if task.is_dense and (turned := sum(s["turned"] for samples in sets for s in samples)):

@@ -44,10 +44,8 @@ class TeacherStoreHook(PretrainHook):
         ):
             return
         parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
-        store = TeacherStore(
-            parent / _identity(runner, model.target_generator),
-            len(dataset) * dataset.crops_per_image,
-        )
+        rows = len(dataset) * dataset.crops_per_image
+        store = TeacherStore(parent / _identity(runner, model.target_generator), rows)
         with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
             if missing := loop.ranks.gather(store.missing())[0]:
                 crops = sum(map(len, missing))
@@ -99,9 +97,8 @@ def _fill_holes(store: TeacherStore, runner: PretrainRunner) -> None:
     for row in store.holes():
         with suppress(DamagedImage, WrongBands):
             crop = dataset.crop(Draw(*divmod(row, dataset.crops_per_image))).permute(2, 0, 1)
-            store.fill_hole(
-                row, *(part[0] for part in _teacher_outputs(runner.bare_model, crop[None]))
-            )
+            attention, features = _teacher_outputs(runner.bare_model, crop[None])
+            store.fill_hole(row, attention[0], features[0])
 
 
 @torch.no_grad()
