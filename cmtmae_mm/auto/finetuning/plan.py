@@ -26,10 +26,8 @@ LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 def plan(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> tuple[Config, str]:
     """The config, still without the work folder's paths, and a summary of it."""
-    choices, task = (
-        choose(request, start.as_standard(), labels),
-        TASKS[request.task](labels.classes),
-    )
+    task = TASKS[request.task](labels.classes)
+    choices = choose(request, start.as_standard(), labels)
     recipe = task.recipe(choices, labels.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
     photos = [Path(sample["img_path"]) for sample in labels.train]

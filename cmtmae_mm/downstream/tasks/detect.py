@@ -178,10 +178,8 @@ def _scale(size: Sequence[int], to: Sequence[int]) -> torch.Tensor:
 def _detections(prediction: Prediction) -> Iterator[dict[str, Any]]:
     from pycocotools.mask import encode
 
-    found, scale = (
-        prediction.sample.pred_instances,
-        _scale(prediction.photo.shape[1::-1], prediction.size),
-    )
+    found = prediction.sample.pred_instances
+    scale = _scale(prediction.photo.shape[1::-1], prediction.size)
     for index, box in enumerate((found.bboxes * scale).tolist()):
         entry = {
             "label": int(found.labels[index]),
