@@ -131,8 +131,8 @@ def export(
     if isinstance(source, Encoder):
         source = Encoder(EncoderWeights(source.spec, source.backbone.state_dict()))  # on the CPU
         return export_encoder(source, to, Path(output))
-    if not encoder_only and (model := find_model(source)) and task_of(model.model):
-        return export_model(model, to, Path(output))
+    if not encoder_only and (model := find_model(source)) and (task := task_of(model.model)):
+        return export_model(model, task.exports, to, Path(output))
     return export_encoder(load_encoder(source), to, Path(output))
 
 

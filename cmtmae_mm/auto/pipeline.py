@@ -95,11 +95,11 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
             warn(f"{error} It is written again.")
             return False
 
-    def compare(self, saved: dict[str, Any], hint: str = "") -> None:
+    def compare(self, saved: dict[str, Any]) -> None:
         request = self.request
         request.recipe = request.recipe or saved["recipe"]
         free = {"store_gib": request.store_gib, "devices": request.devices}  # which may change
-        super().compare(saved | free, CARRY_OVER if super().has_begun() else DROP_EDITS)
+        self.check_request(saved | free, CARRY_OVER if super().has_begun() else DROP_EDITS)
 
     def begin(self) -> None:
         stages, summary, self.request.recipe, listing = plan(self.request, self.path)

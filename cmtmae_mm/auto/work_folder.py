@@ -53,8 +53,12 @@ class WorkFolder(ABC, Generic[R]):
     def checkpoints(self) -> list[Path]:
         return [path for run in self.runs for path in checkpoints_in(self.path / run)]
 
-    def compare(self, saved: dict[str, Any], hint: str = "") -> None:
+    def check_request(self, saved: dict[str, Any], hint: str = "") -> None:
         check_unchanged(_as_flags(saved), _as_flags(asdict(self.request)), self.path, hint)
+
+    @abstractmethod
+    def compare(self, saved: dict[str, Any]) -> None:
+        """Refuses to go on with another request or other data than the record has."""
 
     @abstractmethod
     def begin(self) -> None:

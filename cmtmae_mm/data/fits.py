@@ -82,9 +82,7 @@ def fitted_batches(
     files: ImageFiles | InMemory, size: tuple[int, int], batch_size: int = 64
 ) -> Iterator[FittedBatch]:
     """The images in order. A damaged one is named and left out."""
-    forks = isinstance(
-        files, ImageFiles
-    )  # a worker would move the offsets of a caller's open files
+    forks = isinstance(files, ImageFiles)  # a worker would move a caller's file offsets
     load, names = partial(_fit, files, size), None
     for batch in load_batches(load, len(files), batch_size, 3 * math.prod(size), forks):
         names, (tiles, seen) = [files[index] for index in batch], zip(*batch.values(), strict=True)

@@ -33,15 +33,15 @@ class Logits(nn.Module):
         )
 
 
-def export_model(saved: TaskModel, to: str, folder: Path) -> float:
-    """As `export_encoder`, for the logits."""
-    if to not in (exports := (predictor := Predictor(saved)).task.exports):
+def export_model(saved: TaskModel, exports: tuple[str, ...], to: str, folder: Path) -> float:
+    """As `export_encoder`, for the logits. `exports` are the formats that its task has."""
+    if to not in exports:
         can = f"exports --to {' or '.join(exports)}" if exports else "is not exported"
         raise UserError(
             f"A {saved.model['type']} {can}. Run it with `cmtmae predict`, or add --encoder-only "
             "for its encoder."
         )
-    network, encoder = Logits(predictor.model).eval(), load_encoder(saved.source)
+    network, encoder = Logits(Predictor(saved).model).eval(), load_encoder(saved.source)
     warn_of_reading(saved.reading)
     share = _crop_share(saved.pipeline)
 

@@ -128,8 +128,7 @@ class Student(KeepsArguments, BaseModule):
 
     def accept(self, spec: EncoderSpec, source: str | Path) -> None:
         """Notes the encoder that is being loaded, and checks what the shapes cannot show."""
-        saved, own = spec.student, self.spec().student or {}
-        if saved and saved != own:
+        if (saved := spec.student) and saved != (own := self.spec().student or {}):
             warn(
                 f"{source} was trained as {saved['type']} with {saved['options']}, and the config "
                 f"has {type(self).__name__} with {own.get('options', {})}."

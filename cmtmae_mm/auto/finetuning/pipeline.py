@@ -45,6 +45,7 @@ def finetune(
     range: Sequence[float] | None = None,
 ) -> dict[str, Any]:
     """Does what `cmtmae finetune` does, and returns what its `--json` prints."""
+    val = val or None  # an empty name would mean the current folder
     request = FinetuneRequest.of(locals())
     check_choice("The task", task, TASKS)
     require(TASKS[task].scope)
@@ -60,9 +61,9 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
     command, result, runs = "finetune", MODEL_FILE, ("training",)
     written = ("labels", "training", CONFIG_FILE, SCORES_FILE, REPORT_FILE)
 
-    def compare(self, saved: dict[str, Any], hint: str = "") -> None:
+    def compare(self, saved: dict[str, Any]) -> None:
         before = {"label_list": saved.pop("labels", None)}
-        super().compare(saved)
+        self.check_request(saved)
         self.labels = read_labelled(self.request, self.path / "labels")
         check_unchanged(before, {"label_list": self.labels.fingerprint()}, self.path)
 

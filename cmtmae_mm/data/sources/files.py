@@ -73,12 +73,10 @@ class ImageFiles(Sequence[str]):
     def fingerprint(self) -> str:
         return f"{len(self)} files, {hashlib.sha256(self.text).hexdigest()[:8]}"
 
-    def read_with(
-        self, reading: ImageLoadOptions, note: str = "", format1: bool = False
-    ) -> "ImageFiles":
+    def read_with(self, reading: ImageLoadOptions, note: str = "") -> "ImageFiles":
         """The same files under other options. `note` joins the summary."""
         files = copy.copy(self)
-        files.reading, files.note, files.format1 = reading, note or self.note, format1
+        files.reading, files.note = reading, note or self.note
         return files
 
     def taken(self, indices: Iterable[int]) -> "ImageFiles":

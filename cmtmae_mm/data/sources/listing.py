@@ -111,7 +111,8 @@ def list_images(
         files = gather(images, exclude)
         heif = tuple(HEIF_SUFFIXES)
         files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(heif))
-        files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given), format1=True)
+        files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given))
+        files.format1 = True
     else:
         files = with_reading(
             _without_masks(in_folder_order(gather(images, exclude))), ImageLoadOptions(), given
