@@ -4,7 +4,7 @@ from runpy import run_path
 from setuptools import find_packages, setup
 
 DETECTION = ["mmdet==3.3.0"]
-SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex"]
+SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex", "pycocotools"]
 EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
 HEIF = ["pillow-heif"]  # not by default, since its wheels are under the GPL
 DEVELOPMENT = [

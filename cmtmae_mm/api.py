@@ -11,7 +11,8 @@ from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.ranges import with_reading
-from cmtmae_mm.data.sources.gather import Images, gather
+from cmtmae_mm.data.sources.gather import Images
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.downstream.exporting import export_model
 from cmtmae_mm.downstream.predict import write_predictions
 from cmtmae_mm.downstream.tasks import task_of
@@ -57,7 +58,7 @@ def embed(
     given = ImageLoadOptions.of(locals())
     loaded, given = prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     is_one_source = isinstance(images, str | PathLike)
-    sources = gather(images, exclude).sources() if exclude else images
+    sources = gather_photos(images, exclude).sources() if exclude else images
     listed = InMemory(sources, loaded.spec.reading, given)
     names, values, _ = collect(stream_features(loaded, listed, pool))
     warn_if_imbalanced(values)
@@ -83,7 +84,7 @@ def prepare_embedding(
     paths = standardise if isinstance(standardise, list | tuple) else [standardise]
     if not all(isinstance(path, str | Path) for path in paths):
         raise UserError("`standardise` takes the folders or files to take statistics from.")
-    reference = with_reading(gather(standardise, exclude), loaded.spec.reading, given)
+    reference = with_reading(gather_photos(standardise, exclude), loaded.spec.reading, given)
     return standardised_on(loaded, reference, pool), reference.reading
 
 
@@ -100,7 +101,7 @@ def probe(
 ) -> dict[str, Any]:
     """Returns what `cmtmae probe --json` prints."""
     given = ImageLoadOptions.of(locals())
-    first, second = gather(train, exclude), gather(val, exclude)
+    first, second = gather_photos(train, exclude), gather_photos(val, exclude)
     loaded = on_device(encoder, image_size)
     if (first := with_reading(first, loaded.spec.reading, given)).note:
         print(first.summary())
@@ -119,7 +120,7 @@ def predict(
 ) -> Path:
     """Returns the file or folder in `output` that holds the predictions."""
     given, saved = ImageLoadOptions.of({"bands": bands, "range": range}), read_model(model)
-    files = with_reading(gather(images, exclude), saved.reading, given)
+    files = with_reading(gather_photos(images, exclude), saved.reading, given)
     print(files.summary())
     return write_predictions(saved, files, Path(output), show)
 

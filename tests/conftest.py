@@ -2,6 +2,7 @@ import gc
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
+from unittest.mock import Mock
 
 import mmengine.config.config
 import numpy as np
@@ -152,3 +153,9 @@ def refused(capsys):
         return message
 
     return call
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.runtime.log._warn_once", said := Mock())
+    return lambda: "\n".join(call.args[1] for call in said.call_args_list)

@@ -70,6 +70,7 @@ class FinetuneRequest(Request):
     task: str
     encoder: str
     train: str
+    flip: bool = True
 
 
 @dataclass(kw_only=True)

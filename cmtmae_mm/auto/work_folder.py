@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -54,6 +54,10 @@ class WorkFolder(ABC, Generic[R]):
         return [path for run in self.runs for path in checkpoints_in(self.path / run)]
 
     def check_request(self, saved: dict[str, Any], hint: str = "") -> None:
+        """An option that is newer than the record had its default."""
+        saved = {
+            f.name: f.default for f in fields(self.request) if f.default is not MISSING
+        } | saved
         check_unchanged(_as_flags(saved), _as_flags(asdict(self.request)), self.path, hint)
 
     @abstractmethod
@@ -97,4 +101,5 @@ def _as_flags(request: dict) -> dict:
     return {
         name.upper() if name in POSITIONAL else f"--{name.replace('_', '-')}": value
         for name, value in request.items()
-    }
+        if name != "flip"
+    } | {"--no-flip": not request.get("flip", True)}

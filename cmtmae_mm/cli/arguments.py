@@ -19,8 +19,8 @@ CHOICES = {
 IMAGES = "folders, image files, text files of paths, or tar shards"
 ENCODER = "an encoder file, a checkpoint, a work folder, or a public ViT's hub name or folder"
 LABELS = (
-    "classify: class folders or a CSV; segment: a folder of photos and masks; "
-    "detect: a COCO JSON, a VOC split file or root, or a YOLO folder"
+    "classify: class folders or a CSV; detect: labels in the form of COCO, VOC, YOLO, CVAT or "
+    "LabelMe; segment: those, or a folder of photos and masks. A data set's root gives both splits"
 )
 DAVIS_ROOT = "the folder that holds JPEGImages, Annotations and ImageSets"
 REHEARSAL = (
@@ -98,11 +98,12 @@ def finetune(add: Add) -> None:
     add("task", choices=CHOICES["task"])
     add("encoder", metavar="ENCODER", help=ENCODER)
     add("--train", required=True, metavar="LABELS", help=LABELS)
-    add("--val", metavar="LABELS", help="default: a fifth of --train")
+    add("--val", metavar="LABELS", help="default: the val split of --train, or else a fifth of it")
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
     add("--epochs", type=int, metavar="N", help="default: by the hardware and the photos")
     add("--batch-size", type=int, metavar="N", help="photos per step, over all devices")
     _size(add, "by the hardware, in the photos' shape")
+    add("--no-flip", dest="flip", action="store_false", help="never mirror: left and right matter")
     _run_options(add)
 
 

@@ -10,7 +10,7 @@ from cmtmae_mm import api
 from cmtmae_mm.cli.common import print_result
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.ranges import with_reading
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.embed import write_features
 from cmtmae_mm.evaluation.features import stream_features
@@ -57,7 +57,7 @@ def embed(
     **options: Any,
 ) -> None:
     check_replaceable(output, "embed")
-    files, given = gather(images, exclude), ImageLoadOptions.of(options)
+    files, given = gather_photos(images, exclude), ImageLoadOptions.of(options)
     loaded, given = api.prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     print((files := with_reading(files, loaded.spec.reading, given)).summary(), flush=True)
     shape, seen = write_features(stream_features(loaded, files, pool), files.root, output)
@@ -68,7 +68,7 @@ def show(
     checkpoint: Path, images: list[str], output: Path, exclude: list[str] | None, **options: Any
 ) -> None:
     check_replaceable(output, "show")
-    files = gather(images, exclude)
+    files = gather_photos(images, exclude)
     if any(files.path(index).resolve() == output.resolve() for index in range(len(files))):
         raise UserError(f"{output} is one of the images. Choose another -o.")
     if len(files) > MOST_ROWS:

@@ -182,7 +182,7 @@ def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
     # Pillow warns above its limit of pixels, and refuses above twice that.
     Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
     try:
-        with warnings.catch_warnings(), _bytes_of(source) as file:
+        with warnings.catch_warnings(), bytes_of(source) as file:
             warnings.simplefilter("ignore")
             if not file.read(1):
                 raise DamagedImage(f"{source} is empty.")
@@ -201,7 +201,7 @@ def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
 
 
-def _bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:
+def bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:
     if isinstance(source, OpenFile):
         source.file.seek(0)
         return nullcontext(source.file)

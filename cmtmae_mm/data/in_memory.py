@@ -12,7 +12,7 @@ from PIL import Image
 from cmtmae_mm.data.bands import Samples
 from cmtmae_mm.data.decode import Member, Source
 from cmtmae_mm.data.ranges import reading_for
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.spec import ImageLoadOptions
 
@@ -46,7 +46,7 @@ def each_image(images: Any, has_range: bool = False) -> Iterator[Source]:
         has_range: A range is given or recorded, so an array of floats is like a file of them.
     """
     if isinstance(images, str | PathLike):
-        yield from gather(Path(images)).sources()
+        yield from gather_photos(Path(images)).sources()
     elif isinstance(images, Image.Image | Member):
         yield images
     elif isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3):

@@ -32,10 +32,14 @@ def load_batches(
     wanted = min(loader_workers(), count // batch_size) if forks else 0
     workers = workers_that_fit(wanted, batch_size * image_bytes)
     options: Any = {"sampler": range(count), "num_workers": workers, "collate_fn": dict}
+    skipped = 0
     for batch in DataLoader(_Attempts(load), batch_size, **options):
         for index in [index for index, item in batch.items() if isinstance(item, UserError)]:
             if not isinstance(error := batch.pop(index), DamagedImage):
                 raise error
             warn(f"Skipped: {error}")
+            skipped += 1
         if batch:
             yield batch
+    if skipped:
+        warn(f"Skipped {skipped:,} of the {count:,} images, which cannot be read.")

@@ -1,15 +1,38 @@
 """Text files that users write."""
 
+import json
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
 
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, first_line
+
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".names", ".labels")
 
 
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        if path.suffix.lower() in TEXT_SUFFIXES:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(
+            f"{path} is in a format that is not read here. A list or table must be plain UTF-8."
+        ) from None
+
+
+def read_json_file(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is no JSON: {first_line(error)}.") from None
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{path} is no XML: {error}.") from None
 
 
 def read_lines(path: Path) -> dict[int, str]:

@@ -24,6 +24,7 @@ from cmtmae_mm.weights.strict import load_strictly
 
 # Larger photos are reduced first, since a model gives several planes of the photo's size.
 MOST_PIXELS, MOST_VALUES = 2**22, 2**27
+LONGEST = 32  # a photo that is longer than this, for its width, is stretched
 INPUT_BYTES = 2**20  # a guess at a model's input
 # A registry calls any dotted name that it is given, and this config comes from a file.
 SHARED_TYPES = {
@@ -76,7 +77,8 @@ def _load(
     """Its sample is still the model's input."""
     width, height, _ = measure(paths[at], decode=False)
     share = min(1, math.sqrt(most_pixels / (width * height)))
-    shape = math.ceil(share * height), math.ceil(share * width)
+    least = max(width, height) / LONGEST  # or the model's own resize would leave no row
+    shape = math.ceil(share * max(height, least)), math.ceil(share * max(width, least))
     photo = read_whole(paths[at], shape, reading).numpy()
     loaded = {"img": photo[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}
     return Prediction(at, (width, height), photo, pipeline(loaded | {"img_path": None}))

@@ -40,7 +40,9 @@ PHRASES = {
     "seed": "the seed",
     "images_per_iteration": "the images per iteration",
     "accumulation": "the accumulation",
-    "label_list": "the list of labels",
+    "labels": "the list of labels",
+    "photo_contents": "the digest of the photos",
+    "encoder_weights": "the digest of the encoder's weights",
 }
 
 

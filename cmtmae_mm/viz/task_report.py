@@ -1,6 +1,7 @@
 """One self-contained HTML page about a fine-tuned model."""
 
 import warnings
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
@@ -28,36 +29,44 @@ class TaskReport(NamedTuple):
     scores: str
     notes: list[str]
     history: list[dict[str, float]]
-    classes: list[str]
-    confusion: Tensor
-    mistakes: list[Mistake]
+    classes: Sequence[str] = ()
+    confusion: Tensor | None = None  # None where nothing was scored
+    mistakes: Sequence[Mistake] = ()
     counted: str = "photos"  # in the confusion matrix
 
 
 def write_task_report(path: Path, report: TaskReport) -> None:
+    parts = [f"<pre>{escape(report.scores)}</pre>", f"<ul>{items(report.notes)}</ul>"]
+    parts += [_curves(report.history)] if report.history else []
+    parts += [] if report.confusion is None else [_errors(report, report.confusion)]
+    write_page(path, "CMT-MAE fine-tuning report", "\n".join(parts))
+
+
+def _curves(history: list[dict[str, float]]) -> str:
+    shown = {key: title for key, title in CURVES.items() if any(key in row for row in history)}
     curves = "".join(
-        f"<figure><h3>{title}</h3>{svg(_curve(report.history, key), title)}</figure>"
-        for key, title in CURVES.items()
+        f"<figure><h3>{title}</h3>{svg(_curve(history, key), title)}</figure>"
+        for key, title in shown.items()
     )
+    note = "The epoch was chosen on the photos that are scored, which flatters its scores a little."
+    return f"""<h2>Curves</h2>
+<p class="note">{note * ("score" in shown)}</p>
+<div class="charts">{curves}</div>"""
+
+
+def _errors(report: TaskReport, confusion: Tensor) -> str:
     mistakes = "".join(
         f"<figure>{_photo(truth, 'The label')} {_photo(prediction, 'The prediction')}"
         f"<figcaption>{escape(name)}</figcaption></figure>"
         for name, truth, prediction in report.mistakes
     )
-    body = f"""<pre>{escape(report.scores)}</pre>
-<p class="note">The epoch was chosen on these same photos, which flatters its scores a little.</p>
-<ul>{items(report.notes)}</ul>
-<h2>Curves</h2>
-<p class="note">The score is the one that chose the epoch.</p>
-<div class="charts">{curves}</div>
-<h2>Confusion matrix</h2>
+    return f"""<h2>Confusion matrix</h2>
 <p class="note">
 It counts {report.counted}, for the {MOST_CLASSES} most frequent classes at most.</p>
-{_confusion(report.confusion, report.classes)}
+{_confusion(confusion, report.classes)}
 <h2>The worst mistakes</h2>
 <p class="note">The label is on the left, and the prediction on the right.</p>
 <div class="pairs">{mistakes or "There are none."}</div>"""
-    write_page(path, "CMT-MAE fine-tuning report", body)
 
 
 def _curve(history: list[dict[str, float]], key: str) -> Figure:
@@ -66,7 +75,7 @@ def _curve(history: list[dict[str, float]], key: str) -> Figure:
     return axes.figure
 
 
-def _confusion(counts: Tensor, classes: list[str]) -> str:
+def _confusion(counts: Tensor, classes: Sequence[str]) -> str:
     shown = (counts.sum(0) + counts.sum(1)).argsort(descending=True)[:MOST_CLASSES].sort().values
     names = [[*classes, "(nothing)"][index] for index in shown]
     cells = counts[shown][:, shown]

@@ -1,11 +1,16 @@
 """Write a file whole or not at all."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.locks import held
 
 
 @contextmanager
@@ -14,13 +19,15 @@ def atomic_write(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with held(partial, path):
+            try:
+                yield partial
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
     except OSError as error:
         raise UserError(
             f"Could not write {path}: {error.strerror or error}. Earlier files are untouched; "
@@ -31,3 +38,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    """Saving straight to a file, Pillow takes a JPEG that the disk cut short for whole."""
+    image.save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()

@@ -115,6 +115,11 @@ def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
         newest = (next(_whole(series, resumable), None) for series in _all_series(stage))
         if found := [checkpoint for checkpoint in newest if checkpoint]:
             return max(found, key=lambda checkpoint: checkpoint.step)
+    if (source / "finetune.json").exists():
+        raise UserError(
+            f"The `finetune` run in {source} is unfinished. Run its command again to finish it.\n"
+            "Its best epoch so far, if it has scored one, is training/best.safetensors."
+        )
     raise UserError(
         f"{source} holds no whole checkpoint{' with an optimiser' * resumable}. "
         "Restore one, or train it afresh."

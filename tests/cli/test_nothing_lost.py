@@ -51,14 +51,14 @@ def test_an_output_replaces_only_its_own_kind(mini_run, own, tmp_path, cmtmae, r
 
 def test_a_passing_read_error_and_a_cut_store_leave_no_trace(clip, photos, tmp_path, monkeypatch):
     train(run_config(clip, photos, tmp_path / "sound", options=FIXED))
-    failures, opened = [OSError(errno.EIO, "Input/output error")], decode._bytes_of
+    failures, opened = [OSError(errno.EIO, "Input/output error")], decode.bytes_of
 
     def flaky(source):
         if failures and source.name == "3.jpg":
             raise failures.pop()
         return opened(source)
 
-    monkeypatch.setattr(decode, "_bytes_of", flaky)
+    monkeypatch.setattr(decode, "bytes_of", flaky)
     config = run_config(clip, photos, tmp_path / "flaky", options=FIXED)
     with pytest.raises(Interrupted):
         train(config, stop_at(5))

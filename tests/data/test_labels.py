@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,13 +19,6 @@ from cmtmae_mm.viz.masks import palette_image
 from tests.downstream import labelled
 from tests.downstream.labelled import save, write
 from tests.support import shared
-
-
-@pytest.fixture
-def warnings(monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.runtime.log._warn_once", said := Mock())
-    return lambda: "\n".join(call.args[1] for call in said.call_args_list)
-
 
 TABLES = [
     'path,label\nsub/a.png,cat\n"b, c.png",chien é\n',
@@ -241,9 +233,7 @@ def test_what_is_not_read_as_a_class_is_said(tmp_path, warnings):
     (root / "=red/moved.png").symlink_to("nowhere.png")
     (root / "blue $").rename(root / "ble\u0301")
     assert read_classes(root).classes == ["=red", "blé"]
-    read_class_table(write(tmp_path / "t.csv", "path,label,Split\na.png,cat,test"))
     assert "1 broken links" in warnings()
-    assert "`split`" in warnings()
 
 
 def test_a_rare_object_is_both_trained_on_and_held_out():

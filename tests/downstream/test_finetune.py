@@ -1,6 +1,5 @@
 """finetune, predict and export, from labels to answers."""
 
-import csv
 import json
 import runpy
 import shutil
@@ -24,59 +23,12 @@ from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.downstream.tasks.base import Prediction
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.own_labels import fit_to_labels
-from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.viz import task_report
-from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
-from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.downstream import labelled
-from tests.support import ARCH, assert_same_bits, run
+from tests.downstream.tuning import SCOPES, TRAIN, VAL, WRITERS, read_csv, scores
+from tests.support import assert_same_bits, run
 from tests.weights import public_models as public
-
-TRAIN, VAL = labelled.scenes(12), labelled.scenes(4, seed=1)
-WRITERS = {
-    "classify": labelled.as_classes,
-    "segment": labelled.as_masks,
-    "detect": labelled.as_coco,
-}
-EPOCHS = {"classify": 12, "segment": 24, "detect": 16}
-SCOPES = {"classify": "mmpretrain", "segment": "mmseg", "detect": "mmdet"}
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    """With DINOv2's patch size and LayerScale, and a normalisation that is not ImageNet's."""
-    torch.manual_seed(0)
-    vit = CMTMAEViT(ARCH | {"layer_scale": True, "num_layers": 4}, 56, 14)
-    path = tmp_path_factory.mktemp("encoder") / "tiny.safetensors"
-    write_encoder(path, EncoderWeights(vit.spec((0.5, 0.4, 0.3), (0.2,) * 3), vit.state_dict()))
-    return path
-
-
-@pytest.fixture(scope="module")
-def tuned(encoder, tmp_path_factory):
-    """Gives a task's folder, with `train`, `val` and the finished `run`."""
-    folders = {}
-
-    def get(task):
-        pytest.importorskip(SCOPES[task])
-        if task not in folders:
-            root = tmp_path_factory.mktemp(task)
-            sets = WRITERS[task](root / "train", TRAIN), WRITERS[task](root / "val", VAL)
-            options = dict(epochs=EPOCHS[task], batch_size=2, image_size=(56, 70))
-            cmtmae_mm.finetune(task, encoder, *sets, work_dir=root / "run", **options)
-            folders[task] = root
-        return folders[task]
-
-    return get
-
-
-def scores(root):
-    return json.loads((root / "run/scores.json").read_text())
-
-
-def read_csv(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_a_classifiers_scores_follow_from_its_predictions(tuned, cmtmae, tmp_path):
@@ -221,9 +173,10 @@ def test_a_model_is_an_encoder_whose_first_blocks_were_frozen(tuned, encoder, ta
 
 
 def test_the_report_keeps_names_as_text(encoder, tmp_path):
-    for name, objects in (("<b>$a_$", "p00"), ("b", "p00")):
+    for level, name in enumerate(("<b>$a_$", "b")):
         for index in range(2):
-            labelled.save(labelled.draw(TRAIN[objects]), tmp_path / f"set/{name}/<i>{index}.png")
+            path = tmp_path / f"set/{name}/<i>{index}.png"
+            labelled.save(labelled.draw(TRAIN["p00"]), path, dpi=(1 + level, 1 + index))
     cmtmae_mm.finetune("classify", encoder, tmp_path / "set", work_dir=tmp_path / "run", epochs=1)
     page = (tmp_path / "run/report.html").read_text()
     assert "<b>" not in page

@@ -60,3 +60,12 @@ def test_the_model_and_the_finished_run_give_the_same_answers(root, capsys):
     for index, model in enumerate(("model.safetensors", "half_model")):
         found = cmtmae_mm.predict(root / model, root / "val", root / f"answers{index}")
         assert answers(found) == pytest.approx(answers(root / "predictions.csv"), abs=2e-4)
+
+
+def test_a_run_whose_labels_now_read_otherwise_keeps_its_own(root, capsys):
+    shutil.copy(root / "val/a/0.png", root / "photos/a/copy.png")
+    shutil.copy(root / "val/a/0.png", root / "val/a/copy.png")
+    given = "classify", root / "start.safetensors", root / "photos", root / "val"
+    options = dict(work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
+    assert cmtmae_mm.finetune(*given, **options)["per_class"]["a"]["images"] == 2
+    assert "keeps its own copy" in capsys.readouterr().out

@@ -6,48 +6,88 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cmtmae_mm.auto.request import FinetuneRequest
-from cmtmae_mm.data.labels.samples import Sample
-from cmtmae_mm.data.labels.split import hold_out, without
+from cmtmae_mm.auto.work_folder import read_json
+from cmtmae_mm.data.labels.layouts import splits_of
+from cmtmae_mm.data.labels.samples import Sample, Split
+from cmtmae_mm.data.labels.split import describe_copies, hold_out, without
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import write_text
 
 
 class Labelled(NamedTuple):
     classes: list[str]
     train: list[Sample]
-    val: list[Sample]
+    val: list[Sample]  # empty if there are too few to hold any out
     notes: list[str]
+    val_origin: str = "held out"
 
     def fingerprint(self) -> str:
-        """It leaves out where the work folder is."""
+        """It leaves out where the work folder is, and the photos' bytes."""
         samples = [
-            sample | {"seg_map_path": Path(sample.get("seg_map_path", "")).name}
+            {key: value for key, value in sample.items() if key != "digest"}
+            | {"seg_map_path": Path(sample.get("seg_map_path", "")).name}
             for sample in (*self.train, *self.val)
         ]
-        digest = hashlib.sha256(json.dumps([self.classes, samples]).encode()).hexdigest()[:8]
-        return f"{len(self.train)} + {len(self.val)} photos, {digest}"
+        return f"{len(self.train)} + {len(self.val)} photos, {_hash([self.classes, samples])}"
+
+    def contents(self) -> str:
+        return _hash([sample["digest"] for sample in (*self.train, *self.val)])
 
     def write(self, folder: Path) -> None:
         """As OpenMMLab's standard annotation files."""
         metainfo = {"classes": self.classes}
         for split, samples in (("train", self.train), ("val", self.val)):
-            numbered = [{"img_id": index, **sample} for index, sample in enumerate(samples)]
+            numbered = [{**sample, "img_id": index} for index, sample in enumerate(samples)]
             content = {"metainfo": metainfo, "data_list": numbered}
             write_text(folder / f"{split}.json", json.dumps(content))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Labelled":
+        """What `write` left, in a work folder that may have moved."""
+        train, val = (read_json(folder / f"{split}.json") for split in ("train", "val"))
+        for sample in (*train["data_list"], *val["data_list"]):
+            if mask := sample.get("seg_map_path"):
+                sample["seg_map_path"] = str(folder / "masks" / Path(mask).name)
+        return cls(train["metainfo"]["classes"], train["data_list"], val["data_list"], [])
 
 
 def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     """`folder` gets any labels that are converted."""
     task, train = TASKS[request.task], Path(request.train)
-    sources = [train, Path(request.val)] if request.val else [train]
+    splits, unused = _splits(request)
     left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
-    classes, sets, notes = task.read_labels(sources, left_out.file, folder)
+    classes, sets, notes = task.read_labels(splits, left_out.file, folder)
     left_out.warn_of_unused()
-    if task.is_dense and (turned := sum(s["turned"] for samples in sets for s in samples)):
+    samples = [sample for own in sets for sample in own]
+    if task.is_dense and (turned := sum(sample["turned"] for sample in samples)):
         notes.append(
             f"{turned:,} photos are turned by their EXIF orientation. Their labels are taken to "
             "be drawn on the turned photo, as a viewer shows it."
         )
-    parts = (without(*sets), sets[1]) if request.val else hold_out(sets[0], request.seed)
-    return Labelled(classes, *parts, notes)
+    notes += [f"The {name} split of {train.name} is not used." for name in unused]
+    notes += describe_copies(list({sample["img_path"]: sample for sample in samples}.values()))
+    if len(sets) == 1:
+        return Labelled(classes, *hold_out(sets[0], request.seed), notes)
+    origin = "in --val" if request.val else f"in the val split of {train.name}"
+    return Labelled(classes, without(*sets), sets[1], notes, origin)
+
+
+def _splits(request: FinetuneRequest) -> tuple[list[Split], list[str]]:
+    """Those of training and any validation, and the names of --train's other splits."""
+    is_dense, train = TASKS[request.task].is_dense, Path(request.train)
+    own = splits_of(train, is_dense) or {"train": Split(train)}
+    if "train" not in own:
+        raise UserError(f"{train} has only the splits {', '.join(own)}, and none for training.")
+    chosen = [own.pop("train")]
+    if request.val:
+        given = splits_of(val := Path(request.val), is_dense)
+        chosen.append(given.get("val") or given.get("test") or Split(val))
+    elif "val" in own:
+        chosen.append(own.pop("val"))
+    return chosen, list(own)
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,26 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.registry import DefaultScope
 
-from cmtmae_mm.auto.finetuning.labelled import read_labelled
+from cmtmae_mm.auto.finetuning.labelled import Labelled, read_labelled
 from cmtmae_mm.auto.finetuning.plan import place_in, plan
 from cmtmae_mm.auto.finetuning.results import describe, score_and_report
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.auto.work_folder import WorkFolder, read_json, write_json
 from cmtmae_mm.compat.installs import require
+from cmtmae_mm.data.digests import digest_of_state
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.finetune import BEST_FILE
 from cmtmae_mm.engine.launch import train as run_config
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.model_file import MODEL_FILE
 
 SCORES_FILE, CONFIG_FILE, REPORT_FILE = "scores.json", "config.py", "report.html"
+FACTS = ("labels", "photo_contents", "encoder_weights")  # in the record, beside the request
 
 
 def finetune(
@@ -40,6 +44,7 @@ def finetune(
     image_size: int | Sequence[int] | None = None,
     devices: int = 1,
     seed: int = 0,
+    flip: bool = True,
     exclude: Sequence[str] | None = None,
     bands: Sequence[int] | None = None,
     range: Sequence[float] | None = None,
@@ -62,10 +67,13 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
     written = ("labels", "training", CONFIG_FILE, SCORES_FILE, REPORT_FILE)
 
     def compare(self, saved: dict[str, Any]) -> None:
-        before = {"label_list": saved.pop("labels", None)}
+        facts = {name: saved.pop(name) for name in FACTS if name in saved}
         self.check_request(saved)
+        if "photo_contents" not in facts:
+            self.labels = self._released_labels(facts.get("labels"))
+            return
         self.labels = read_labelled(self.request, self.path / "labels")
-        check_unchanged(before, {"label_list": self.labels.fingerprint()}, self.path)
+        check_unchanged(facts, facts | self._facts(), self.path)
 
     def begin(self) -> None:
         start, file = read_encoder(self.request.encoder).spec, self.path / CONFIG_FILE
@@ -79,7 +87,7 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
                 shutil.rmtree(self.path / "labels", ignore_errors=True)
                 self.record.unlink()
             raise
-        record = asdict(self.request) | {"labels": self.labels.fingerprint()}
+        record = asdict(self.request) | self._facts()
         if record == before and file.exists():  # it may have been edited
             config = load_config(file)
         print(summary, f"{'Config':<9} {file}", sep="\n", flush=True)
@@ -94,12 +102,30 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         training = self.path / "training"
         with DefaultScope.overwrite_default_scope(TASKS[self.request.task].scope):  # for the run
             run_config(self.path / CONFIG_FILE, self.request.devices)
-        figures = score_and_report(training, self.labels, self.path / REPORT_FILE)
+        figures = score_and_report(
+            training, self.labels, self.path / REPORT_FILE, self.request.flip
+        )
         write_json(self.path / SCORES_FILE, figures)
         with atomic_write(self.path / MODEL_FILE) as partial:
             shutil.copyfile(training / BEST_FILE, partial)
         for path in (*self.checkpoints(), training / BEST_FILE):
             path.unlink()
+
+    def _facts(self) -> dict[str, str]:
+        """What the request's names stood for. An encoder that is gone is not needed to resume."""
+        facts = {"labels": self.labels.fingerprint(), "photo_contents": self.labels.contents()}
+        if Path(self.request.encoder).exists():
+            facts["encoder_weights"] = digest_of_state(read_encoder(self.request.encoder).state)
+        return facts
+
+    def _released_labels(self, fingerprint: str | None) -> Labelled:
+        """Of a run that 0.1.0 began, which read some labels in another way."""
+        with suppress(UserError):
+            labels = read_labelled(self.request, self.path / "labels")
+            if labels.fingerprint() == fingerprint:
+                return labels
+        warn("The labels now read otherwise than when this run began. It keeps its own copy.")
+        return Labelled.read(self.path / "labels")
 
     def _save(self, config: Config) -> None:
         self.labels.write(self.path / "labels")

@@ -11,8 +11,8 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.tasks import TASKS
-from cmtmae_mm.downstream.tasks.recipe import Choices, Recipe
-from cmtmae_mm.errors import some
+from cmtmae_mm.downstream.tasks.recipe import FLIP, Choices, Recipe
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import device_name
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
@@ -28,6 +28,7 @@ def plan(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> tupl
     """The config, still without the work folder's paths, and a summary of it."""
     task = TASKS[request.task](labels.classes)
     choices = choose(request, start.as_standard(), labels)
+    _check_shapes(labels, choices)
     recipe = task.recipe(choices, labels.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
     photos = [Path(sample["img_path"]) for sample in labels.train]
@@ -36,8 +37,10 @@ def plan(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> tupl
     config = _configure(request, choices, recipe, reading)
     if len(labels.train) < FEW_STEPS * choices.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
+    if not labels.val:
+        config.val_dataloader = config.val_evaluator = config.val_cfg = None
     palette = task.palette(len(labels.classes))
-    for loader in LOADERS if task.is_dense else ():
+    for loader in filter(config.get, LOADERS) if task.is_dense else ():
         config[loader].dataset.metainfo = {"palette": palette}  # mmdet needs tuples, so not in JSON
     return config, summary
 
@@ -45,7 +48,18 @@ def plan(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> tupl
 def place_in(folder: Path, config: Config) -> None:
     config.work_dir = str(folder / "training")
     for loader, split in zip(LOADERS, ("train", "val", "val"), strict=True):
-        config[loader].dataset.ann_file = str(folder / f"labels/{split}.json")
+        if config.get(loader):
+            config[loader].dataset.ann_file = str(folder / f"labels/{split}.json")
+
+
+def _check_shapes(labels: Labelled, choices: Choices) -> None:
+    """A detector's input keeps each photo's shape, and must keep a row of it."""
+    for sample in (each for each in (*labels.train, *labels.val) if "instances" in each):
+        short, long = sorted((sample["width"], sample["height"]))
+        if short * max(choices.spec.image_size) < long:
+            raise UserError(
+                f"{sample['img_path']} is too thin to train on. Cut it up, or --exclude it."
+            )
 
 
 def _configure(
@@ -56,6 +70,8 @@ def _configure(
     classifies, interval = not task.is_dense, math.ceil(choices.epochs / VALIDATIONS)
     batch = choices.batch // request.devices
     test_pipeline: list = [load, *recipe.val] if classifies else [STOCK_LOAD, load, *recipe.val]
+
+    augmented = [step for step in recipe.train if request.flip or step != FLIP]
 
     def loader(pipeline: list[dict], training: bool) -> dict[str, Any]:
         dataset = {"type": "mmengine.dataset.BaseDataset", "test_mode": not training}
@@ -75,7 +91,7 @@ def _configure(
         "default_scope": task.scope,
         "runner_type": "mmpretrain.FinetuneRunner",
         "model": recipe.model,
-        "train_dataloader": loader([load, *recipe.train], True),
+        "train_dataloader": loader([load, *augmented], True),
         "val_dataloader": loader([load, *recipe.val], False),
         "test_dataloader": loader(test_pipeline, False),
         "test_pipeline": test_pipeline,
@@ -108,12 +124,12 @@ def _configure(
 
 def _summarise(request: FinetuneRequest, choices: Choices, recipe: Recipe, labels: Labelled) -> str:
     (height, width), depth = choices.spec.image_size, choices.spec.depth
-    origin = "in --val" if request.val else "held out"
+    scored = f"{len(labels.val):,} {labels.val_origin}" if labels.val else "too few to hold any out"
     lines = [
         ("Model", f"{request.encoder} at {height}x{width} px, with {recipe.name}"),
         ("Trained", f"the head and the last {depth - choices.frozen_blocks} of {depth} blocks"),
         ("Classes", f"{len(labels.classes):,}: {some(labels.classes, 8)}"),
-        ("Photos", f"{len(labels.train):,} to train on, {len(labels.val):,} {origin}"),
+        ("Photos", f"{len(labels.train):,} to train on, {scored}"),
         ("Length", f"{choices.epochs} epochs, {choices.batch} photos a step"),
         ("Device", f"{request.devices} x {device_name()}"),
         *(("Labels", note) for note in labels.notes),

@@ -1,11 +1,12 @@
-"""Boxes in any of the three formats, checked against their photos."""
+"""Boxes in any format, checked against their photos."""
 
 from itertools import cycle
 from pathlib import Path
 
-from cmtmae_mm.data.labels.coco import read_coco
+from cmtmae_mm.data.labels.formats import read_annotations
+from cmtmae_mm.data.labels.labelme import BACKGROUND_LABEL, IGNORED_LABEL
 from cmtmae_mm.data.labels.names import lookalikes
-from cmtmae_mm.data.labels.objects import Annotated, Annotations
+from cmtmae_mm.data.labels.objects import Annotated, Object, outlined
 from cmtmae_mm.data.labels.samples import (
     Labels,
     LeftOut,
@@ -14,16 +15,25 @@ from cmtmae_mm.data.labels.samples import (
     photo_sample,
     read_each,
 )
-from cmtmae_mm.data.labels.voc import read_voc, xml_files
-from cmtmae_mm.data.labels.yolo import LARGEST_SHARE, read_yolo
+from cmtmae_mm.data.labels.yolo import LARGEST_SHARE
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
+NO_OBJECTS = (IGNORED_LABEL, BACKGROUND_LABEL)
 
-def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut = None) -> Labels:
+
+def read_boxes(
+    source: Path,
+    classes: list[str] | None = None,
+    left_out: LeftOut = None,
+    split: str | None = None,
+) -> Labels:
     """`classes` are the training set's, when `source` is the validation set."""
-    photos, declared = _annotations(source)
-    photos = [each for each in photos if not (left_out and left_out(each.photo))]
+    photos, declared, _ = read_annotations(source, left_out, split)
+    shapes = [each for photo in photos for each in photo.objects]
+    if others := sum(bool(each.stroke) or each.name in NO_OBJECTS for each in shapes):
+        warn(f"Left out {others:,} lines, points and ignored regions of {source}.")
+    photos = list(map(_instances, photos))
     used = {each.name for photo in photos for each in photo.objects}
     if alike := lookalikes(used):
         warn(f"{source} has {alike}, which are taken as two classes.")
@@ -40,7 +50,7 @@ def read_boxes(source: Path, classes: list[str] | None = None, left_out: LeftOut
         empty.extend([f"{annotated.source} ({annotated.photo.name})"] * lost)
         return sample
 
-    samples = read_each(sorted(photos, key=lambda each: each.photo), read)
+    samples = read_each(photos, read)
     if empty:
         warn(f"Left out {len(empty):,} boxes without area inside their photo: {some(set(empty))}.")
     instances = [instance for sample in samples for instance in sample["instances"]]
@@ -68,28 +78,38 @@ def _check_usable(instances: list[dict], source: Path) -> None:
         warn(f"{ignored:,} of the {len(instances):,} {marked}, and are not learnt or scored.")
 
 
-def _annotations(source: Path) -> Annotations:
-    if source.is_file():
-        return read_coco(source) if source.suffix.lower() == ".json" else read_voc(source)
-    if not source.is_dir():
-        raise UserError(f"There is no {source}. Give a COCO JSON, a VOC split or a YOLO folder.")
-    if xml_files(source):
-        return read_voc(source)
-    files = [*source.glob("[!.]*.json"), *source.glob("annotations/*.json")]
-    if not files or (source / "labels").is_dir():
-        return read_yolo(source)
-    if len(files) > 1:
-        raise UserError(f"{source} holds {some([file.name for file in files])}. Give one of them.")
-    return read_coco(files[0])
+def _instances(annotated: Annotated) -> Annotated:
+    """Joins the outlines of a group, and leaves out what is no object."""
+    objects: dict[object, Object] = {}
+    for index, each in enumerate(annotated.objects):
+        key = (
+            index
+            if each.group is None or not isinstance(each.mask, list)
+            else (each.name, str(each.group))
+        )
+        objects[key] = (
+            outlined(each.name, objects[key].mask + each.mask) if key in objects else each
+        )
+    kept = [each for each in objects.values() if not each.stroke and each.name not in NO_OBJECTS]
+    return annotated._replace(objects=kept)
 
 
-def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
-    """Boxes are cut at the photo's edges, and those that are left without area are dropped."""
+def annotated_photo(annotated: Annotated) -> Sample:
     if not annotated.photo.is_file():
         raise UserError(f"{annotated.source} is for {annotated.photo}, which does not exist.")
     sample = photo_sample(annotated.photo)
     if annotated.size:
         check_size(sample, *annotated.size, annotated.source)
+    for each in annotated.objects:
+        if isinstance(each.mask, dict):
+            height, width = each.mask["size"]
+            check_size(sample, width, height, f"A mask in {annotated.source}")
+    return sample
+
+
+def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
+    """Boxes are cut at the photo's edges, and those that are left without area are dropped."""
+    sample = annotated_photo(annotated)
     sides = sample["width"], sample["height"]
 
     def in_pixels(points: list[float]) -> list[float]:
@@ -97,17 +117,13 @@ def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
         return [round(value * scale, 2) for value, scale in zip(points, scales, strict=False)]
 
     instances = []
-    for name, corners, ignored, mask in annotated.objects:
+    for name, corners, ignored, mask, *_ in annotated.objects:
         box = [
             min(max(0.0, v), side) for v, side in zip(in_pixels(corners), 2 * sides, strict=True)
         ]
         if box[2] > box[0] and box[3] > box[1]:
             instance = {"bbox": box, "bbox_label": numbers[name], "ignore_flag": int(ignored)}
-            if isinstance(mask, dict):
-                check_size(
-                    sample, mask["size"][1], mask["size"][0], f"A mask in {annotated.source}"
-                )
-            elif mask:
+            if isinstance(mask, list):
                 mask = list(map(in_pixels, mask))
             instances.append(instance | ({"mask": mask} if mask else {}))
     return sample | {"instances": instances}

@@ -1,75 +1,147 @@
-"""A CSV of path and label, as spreadsheets save it."""
+"""A CSV of paths and their labels: in one column, or with a 0/1 column for each class."""
 
-import csv
-import io
+import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from cmtmae_mm.data.labels.names import class_name, lookalikes
+from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
 from cmtmae_mm.data.sources.folders import SUFFIXES
-from cmtmae_mm.data.text import path_in, read_text
+from cmtmae_mm.data.tables import DELIMITERS, Rows, read_rows
+from cmtmae_mm.data.text import path_in
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 
-DELIMITERS = ",;\t|"
 LABEL_HEADINGS = ("label", "labels", "class", "class name", "category", "target")
+PATH_WORDS = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNORECASE)
 SPLIT_HEADINGS = ("split", "set", "subset", "is valid")
-Rows = dict[int, list[str]]  # by line number
+FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+UNLABELLED = "Unlabeled"  # Roboflow's column for the photos that have no class
+SEVERAL = "Give each photo one class."
 
 
-def read_class_table(file: Path) -> dict[Path, str]:
-    text = read_text(file)
-    rows = max((_split(text, delimiter, file) for delimiter in DELIMITERS), key=_plausibility)
-    first = next((line for line, row in rows.items() if any(map(_is_image, row))), None)
-    if first is None:
-        raise UserError(f"{file} names no image file. Give a path and a label on each line.")
-    heading = next((rows[line] for line in reversed(rows) if line < first), [])
-    above = {line: row for line, row in rows.items() if line < first}
-    rows = {line: row for line, row in rows.items() if line >= first and row != heading}
-    paths = next(column for column, cell in enumerate(rows[first]) if _is_image(cell))
-    headings = [cell.lower().replace("_", " ") for cell in heading]
-    labels = _label_column(file, headings, rows, paths)
-    # A row that has one of the classes is no title or heading, though its path is faulty.
-    column = (cell for row in rows.values() for cell in row[labels : labels + 1])
-    used = {cell for cell in column if cell.lower() not in ("", *LABEL_HEADINGS)}
-    rows = {line: row for line, row in above.items() if used & {*row[labels : labels + 1]}} | rows
-    width = max(len(heading), len(rows[first]))
-    table: dict[Path, str] = {}
-    for line, row in rows.items():
-        name, label = (row[column] if column < len(row) else "" for column in (paths, labels))
-        if not _is_image(name) or not label or any(row[width:]):
-            raise UserError(f"Line {line} of {file} is not a path and one label: {row}.")
-        if any(map(_holds_later_rows, row)):
-            raise UserError(f"The row of {name} in {file} opens a quotation mark. Close it.")
-        label = class_name(label, f"Line {line} of {file}")
-        if (other := table.setdefault(path_in(file.parent, name), label)) != label:
-            raise UserError(f"Line {line} of {file} calls {name} {label!r}, after {other!r}.")
-    if alike := lookalikes(set(table.values())):
+class Row(NamedTuple):
+    where: str
+    path: Path
+    label: str | tuple[str, ...]  # its cell, or the classes whose columns are set
+    split: str | None
+
+
+def read_class_table(file: Path, split: str | None = None) -> dict[Path, str]:
+    """Each photo's one class, in all rows or those of a split."""
+    rows, table, seen = table_rows(file), {}, dict[str, tuple[Path, str]]()
+    cells = {row.label for row in rows if isinstance(row.label, str)}
+    for where, path, label, own_split in rows:
+        names = label if isinstance(label, tuple) else _several(label, cells) or (label,)
+        if len(names) > 1:
+            raise UserError(f"{where} has several labels: {', '.join(names)}. {SEVERAL}")
+        if not any(names):
+            raise UserError(f"{where} has no label. Fill it in, or delete the row.")
+        name = class_name(names[0], where)
+        path, other = seen.setdefault(os.path.realpath(path), (path, name))
+        if other != name:
+            raise UserError(f"{where} calls {path.name} {name!r}, after {other!r}.")
+        if split in (None, own_split):
+            table[path] = name
+    if alike := lookalikes({name for _, name in seen.values()}):
         raise UserError(f"{file} has {alike}. Spell a class one way.")
-    for split in set(headings) & set(SPLIT_HEADINGS):
-        warn(f"The column `{split}` in {file} is not read. Give --train and --val a file each.")
     return table
 
 
-def _split(text: str, delimiter: str, file: Path) -> Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = {}
-    try:
-        for row in reader:
-            rows[reader.line_num] = [_unescaped(cell.strip()) for cell in row]
-    except csv.Error as error:
-        raise UserError(f"Line {reader.line_num} of {file} is no CSV: {error}.") from None
-    return {line: row for line, row in rows.items() if any(row)}
+def table_rows(file: Path) -> list[Row]:
+    heading, rows, paths = _body(file)
+    headings = [_plain(cell) for cell in heading]
+    splits = next((column for column, name in enumerate(headings) if name in SPLIT_HEADINGS), None)
+    labels = _label_columns(file, headings, rows, {paths, splits})
+    width = max(len(heading), len(next(iter(rows.values()))))
+    found = []
+    for line, row in rows.items():
+        where, cells = f"Line {line} of {file}", row + [""] * width
+        if not _is_image(cells[paths]) or any(row[width:]):
+            raise UserError(f"{where} is not an image's path and its label: {row}.")
+        if any(map(_holds_later_rows, row)):
+            raise UserError(
+                f"The row of {cells[paths]} in {file} opens a quotation mark. Close it."
+            )
+        label = cells[labels[0]] if len(labels) == 1 else _flagged(heading, cells, labels, where)
+        split = None if splits is None else _split(cells[splits], headings[splits], where)
+        found.append(Row(where, path_in(file.parent, cells[paths]), label, split))
+    if unlabelled := sum(row.label == (UNLABELLED,) for row in found):
+        warn(f"Left out the {unlabelled:,} photos that {file} marks as {UNLABELLED}.")
+    return [row for row in found if row.label != (UNLABELLED,)]
 
 
-def _unescaped(cell: str) -> str:
-    """`predict` puts an apostrophe before what a spreadsheet would take for a formula."""
-    return re.sub(r"^'(?=[=+\-@])", "", cell)
+def _body(file: Path) -> tuple[list[str], Rows, int]:
+    """The heading, the rows below it with any faulty ones, and the column of the paths."""
+    rows = read_rows(file, _is_image)
+    first = next((line for line, row in rows.items() if any(map(_is_image, row))), None)
+    if first is None:
+        raise UserError(f"{file} names no image file. Give a path and a label on each line.")
+    paths = next(column for column, cell in enumerate(rows[first]) if _is_image(cell))
+    values = {cell for line, row in rows.items() if line >= first for cell in row} - {""}
+    above = [line for line in rows if line < first]
+
+    def is_data(row: list[str]) -> bool:
+        """Such a row is no title or heading, though its path is faulty."""
+        has_path = re.search(r"[/\\]|\.\w{2,4}$", "".join(row[paths : paths + 1]))
+        return sum(map(bool, row)) > 1 and bool(has_path or values & set(row))
+
+    named = [line for line in above if {*map(_plain, rows[line])} & set(LABEL_HEADINGS)]
+    titles = [line for line in above if not is_data(rows[line])]
+    known = named or [line for line in titles if any(map(PATH_WORDS.search, rows[line]))]
+    top = (known or titles or [0])[-1]
+    heading = rows.get(top, [])
+    if not known and sum(map(bool, heading)) > 1:
+        warn(f"Line {top} of {file} is taken for a heading: {heading}.")
+    kept = (line for line in rows if line > top or (not known and is_data(rows[line])))
+    return heading, {line: rows[line] for line in kept if rows[line] != heading}, paths
 
 
-def _plausibility(rows: Rows) -> tuple[int, int]:
-    wide = [row for row in rows.values() if len(row) > 1]
-    return sum(any(map(_is_image, row)) for row in wide), len(wide)
+def _label_columns(file: Path, headings: list[str], rows: Rows, taken: set) -> list[int]:
+    exact = [column for column, name in enumerate(headings) if name == "label"]
+    named = [column for column, name in enumerate(headings) if name in LABEL_HEADINGS]
+    filled = {column for row in rows.values() for column, cell in enumerate(row) if cell} - taken
+    for candidates in (exact, named, filled):
+        if len(candidates) == 1:
+            return list(candidates)
+    flags = {
+        column
+        for column in filled
+        if all("".join(row[column : column + 1]).lower() in ("", *FLAGS) for row in rows.values())
+    }
+    if not named and len(flags) > 1 and flags == filled and max(flags) < len(headings):
+        return sorted(flags)
+    raise UserError(f"{file} needs one column of labels beside the paths. Head it `label`.")
+
+
+def _flagged(heading: list[str], cells: list[str], columns: list[int], where: str) -> tuple:
+    return tuple(class_name(heading[c], where) for c in columns if FLAGS.get(cells[c].lower()))
+
+
+def _split(cell: str, heading: str, where: str) -> str:
+    if heading == "is valid" and cell.lower() in FLAGS:
+        return "val" if FLAGS[cell.lower()] else "train"
+    if not (name := split_name(cell)):
+        raise UserError(f"{where} has {cell!r} under `{heading}`, which takes train, val or test.")
+    return name
+
+
+def _several(cell: str, cells: set[str]) -> tuple[str, ...]:
+    """Its labels, if it lists them. A comma or a space may also lie within one name."""
+    if parts := _listed(cell, "[;|]") or (re.fullmatch(r"\[.*\]", cell) and _listed(cell, ",")):
+        return parts
+    if cells.intersection(parts := _listed(cell, ",")):
+        return parts
+    return parts if cells.issuperset(parts := _listed(cell, " ")) else ()
+
+
+def _listed(cell: str, separator: str) -> tuple[str, ...]:
+    parts = [part for text in re.split(separator, cell) if (part := text.strip(" []'\""))]
+    return tuple(parts) if len(parts) > 1 else ()
+
+
+def _plain(heading: str) -> str:
+    return heading.lower().replace("_", " ")
 
 
 def _is_image(cell: str) -> bool:
@@ -78,13 +150,3 @@ def _is_image(cell: str) -> bool:
 
 def _holds_later_rows(cell: str) -> bool:
     return any(map(_is_image, re.split(f"[{DELIMITERS}\n]", cell.partition("\n")[2])))
-
-
-def _label_column(file: Path, headings: list[str], rows: Rows, paths: int) -> int:
-    exact = [column for column, name in enumerate(headings) if name == "label"]
-    named = [column for column, name in enumerate(headings) if name in LABEL_HEADINGS]
-    filled = {column for row in rows.values() for column, cell in enumerate(row) if cell}
-    for candidates in (exact, named, filled - {paths}):
-        if len(candidates) == 1:
-            return next(iter(candidates))
-    raise UserError(f"{file} needs one column of labels beside the paths. Head it `label`.")

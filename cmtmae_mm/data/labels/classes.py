@@ -1,22 +1,26 @@
 """One class for each photo, from folders or a table."""
 
-import re
 from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.data.labels.class_table import read_class_table
-from cmtmae_mm.data.labels.names import class_name
+from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
 from cmtmae_mm.data.labels.samples import Labels, LeftOut, find_photos, photo_sample, read_each
 from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
 
-SPLIT_FOLDER = re.compile(r"(train(ing)?|val(id|idation)?|test(ing)?)/[^/]+/", re.IGNORECASE)
+FOLDER_TABLE = "_classes.csv"  # Roboflow's
 
 
 def read_classes(
-    source: Path, classes: list[str] | None = None, left_out: LeftOut = None
+    source: Path,
+    classes: list[str] | None = None,
+    left_out: LeftOut = None,
+    split: str | None = None,
 ) -> Labels:
     """`classes` are the training set's, when `source` is the validation set."""
-    table = read_class_table(source) if source.is_file() else _from_folders(source)
+    source = source / FOLDER_TABLE if (source / FOLDER_TABLE).is_file() else source
+    table = read_class_table(source, split) if source.is_file() else _from_folders(source)
     table = {path: name for path, name in table.items() if not (left_out and left_out(path))}
     own = sorted(set(table.values()))
     if len(own) < (1 if classes else 2):
@@ -36,10 +40,9 @@ def read_classes(
 
 def _from_folders(folder: Path) -> dict[Path, str]:
     files, table = find_photos(folder), {}
-    if all(map(SPLIT_FOLDER.match, files)):
+    if all(split_name(class_of(name) or "") for name in files):
         raise UserError(
-            f"{folder} holds splits, not classes. Give the folder that holds the class folders, "
-            "as in --train DATA/train --val DATA/val."
+            f"{folder} holds splits, not classes. Give the folder that holds the class folders."
         )
     for name in files:
         if (label := class_of(name)) is None:
@@ -48,4 +51,6 @@ def _from_folders(folder: Path) -> dict[Path, str]:
                 f"{files.root}/CLASS/, or give a CSV of path and label."
             )
         table[files.root / name] = class_name(label, folder)
+    if alike := lookalikes(set(table.values())):
+        warn(f"{folder} has {alike}, which are taken as two classes.")
     return table

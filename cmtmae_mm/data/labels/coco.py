@@ -1,6 +1,5 @@
 """COCO's JSON, with any categories."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cmtmae_mm.data.labels.names import class_name
-from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
-from cmtmae_mm.data.text import path_in, read_text
+from cmtmae_mm.data.labels.objects import Annotated, Annotations, numbers, turned_box
+from cmtmae_mm.data.text import path_in, read_json_file
 from cmtmae_mm.errors import UserError, first_line
 
 
@@ -28,9 +27,7 @@ def read_categories(file: Path) -> tuple[list[str], bool]:
 @contextmanager
 def _opened(file: Path) -> Iterator[dict]:
     try:
-        yield json.loads(read_text(file))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{file} is no JSON: {first_line(error)}.") from None
+        yield read_json_file(file)
     except (KeyError, TypeError, AttributeError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise UserError(f"{file} is not in COCO's format: {cause}.") from None
@@ -51,7 +48,11 @@ def _read(content: dict, file: Path) -> Annotations:
             raise UserError(f"{where} has the bbox {box}; it takes x, y, width and height.")
         corners = [box[0], box[1], box[0] + box[2], box[1] + box[3]]
         name, crowd = names[str(entry["category_id"])], entry.get("iscrowd") in (1, "1")
-        objects[str(entry["image_id"])].append(Object(name, corners, crowd, _mask(entry, where)))
+        mask, attributes = _mask(entry, where), entry.get("attributes")
+        is_turned = isinstance(attributes, dict) and not mask  # a mask's box is upright already
+        (degrees,) = numbers([attributes.get("rotation") or 0 if is_turned else 0], where)
+        found = turned_box(name, corners, degrees)._replace(ignored=crowd, mask=mask)
+        objects[str(entry["image_id"])].append(found)
     root = _photo_folder(file, [image["file_name"] for image in images.values()][:100])
     photos = [
         Annotated(path_in(root, image["file_name"]), str(file), objects[key], _size(image, file))

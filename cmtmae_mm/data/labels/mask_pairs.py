@@ -1,23 +1,26 @@
 """Which mask belongs to which photo."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
+from cmtmae_mm.data.sources.folders import SUFFIXES, walk
 from cmtmae_mm.errors import UserError
 
 MASK_WORDS = ("mask", "label", "gt", "seg")
 MASK_ENDING = re.compile(rf"[_.-]({'|'.join(MASK_WORDS)})$", re.IGNORECASE)
-LAYOUTS = "Give a folder with images/ and masks/, or with a.png or a_mask.png beside each a.jpg."
+LAYOUTS = (
+    "Give a folder with images/ and masks/, one with a.png or a_mask.png beside each a.jpg, or "
+    "outlines from LabelMe, CVAT, COCO or YOLO."
+)
 
 
 def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]]:
     """Each photo with its mask."""
-    if (folder / "images").is_dir() and (folder / "masks").is_dir():
-        photos, masks = (_paths(folder / part) for part in ("images", "masks"))
-        roots = folder / "images", folder / "masks"
+    if roots := _apart(folder):
+        photos, masks = map(_paths, roots)
     else:
         names, roots = find_photos(folder), (folder, folder)
         masks = [folder / name for name in masks_among(names)]
@@ -35,6 +38,18 @@ def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]
     if not kept:
         raise UserError(f"--exclude leaves no photo in {folder}.")
     return sorted(read_each(kept, lambda group: _pair(*group)))
+
+
+def has_mask_files(folder: Path) -> bool:
+    return bool(_apart(folder) or masks_among(walk(folder, Counter(), SUFFIXES)))
+
+
+def _apart(folder: Path) -> tuple[Path, Path] | None:
+    """images/ and masks/ within it, or images/SPLIT itself with masks/SPLIT."""
+    if (folder / "images").is_dir() and (folder / "masks").is_dir():
+        return folder / "images", folder / "masks"
+    masks = folder.parent.parent / "masks" / folder.name
+    return (folder, masks) if folder.parent.name == "images" and masks.is_dir() else None
 
 
 def masks_among(names: Iterable[str]) -> list[str]:

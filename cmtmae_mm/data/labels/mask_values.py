@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -15,6 +16,7 @@ from cmtmae_mm.errors import UserError
 COLOUR = 1 << 24  # added to a packed colour, so that none equals a grey level
 WHITE = 255
 LEVEL_GAP = 16  # grey levels this far apart were chosen to be seen, and are no class numbers
+FEW_LEVELS = 8
 TWO_CLASSES = ["background", "foreground"]
 
 
@@ -40,6 +42,7 @@ class Survey:
         self.by_colour = by_colour
         self.pixels: Counter[int] = Counter()
         self.solid: Counter[int] = Counter()  # those that equal their four neighbours
+        self.level: Counter[int] = Counter()  # those that are on no slope from dark to bright
         self.first_in: dict[int, Path] = {}
         self.palette: dict[int, tuple[int, ...]] = {}
         self.palettes_differ = self.white_meets_others = False
@@ -54,6 +57,8 @@ class Survey:
         counts = _counts(values)
         self.pixels.update(counts)
         self.solid.update(_counts(inner[np.all([inner == other for other in around], 0)]))
+        if any(0 < value < WHITE for value in counts) and LEVEL_GAP <= max(counts) <= WHITE:
+            self.level.update(_counts(values[~_on_slopes(values)]))
         self.first_in = dict.fromkeys(counts, path) | self.first_in
         self.white_meets_others |= WHITE in counts and bool(counts.keys() - {0, WHITE})
         if path.suffix.lower() in (".jpg", ".jpeg"):
@@ -99,13 +104,26 @@ class Survey:
         between = [value for value in values if value not in (0, WHITE)]
         if between in ([], [1]):  # or some files have 0 and 1, and the others 0 and 255
             return values[0] == 0 and not self.white_meets_others
-        if self.palette or len(values) == 2:
+        if self.palette or len(values) == 2 or self._has_thin_class(between):
             return False
         if self.lossy:  # its noise may be flat, but stays near black and white
             between = [value for value in between if LEVEL_GAP < value < WHITE - LEVEL_GAP]
         elif between[-1] < LEVEL_GAP:
             return False
         return 2 * sum(self.solid[v] for v in between) <= sum(self.pixels[v] for v in between)
+
+    def _has_thin_class(self, between: list[int]) -> bool:
+        """A soft edge leads from dark to bright through all greys. A crack keeps to one."""
+        if len(between) == 1 and not self.lossy:
+            return True
+        greys = [value for value in between if 3 * LEVEL_GAP < value < WHITE - 3 * LEVEL_GAP]
+        if len(between) <= FEW_LEVELS and not self.lossy:
+            greys = between
+        bands = ([v for v in greys if abs(v - grey) <= LEVEL_GAP] for grey in greys)
+        flat = max((sum(self.level[v] for v in band) for band in bands), default=0)
+        bright = sum(count for value, count in self.pixels.items() if value > WHITE - 3 * LEVEL_GAP)
+        is_noise = self.lossy and flat < bright / 200
+        return not is_noise and flat > sum(self.pixels[v] for v in greys) / 3
 
     def _refuse_blends(self, values: list[int]) -> None:
         thin = [value for value in values if not self.solid[value]]
@@ -142,6 +160,12 @@ def _values(image: Image.Image, by_colour: bool) -> np.ndarray:
     )
     red, green, blue, _ = np.asarray(over_black, np.int32).transpose(2, 0, 1)
     return np.where((red == green) & (green == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+
+
+def _on_slopes(values: np.ndarray) -> np.ndarray:
+    """Where there is both a clearly darker and a clearly brighter neighbour."""
+    grey, square = values.astype(np.uint8), np.ones((3, 3), np.uint8)
+    return np.minimum(grey - cv2.erode(grey, square), cv2.dilate(grey, square) - grey) >= LEVEL_GAP
 
 
 def _counts(values: np.ndarray) -> dict[int, int]:

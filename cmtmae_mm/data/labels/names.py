@@ -1,4 +1,4 @@
-"""Class names as people type them."""
+"""The names of classes and splits, as people type them."""
 
 import re
 import unicodedata
@@ -8,6 +8,13 @@ from cmtmae_mm.errors import UserError
 
 # What a spreadsheet shows where a formula or a look-up failed.
 FAILED_CELL = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
+SPLITS = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
+
+
+def split_name(written: str) -> str | None:
+    """`train`, `val` or `test`, for names such as Validation and train2017."""
+    plain = written.lower().rstrip("0123456789")
+    return next((name for name, spelt in SPLITS.items() if re.fullmatch(spelt, plain)), None)
 
 
 def class_name(written: object, where: object) -> str:

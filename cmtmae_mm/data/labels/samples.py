@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from cmtmae_mm.data.decode import DamagedImage, measure
+from cmtmae_mm.data.digests import digest_of
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
@@ -18,7 +19,12 @@ Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
 LeftOut = Callable[[Path], bool] | None
 IGNORED = 255  # in a mask
 MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
-UNSEEN = ("broken links", "unreadable folders", "work folders")  # these may hide photos
+UNSEEN = (
+    "broken links",
+    "unreadable folders",
+    "work folders",
+    "folders of predictions",
+)  # these may hide photos
 
 
 class Labels(NamedTuple):
@@ -32,10 +38,17 @@ class LabelSets(NamedTuple):
     notes: list[str]
 
 
-def read_sets(read: Callable[..., Labels], sources: list[Path], left_out: LeftOut) -> LabelSets:
-    """The first source gives the classes."""
-    classes, first = read(sources[0], None, left_out)
-    others = (read(source, classes, left_out).samples for source in sources[1:])
+class Split(NamedTuple):
+    """Where one set of labels is."""
+
+    path: Path
+    name: str | None = None  # within a file that holds several
+
+
+def read_sets(read: Callable[..., Labels], splits: list[Split], left_out: LeftOut) -> LabelSets:
+    """The first one gives the classes."""
+    classes, first = read(splits[0].path, None, left_out, splits[0].name)
+    others = (read(path, classes, left_out, name).samples for path, name in splits[1:])
     return LabelSets(classes, [first, *others], [])
 
 
@@ -50,7 +63,8 @@ def photo_sample(path: Path) -> Sample:
     if not path.is_file():
         raise UserError(f"There is no photo {path}.")
     width, height, turned = measure(path)
-    return {"img_path": os.path.abspath(path), "width": width, "height": height, "turned": turned}
+    size = {"width": width, "height": height, "turned": turned}
+    return {"img_path": os.path.abspath(path), **size, "digest": digest_of(path)}
 
 
 def check_size(sample: Sample, width: float, height: float, label: object) -> None:

@@ -1,13 +1,14 @@
 """Pascal VOC's XML: a split file, a root, or a folder with each XML beside its photo."""
 
+from collections import defaultdict
+from itertools import chain
 from pathlib import Path
-from xml.etree import ElementTree
 
 from cmtmae_mm.data.labels.names import class_name
-from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
+from cmtmae_mm.data.labels.objects import Annotated, Annotations, numbers, turned_box
 from cmtmae_mm.data.labels.samples import find_photos, read_each
 from cmtmae_mm.data.sources.folders import SUFFIXES
-from cmtmae_mm.data.text import path_in, read_lines
+from cmtmae_mm.data.text import path_in, read_lines, read_xml
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
@@ -25,20 +26,22 @@ def xml_files(root: Path) -> dict[str, Path]:
 def read_voc(source: Path) -> Annotations:
     root = source if source.is_dir() else _root_above(source)
     files, labels = find_photos(_subfolder(root, "JPEGImages", "images")), xml_files(root)
-    photos = {name.rpartition(".")[0]: files.root / name for name in files}
+    photos = defaultdict(list)
+    for name in files:
+        photos[name.rpartition(".")[0]].append(files.root / name)
 
     def read(key: str) -> Annotated:
         if key in labels:
-            return _read_xml(labels[key], photos.get(key), files.root)
+            return _read_xml(labels[key], photos.get(key, []), files.root)
         if key not in photos:
             raise UserError(f"{source} names {key}, which has no photo and no XML in {root}.")
-        warn(f"{photos[key]} has no XML, and is taken to show no object.")
-        return Annotated(photos[key], str(source), [])
+        warn(f"{photos[key][0]} has no XML, and is taken to show no object.")
+        return Annotated(photos[key][0], str(source), [])
 
     if source.is_file():
         return Annotations(read_each(dict.fromkeys(map(_key, read_lines(source).values())), read))
     annotated = read_each(labels, read)
-    if unlabelled := {*photos.values()} - {each.photo for each in annotated}:
+    if unlabelled := {*chain(*photos.values())} - {each.photo for each in annotated}:
         warn(f"Left out, for lack of an XML: {some([str(path) for path in unlabelled])}.")
     return Annotations(annotated)
 
@@ -62,22 +65,25 @@ def _root_above(split: Path) -> Path:
     )
 
 
-def _read_xml(file: Path, photo: Path | None, folder: Path) -> Annotated:
-    try:
-        tree = ElementTree.parse(file)
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise UserError(f"{file} is no XML: {error}.") from None
-    if tree.getroot().tag != "annotation":
+def _read_xml(file: Path, namesakes: list[Path], folder: Path) -> Annotated:
+    if (tree := read_xml(file)).tag != "annotation":
         raise UserError(f"{file} is not in VOC's format, whose outermost element is <annotation>.")
     objects = []
     for entry in tree.findall("object"):
         name = class_name(entry.findtext("name", ""), file)
         box = numbers([entry.findtext(f"bndbox/{corner}") for corner in CORNERS], str(file))
         difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
-        objects.append(Object(name, box, difficult))
+        rotation = entry.findtext("attributes/attribute[name='rotation']/value") or 0
+        objects.append(
+            turned_box(name, box, *numbers([rotation], str(file)))._replace(ignored=difficult)
+        )
     sides = [tree.findtext(f"size/{side}", "").strip() or 0 for side in ("width", "height")]
     width, height = numbers(sides, str(file))
-    named = path_in(photo.parent if photo else folder, tree.findtext("filename", "").strip())
-    if not photo or (named.stem == photo.stem and named.is_file()):  # a.png may lie beside a.jpg
-        photo = folder / file.stem if named == folder else named
+    named = path_in(
+        namesakes[0].parent if namesakes else folder, tree.findtext("filename", "").strip()
+    )
+    if len(namesakes) > 1 and named not in namesakes:  # a.png may lie beside a.jpg
+        raise UserError(f"{namesakes[0]} and {namesakes[1]} would share {file}. Remove one.")
+    photo = folder / file.stem if named == folder else named
+    photo = namesakes[0] if len(namesakes) == 1 else photo
     return Annotated(photo, str(file), objects, (width, height) if width and height else None)

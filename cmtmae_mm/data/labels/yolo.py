@@ -1,29 +1,30 @@
 """YOLO's text files, in labels/ for images/ or beside the photos."""
 
 import os
-from fnmatch import fnmatch
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
 
-import yaml
+import numpy as np
 
-from cmtmae_mm.data.labels.names import class_name
-from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers
-from cmtmae_mm.data.labels.samples import find_photos, read_each
-from cmtmae_mm.data.text import read_lines, read_text
-from cmtmae_mm.errors import UserError, first_line, some
+from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, numbers, outlined
+from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
+from cmtmae_mm.data.labels.yolo_names import names_for
+from cmtmae_mm.data.labels.yolo_yaml import yaml_splits
+from cmtmae_mm.data.text import path_in, read_lines
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
-NAME_LISTS = ("classes.txt", "*.names", "*.yaml", "*.yml")
 LARGEST_SHARE = 2  # a box may cross the edge, but more than this is pixels
+ROWS_SEEN = 200  # in the search for keypoints
 
 
-def read_yolo(folder: Path) -> Annotations:
-    files = find_photos(folder / "images" if (folder / "images").is_dir() else folder)
-    texts, names_in = cache(_texts_in), cache(_names_in)
-    labels = {}
-    for photo in (files.root / name for name in files):
+def read_yolo(source: Path, left_out: LeftOut = None, split: str | None = None) -> Annotations:
+    """A folder, or a split of the data set that a YAML file describes."""
+    described_by = Path(os.path.abspath(source)) if source.is_file() else None
+    given = yaml_splits(source)[split or "train"] if described_by else [source]
+    texts = cache(_texts_in)
+    labels: dict[Path, Path | None] = {}
+    for photo in (photo for place in given for photo in _photos_in(place)):
         here = os.path.abspath(photo.parent)
         before, found, after = f"{here}/".rpartition("/images/")
         apart = texts(Path(f"{before}/labels/{after}")) if found else {}
@@ -31,23 +32,27 @@ def read_yolo(folder: Path) -> Annotations:
     places = {file.parent for file in labels.values() if file}
     if not places:
         raise UserError(
-            f"{folder} holds no boxes. Give a COCO JSON, a VOC root or split file, or a YOLO "
-            "folder with images/ and labels/."
+            f"{source} holds no boxes. Give a COCO JSON, a VOC root or split file, CVAT's XML, a "
+            "folder of LabelMe's files, or a YOLO folder with images/ and labels/."
         )
     spare = {file for place in places for file in texts(place).values()} - {*labels.values()}
-    if orphans := [str(file) for file in spare if file.name.lower() != "classes.txt"]:
+    orphans = [str(file) for file in spare if file.name.lower() != "classes.txt"]
+    if orphans and all(map(Path.is_dir, given)):
         warn(f"Left out, for lack of a photo: {some(orphans)}.")
+    labels = {photo: file for photo, file in labels.items() if not (left_out and left_out(photo))}
     if bare := [str(photo) for photo, file in labels.items() if not file]:
         warn(f"Taken to show no object, for lack of a text file: {some(bare)}.")
-    top = Path(os.path.abspath(folder))
+    _check_one_photo_each(labels)
+    _check_no_keypoints([file for file in labels.values() if file])
+    top = described_by.parent if described_by else Path(os.path.abspath(source))
     # A labelling tool writes a list in each folder, and their orders may differ.
-    names = {
-        place: next(filter(None, map(names_in, _searched(place, top))), {}) for place in places
-    }
+    names = {place: names_for(place, top, described_by) for place in places}
+    if not all(names.values()):
+        warn(f"No classes.txt or data.yaml names the classes of {source}, so they are numbers.")
 
     def read(photo: Path) -> Annotated:
         if not (file := labels[photo]):
-            return Annotated(photo, str(folder), [])
+            return Annotated(photo, str(source), [])
         lines, own = read_lines(file).items(), names[file.parent]
         objects = [_object(text, f"Line {line} of {file}", own) for line, text in lines]
         return Annotated(photo, str(file), objects, in_shares=True)
@@ -56,39 +61,55 @@ def read_yolo(folder: Path) -> Annotations:
     return Annotations(read_each(labels, read), declared)
 
 
+def _photos_in(place: Path) -> list[Path]:
+    if place.is_dir():
+        files = find_photos(place / "images" if (place / "images").is_dir() else place)
+        return [files.root / name for name in files]
+    # CVAT's lists put `data/` before each path.
+    lines = read_lines(place).values()
+    choices = (
+        [path_in(place.parent, t) for t in (line, line.removeprefix("data/"))] for line in lines
+    )
+    return [next(filter(Path.exists, paths), paths[0]) for paths in choices]
+
+
 def _texts_in(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in folder.glob("[!.]*.[tT][xX][tT]")}
 
 
-def _searched(place: Path, top: Path) -> list[Path]:
-    """From a folder of labels up to the one that was given, and the two above that."""
-    below = takewhile(lambda each: not top.is_relative_to(each), [place, *place.parents])
-    return [*below, top, *top.parents[:2]]
+def _check_one_photo_each(labels: dict[Path, Path | None]) -> None:
+    owners: dict[Path, Path] = {}
+    for photo, file in labels.items():
+        if file and owners.setdefault(file, photo) != photo:
+            raise UserError(
+                f"{owners[file]} and {photo} would share {file}. Remove one, or --exclude it."
+            )
 
 
-def _names_in(folder: Path) -> dict[int, str]:
-    files = sorted(folder.glob("[!.]*"))
-    for file in (f for kind in NAME_LISTS for f in files if fnmatch(f.name.lower(), kind)):
-        is_list = file.suffix.lower() in (".txt", ".names")
-        names = dict(enumerate(read_lines(file).values())) if is_list else _yaml_names(file)
-        if names:
-            return {number: class_name(name, file) for number, name in names.items()}
-    return {}
-
-
-def _yaml_names(file: Path) -> dict[int, str]:
-    try:
-        content = yaml.load(read_text(file), yaml.BaseLoader)  # `no` and `1` stay text
-        content = content if isinstance(content, dict) else {}
-        if isinstance(names := content.get("names") or [], str):
-            raise ValueError("`names` must be a list, such as [cat, dog]")
-        pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        numbered = {int(number): name for number, name in pairs}
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"The class names in {file} are unclear: {first_line(error)}.") from None
-    if "kpt_shape" in content:
-        raise UserError(f"{file} is for keypoints. Export the labels as boxes or outlines.")
-    return numbered
+def _check_no_keypoints(files: list[Path]) -> None:
+    """Without a YAML file, only their values tell a box with keypoints from an outline."""
+    rows = [
+        np.array(numbers(text.split(), f"Line {line} of {file}")[1:])
+        for file in files[:ROWS_SEEN]
+        for line, text in read_lines(file).items()
+    ]
+    if len({len(row) for row in rows}) != 1 or (count := len(rows[0]) - 4) < 2:
+        return
+    table = np.stack(rows)
+    centres, sizes, rest = table[:, None, :2], table[:, None, 2:4], table[:, 4:]
+    is_pose = count % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all()  # their visibility
+    if not is_pose and count % 2 == 0 and len(rows) > 1:
+        points = rest.reshape(len(rows), -1, 2)
+        inside = (abs(points - centres) <= 0.55 * sizes).all(2) | ~points.any(2)
+        # An outline's second corner would lie with the others, and its first at their edge.
+        stray = (abs(sizes - centres) > sizes / 2).any((1, 2))
+        amid = np.all((points < centres).any(1) & (points > centres).any(1), axis=1)
+        is_pose = inside.all() and (stray | amid).mean() > 0.5
+    if is_pose:
+        raise UserError(
+            f"The rows of {files[0]} and the others are boxes with keypoints. Export the labels "
+            "as boxes or outlines."
+        )
 
 
 def _object(text: str, where: str, names: dict[int, str]) -> Object:
@@ -103,5 +124,4 @@ def _object(text: str, where: str, names: dict[int, str]) -> Object:
     if len(values) == 4:
         x, y, width, height = values
         return Object(name, [x - width / 2, y - height / 2, x + width / 2, y + height / 2])
-    xs, ys = values[0::2], values[1::2]
-    return Object(name, [min(xs), min(ys), max(xs), max(ys)], mask=[values])
+    return outlined(name, [values])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
+from cmtmae_mm.runtime.locks import PREDICTED_FOLDERS, PREDICTIONS_RECORD, WORK_FOLDER_MARK
 from cmtmae_mm.runtime.log import warn
 
 HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
@@ -84,6 +84,17 @@ def _walk(
             passed_over["unreadable folders"] += 1
         elif os.path.exists(os.path.join(path, WORK_FOLDER_MARK)):
             passed_over["work folders"] += 1
+            _warn_of_photos_in(path, suffixes)
+        elif name in PREDICTED_FOLDERS and os.path.exists(os.path.join(folder, PREDICTIONS_RECORD)):
+            passed_over["folders of predictions"] += 1
         elif (identity := _identity(path)) not in entered:
             entered.add(identity)
             yield from _walk(path, f"{prefix}{name}/", entered, passed_over, suffixes)
+
+
+def _warn_of_photos_in(work_folder: str, suffixes: Collection[str]) -> None:
+    if count := sum(Path(name).suffix.lower() in suffixes for name in os.listdir(work_folder)):
+        warn(
+            f"Passed over the work folder {work_folder}, with {count:,} images. To read them, "
+            f"name that folder, or delete its {WORK_FOLDER_MARK}."
+        )

@@ -23,6 +23,10 @@ from cmtmae_mm.runtime.log import warn
 
 Images = str | Path | Sequence[str | Path]
 COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")
+UNREAD = (
+    *(".dcm", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".raw"),
+    *(".psd", ".jp2", ".jxl", ".exr", ".svg", ".nii"),
+)
 
 
 def as_paths(images: Images) -> list[Path]:
@@ -79,6 +83,10 @@ def _places(path: Path) -> list[Path]:
         return [path]
     if path.suffix.lower() in COMPRESSED:
         raise UserError(f"{path} is compressed, and cannot be read in place. Unpack it.")
+    if path.suffix.lower() in UNREAD:
+        raise UserError(
+            f"{path} is in an image format that is not read. Convert it to TIFF or PNG."
+        )
     places = []
     for number, line in read_lines(path).items():
         written = os.fsdecode(line.strip("\"'").encode())  # the same bytes in any locale

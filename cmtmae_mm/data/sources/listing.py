@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cmtmae_mm.compat import format1
-from cmtmae_mm.data.decode import read_whole
-from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import HEIF_SUFFIXES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
+from cmtmae_mm.data.sources.photos import without_masks
 from cmtmae_mm.data.sources.shards import checksum, members
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -27,7 +26,6 @@ from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.spec import BY_TYPE, ImageLoadOptions
 
 LISTING_FILE = "images.npz"
-MASKS_OPENED, FLAT_SHARE = 8, 0.7
 
 
 class Listing(NamedTuple):
@@ -64,7 +62,7 @@ class Listing(NamedTuple):
             raise UserError(f"{some(shards)} changed during the run. Restore it, or start anew.")
         with suppress(UserError):
             if {*changed} - {*self.checksums} and (
-                new := {*_without_masks(gather(images, exclude))} - {*self.files}
+                new := {*without_masks(gather(images, exclude))} - {*self.files}
             ):
                 warn(f"The run keeps its own list of images, and ignores the new {some(new)}.")
 
@@ -115,7 +113,7 @@ def list_images(
         files.format1 = True
     else:
         files = with_reading(
-            _without_masks(in_folder_order(gather(images, exclude))), ImageLoadOptions(), given
+            without_masks(in_folder_order(gather(images, exclude))), ImageLoadOptions(), given
         )
     places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
     paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
@@ -149,30 +147,3 @@ def _stamp(path: str) -> int:
         return os.stat(path).st_mtime_ns
     except OSError:
         return -1
-
-
-def _without_masks(files: ImageFiles) -> ImageFiles:
-    """Leaves out the files that are named as masks, if they look like masks too."""
-    text = files.text.lower()
-    named = any(f"{word}.".encode() in text for word in MASK_WORDS)
-    if not named and text.count(b".png") in (0, len(files)):  # spares a large set the search
-        return files
-    if not (masks := set(masks_among(files))):
-        return files
-    found = files.taken(i for i, name in enumerate(files) if name in masks)
-    if not _look_flat(found.spread(MASKS_OPENED)):
-        warn(
-            f"{some(masks)} may be masks of the photos beside them. If so, add --exclude for them."
-        )
-        return files
-    warn(f"Left out {len(masks):,} masks that lie beside their photos: {some(masks)}.")
-    files.passed_over["masks"] = len(masks)
-    return files.taken(i for i, name in enumerate(files) if name not in masks)
-
-
-def _look_flat(files: ImageFiles) -> bool:
-    try:
-        crops = [read_whole(source, (128, 128)) for source in files.sources()]
-    except UserError:
-        return False
-    return float(np.mean([(crop[1:] == crop[:-1]).float().mean() for crop in crops])) > FLAT_SHARE

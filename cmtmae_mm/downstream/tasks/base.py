@@ -11,7 +11,8 @@ from matplotlib import rc_context
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample
+from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices, Recipe
 from cmtmae_mm.viz.masks import colours
 
@@ -52,7 +53,7 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
+    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
         """Of the training set and any validation set. It may write converted files to `folder`."""
 
     @abstractmethod
@@ -65,8 +66,10 @@ class Task(ABC):
         return 128
 
     @abstractmethod
-    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
-        """Streams them to disk, and returns the file or folder that holds them."""
+    def write(
+        self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
+    ) -> str:
+        """Streams them to disk, and returns the name of the file or folder that holds them."""
 
     @abstractmethod
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores: ...

@@ -1,7 +1,6 @@
 """One class for each photo."""
 
 import csv
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,10 +11,11 @@ from mmpretrain.evaluation import ConfusionMatrix
 from mmpretrain.visualization import UniversalVisualizer
 
 from cmtmae_mm.data.labels.classes import read_classes
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, read_sets
+from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.data.tables import as_text, open_table
+from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size, percent
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
-from cmtmae_mm.weights.atomic import atomic_write
 
 
 class Classify(Task):
@@ -30,8 +30,8 @@ class Classify(Task):
     counted, exports = "photos", ("timm", "transformers", "onnx")
 
     @staticmethod
-    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
-        return read_sets(read_classes, sources, left_out)
+    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
+        return read_sets(read_classes, splits, left_out)
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, classes = choices.spec, len(self.classes)
@@ -65,18 +65,20 @@ class Classify(Task):
             {"type": "VisualizationHook"},
         )
 
-    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
+    def write(
+        self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
+    ) -> str:
         with (
-            atomic_write(path := folder / "predictions.csv") as partial,
-            partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+            to.write(name := "predictions.csv") as partial,
+            open_table(partial, [*names, *self.classes]) as file,
         ):
             table = csv.writer(file)
             table.writerow(["path", "label", "score"])
             for prediction in predictions:
                 score, label = prediction.sample.pred_score.max(0)
                 cells = names[prediction.number], self.classes[label]
-                table.writerow([*map(_as_text, cells), f"{score:.4f}"])
-        return path
+                table.writerow([*map(as_text, cells), f"{score:.4f}"])
+        return name
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
         pairs, errors = [], {}
@@ -110,8 +112,3 @@ class Classify(Task):
         )
         text = {"size": font_size(photo)}
         visualizer.visualize_cls(photo, sample, draw_pred=not truth, text_cfg=text)
-
-
-def _as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running it as a formula. A number is harmless."""
-    return f"'{cell}" if re.match(r"\s*[=+\-@](?![\d.]+$)|\s*[=@]|[\t\r]", cell) else cell

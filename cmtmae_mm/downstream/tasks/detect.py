@@ -12,12 +12,12 @@ from mmengine.config import Config
 from mmengine.structures import InstanceData
 
 from cmtmae_mm.data.labels.boxes import has_masks, read_boxes
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, read_sets
+from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split, read_sets
 from cmtmae_mm.downstream.box_scores import BoxScorer, as_coco
+from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, percent, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 from cmtmae_mm.shipped import CONFIGS
-from cmtmae_mm.weights.atomic import atomic_write
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
 
@@ -34,8 +34,8 @@ class Detect(Task):
     counted = f"boxes with a score of {SURE} and an IoU of 0.5"
 
     @staticmethod
-    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
-        return read_sets(read_boxes, sources, left_out)
+    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
+        return read_sets(read_boxes, splits, left_out)
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, channels, masks = choices.spec, choices.head_width, has_masks(samples)
@@ -104,8 +104,10 @@ class Detect(Task):
     def palette(classes: int) -> list[tuple[int, ...]]:
         return Task.palette(classes + 1)[1:]  # black is for a background
 
-    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
-        with atomic_write(path := folder / "detections.json") as partial, partial.open("w") as file:
+    def write(
+        self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
+    ) -> str:
+        with to.write(name := "detections.json") as partial, partial.open("w") as file:
             file.write("[")
             found = (
                 (prediction.number, each)
@@ -116,7 +118,7 @@ class Detect(Task):
                 entry = {"path": names[number], **each, "label": self.classes[each["label"]]}
                 file.write(f"{',' * bool(index)}\n{json.dumps(entry)}")
             file.write("\n]\n")
-        return path
+        return name
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
         found = [

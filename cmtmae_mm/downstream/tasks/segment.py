@@ -11,14 +11,15 @@ from mmengine.structures import PixelData
 from mmpretrain.evaluation import ConfusionMatrix
 
 from cmtmae_mm.data.decode import read_stored
-from cmtmae_mm.data.labels.masks import read_masks, with_plain_mask
-from cmtmae_mm.data.labels.samples import IGNORED, LabelSets, LeftOut, Sample
+from cmtmae_mm.data.labels.masks import read_masks, with_mask
+from cmtmae_mm.data.labels.painting import holds_shapes, paint_masks
+from cmtmae_mm.data.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size, percent, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.viz.masks import palette_image
-from cmtmae_mm.weights.atomic import atomic_write
 
 
 class Segment(Task):
@@ -32,10 +33,18 @@ class Segment(Task):
     counted, exports = "pixels", ("onnx",)
 
     @staticmethod
-    def read_labels(sources: list[Path], left_out: LeftOut, folder: Path) -> LabelSets:
-        scheme, sets = read_masks(sources, left_out)
-        shown = (Progress(samples, desc="Preparing masks") for samples in sets)
-        sets = [[with_plain_mask(each, scheme, folder / "masks") for each in own] for own in shown]
+    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
+        kinds = [holds_shapes(split.path) for split in splits]
+        if all(kinds):
+            return paint_masks(splits, left_out, folder / "masks")
+        if any(kinds):
+            raise UserError(f"Of {splits[0].path} and {splits[1].path}, only one has mask files.")
+        scheme, sets = read_masks([split.path for split in splits], left_out)
+
+        def converted(sample: Sample) -> Sample:
+            return with_mask(sample, scheme.read(Path(sample["seg_map_path"])), folder / "masks")
+
+        sets = [list(map(converted, Progress(own, desc="Preparing masks"))) for own in sets]
         return LabelSets(scheme.classes, sets, [scheme.note])
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
@@ -75,15 +84,16 @@ class Segment(Task):
     def planes(self) -> int:
         return len(self.classes)
 
-    def write(self, predictions: Iterable[Prediction], names: Sequence[str], folder: Path) -> Path:
+    def write(
+        self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
+    ) -> str:
         stem, count = Counter(name.rpartition(".")[0] for name in names).most_common(1)[0]
         if count > 1:
             raise UserError(f"{count} photos would share the mask {stem}.png. Rename one of them.")
         for prediction in predictions:
-            path = (folder / "masks" / names[prediction.number]).with_suffix(".png")
-            with atomic_write(path) as partial:
+            with to.write(f"masks/{names[prediction.number].rpartition('.')[0]}.png") as partial:
                 palette_image(_mask(prediction)).save(partial, "PNG", bits=8)
-        return folder / "masks"
+        return "masks"
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
         from mmseg.evaluation import IoUMetric

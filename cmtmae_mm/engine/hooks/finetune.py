@@ -78,9 +78,8 @@ class FinetuneHook(Hook):
         self._validating.close()
         score = self.factor * float(metrics.get(self.metric, 0))  # absent if nothing is detected
         best = all(score >= row.get("score", -1) for row in self.history)
-        if best and runner.rank == 0:
-            metainfo, state = runner.val_dataloader.dataset.metainfo, runner.bare_model.state_dict()
-            write_model(Path(runner.work_dir, BEST_FILE), runner.cfg.to_dict(), metainfo, state)
+        if best:
+            self._save_model(runner)
         self.history[-1]["score"] = score
         self._save_history(runner)
         if runner.rank == 0:
@@ -90,9 +89,21 @@ class FinetuneHook(Hook):
             )
             sys.stdout.flush()
 
+    def after_train(self, runner: StrictRunner) -> None:
+        if not runner.val_loop:  # nothing can choose an epoch
+            self._save_model(runner)
+
     def after_stop(self, runner: StrictRunner) -> None:
         self._validating.close()
         self._training.close()
+
+    def _save_model(self, runner: StrictRunner) -> None:
+        if runner.rank == 0:
+            metainfo, state = (
+                runner.train_dataloader.dataset.metainfo,
+                runner.bare_model.state_dict(),
+            )
+            write_model(Path(runner.work_dir, BEST_FILE), runner.cfg.to_dict(), metainfo, state)
 
     def _save_history(self, runner: StrictRunner) -> None:
         if runner.rank == 0:

@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.downstream.tasks.base import Prediction
-from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.atomic import atomic_write, encoded
 from cmtmae_mm.weights.model_file import reading_in
 
 
@@ -29,5 +29,5 @@ class ShowHook(Hook):
             number = self._count * runner.world_size + runner.rank  # names may repeat
             with atomic_write(self.folder / f"{number:05}_{path.stem}.jpg") as partial:
                 prediction = Prediction(number, photo.size, np.array(photo), sample.cpu())
-                self._task.draw(prediction).save(partial, "JPEG", quality=90)
+                partial.write_bytes(encoded(self._task.draw(prediction), "JPEG", quality=90))
             self._count += 1

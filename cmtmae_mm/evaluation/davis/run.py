@@ -17,6 +17,7 @@ from cmtmae_mm.evaluation.davis.propagation import propagate
 from cmtmae_mm.evaluation.davis.videos import Video, first_mask, list_videos
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.viz.masks import palette_image, write_overlay
+from cmtmae_mm.weights.atomic import atomic_write
 
 SHORT_SIDE, LONG_SIDE_MULTIPLE = 480, 64
 
@@ -31,7 +32,8 @@ def segment_videos(encoder: Encoder, root: Path, output: Path, split: str = "val
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         shown = tqdm(paths, video.name, leave=False, disable=None)
         for path, mask in zip(shown, segment(encoder, video), strict=True):
-            palette_image(mask).save(path)
+            with atomic_write(path) as partial:
+                palette_image(mask).save(partial, "PNG")
         write_overlay(output / f"{video.name}.gif", video.frames, paths)
 
 

@@ -1,0 +1,23 @@
+"""Tells files and weights apart by their bytes."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from cmtmae_mm.data.decode import Member, bytes_of
+
+
+def digest_of(source: Path | Member) -> str:
+    digest = hashlib.sha256()
+    with bytes_of(source) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:24]
+
+
+def digest_of_state(state: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(state.items()):
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:8]

@@ -1,0 +1,63 @@
+"""The splits of a data set as it is downloaded."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from cmtmae_mm.data.labels.class_table import table_rows
+from cmtmae_mm.data.labels.classes import FOLDER_TABLE
+from cmtmae_mm.data.labels.cvat import CVAT_FILE, cvat_splits
+from cmtmae_mm.data.labels.names import split_name
+from cmtmae_mm.data.labels.samples import Split
+from cmtmae_mm.data.labels.yolo_yaml import YAML_SUFFIXES, yaml_splits
+from cmtmae_mm.data.sources.folders import is_hidden
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
+
+Splits = dict[str, Split]  # under `train`, `val` and `test`
+
+
+def splits_of(source: Path, is_dense: bool) -> Splits:
+    """Empty for labels that are not split."""
+    if not source.exists():
+        raise UserError(f"There is no folder or file {source}.")
+    if source.is_file():
+        return {name: Split(source, name) for name in _splits_in_file(source, is_dense)}
+    if (source / FOLDER_TABLE).is_file():
+        return {}
+    folders = _split_folders(source)
+    if not is_dense:
+        return folders
+    described = [file for file in sorted(source.glob("data*.y*ml")) if file.suffix in YAML_SUFFIXES]
+    described = [file for file in described if "train" in yaml_splits(file, must_exist=False)]
+    files = [*described, *source.glob(CVAT_FILE)]
+    lists = _by_name(source.glob("ImageSets/Main/*.txt"))
+    return (
+        (splits_of(files[0], is_dense) if len(files) == 1 else {})
+        or _by_name(source.glob("annotations/instances_*.json"))
+        or folders
+        or _split_folders(source / "images")
+        or (lists if {"train", "val"} <= lists.keys() else {})
+    )
+
+
+def _splits_in_file(file: Path, is_dense: bool) -> set[str]:
+    if not is_dense:
+        return {row.split for row in table_rows(file) if row.split}
+    if file.suffix.lower() in YAML_SUFFIXES:
+        return set(yaml_splits(file))
+    return cvat_splits(file) if file.suffix.lower() == ".xml" else set()
+
+
+def _split_folders(root: Path) -> Splits:
+    """Without a `val`, a folder `train` among others is a class."""
+    folders = [path for path in root.glob("*/") if path.is_dir() and not is_hidden(path.name)]
+    folders = [path for path in folders if not (path / WORK_FOLDER_MARK).exists()]
+    splits = _by_name(folders)
+    return splits if "val" in splits or len(splits) == len(folders) else {}
+
+
+def _by_name(paths: Iterable[Path]) -> Splits:
+    """Empty unless one is for training, and each split has one."""
+    named = [(split_name(path.stem.removeprefix("instances_")), path) for path in paths]
+    splits = {name: Split(path) for name, path in named if name}
+    return splits if "train" in splits and len(splits) == sum(bool(n) for n, _ in named) else {}

@@ -1,0 +1,64 @@
+"""The YAML file that describes a YOLO data set."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cmtmae_mm.data.labels.names import split_name
+from cmtmae_mm.data.text import path_in
+from cmtmae_mm.errors import UserError, first_line
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+def yaml_names(file: Path) -> dict[int, str]:
+    content = _content(file)
+    try:
+        if isinstance(names := content.get("names") or [], str):
+            raise ValueError("`names` must be a list, such as [cat, dog]")
+        pairs = names.items() if isinstance(names, dict) else enumerate(names)
+        numbered = {int(number): name for number, name in pairs}
+        if numbered and int(content.get("nc") or len(numbered)) != len(numbered):
+            raise ValueError(f"`nc` is {content['nc']}, and there are {len(numbered)} names")
+    except (ValueError, TypeError) as error:
+        raise UserError(f"The class names in {file} are unclear: {first_line(error)}.") from None
+    if "kpt_shape" in content:
+        raise UserError(f"{file} is for keypoints. Export the labels as boxes or outlines.")
+    return numbered
+
+
+def yaml_splits(file: Path, must_exist: bool = True) -> dict[str, list[Path]]:
+    """The folders or lists of each split's photos.
+
+    Without `must_exist`, a split that is not found is left out. So is a test split in any case,
+    since exports name one that they lack.
+    """
+    content, splits = _content(file), {}
+    for key, entry in content.items():
+        if (name := split_name(key)) and entry not in ("", "null", "~", []):
+            written = entry if isinstance(entry, list) else [entry]
+            places = [_located(file, str(content.get("path", "")), str(each)) for each in written]
+            if all(places):
+                splits[name] = list(filter(None, places))
+            elif must_exist and name != "test":
+                raise UserError(f"{file} has `{key}: {entry}`, which is not found beside it.")
+    if must_exist and not splits:
+        raise UserError(f"{file} has no `train`. Give the folder of the photos and their labels.")
+    return splits
+
+
+def _located(file: Path, root: str, entry: str) -> Path | None:
+    """Roboflow writes `../train` for the `train` beside the file. `path` may be stale."""
+    entry = entry.replace("\\", "/")
+    roots = path_in(file.parent, root), file.parent
+    places = (base / part for part in (entry.removeprefix("../"), entry) for base in roots)
+    return next(filter(Path.exists, places), None)
+
+
+def _content(file: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(file.read_bytes(), yaml.BaseLoader)  # `no` and `1` stay text
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is no YAML: {first_line(error)}.") from None
+    return content if isinstance(content, dict) else {}
