@@ -7,7 +7,11 @@ DETECTION = ["mmdet==3.3.0"]
 SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex", "pycocotools"]
 EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
 HEIF = ["pillow-heif"]  # not by default, since its wheels are under the GPL
+DICOM = ["pydicom>=3"]
 DEVELOPMENT = [
+    "pydicom-data",
+    "scikit-learn",
+    "tensorly",  # ships Indian Pines
     "scipy",
     "pytest",
     "pytest-xdist>=3.8",
@@ -54,7 +58,8 @@ setup(
         "seg": SEGMENTATION,
         "export": EXPORT,
         "heif": HEIF,
-        "dev": DETECTION + SEGMENTATION + EXPORT + HEIF + DEVELOPMENT,
+        "dicom": DICOM,
+        "dev": DETECTION + SEGMENTATION + EXPORT + HEIF + DICOM + DEVELOPMENT,
     },
     entry_points={"console_scripts": ["cmtmae = cmtmae_start:main"]},
 )

@@ -15,7 +15,17 @@ with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
     from mmpretrain.apis import ModelHub
 
     from cmtmae_mm import data, downstream, engine, models  # noqa: F401
-    from cmtmae_mm.api import embed, export, finetune, predict, pretrain, probe
+    from cmtmae_mm.api import (
+        embed,
+        evaluate,
+        export,
+        finetune,
+        load_model,
+        predict,
+        pretrain,
+        probe,
+        select,
+    )
     from cmtmae_mm.compat import iter_loop  # noqa: F401
     from cmtmae_mm.compat.moved import serve_old_paths
     from cmtmae_mm.engine.config import CONFIGS
@@ -36,10 +46,13 @@ __all__ = [
     "UserError",
     "__version__",
     "embed",
+    "evaluate",
     "export",
     "finetune",
     "load_encoder",
+    "load_model",
     "predict",
     "pretrain",
     "probe",
+    "select",
 ]

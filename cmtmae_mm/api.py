@@ -9,13 +9,19 @@ import numpy as np
 
 from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
+from cmtmae_mm.auto.selecting import select_photos, selecting_size
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
+from cmtmae_mm.downstream.evaluate import evaluate
 from cmtmae_mm.downstream.exporting import export_model
 from cmtmae_mm.downstream.predict import write_predictions
+from cmtmae_mm.downstream.predictor import Predictor
+from cmtmae_mm.downstream.scores.thresholds import Threshold
+from cmtmae_mm.downstream.serving import load_model
 from cmtmae_mm.downstream.tasks import task_of
+from cmtmae_mm.downstream.tiles import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced
@@ -26,11 +32,21 @@ from cmtmae_mm.weights.exports import export_encoder
 from cmtmae_mm.weights.model_file import find_model, read_model
 from cmtmae_mm.weights.spec import EncoderWeights, ImageLoadOptions
 
-__all__ = ["embed", "export", "finetune", "predict", "pretrain", "probe"]
+__all__ = [
+    "embed",
+    "evaluate",
+    "export",
+    "finetune",
+    "load_model",
+    "predict",
+    "pretrain",
+    "probe",
+    "select",
+]
 
 Size = int | Sequence[int] | None
 Patterns = Sequence[str] | None
-Bands = Sequence[int] | None
+Bands = Sequence[int] | str | None
 Range = Sequence[float] | None
 
 
@@ -114,15 +130,45 @@ def predict(
     output: str | Path,
     *,
     show: bool = False,
+    threshold: Threshold = None,
+    probabilities: bool = False,
+    tile: Tile = None,
     exclude: Patterns = None,
     bands: Bands = None,
     range: Range = None,
 ) -> Path:
     """Returns the file or folder in `output` that holds the predictions."""
-    given, saved = ImageLoadOptions.of({"bands": bands, "range": range}), read_model(model)
+    given, saved = ImageLoadOptions.of(locals()), read_model(model)
+    predictor = Predictor(saved, tile=tile, threshold=threshold)
+    if probabilities and predictor.task.is_dense:
+        raise UserError("--probabilities is for a classifier. This model takes --threshold.")
     files = with_reading(gather_photos(images, exclude), saved.reading, given)
+    predictor.reading, predictor.task.keeps_scores = files.reading, probabilities
     print(files.summary())
-    return write_predictions(saved, files, Path(output), show)
+    return write_predictions(predictor.on_device(), files, Path(output), show)
+
+
+def select(
+    encoder: str | Path | Encoder,
+    images: Images,
+    n: int,
+    output: str | Path,
+    *,
+    labelled: str | Path | None = None,
+    image_size: Size = None,
+    seed: int = 0,
+    exclude: Patterns = None,
+    bands: Bands = None,
+    range: Range = None,
+) -> list[Path]:
+    """Does what `cmtmae select` does, and returns the photos that it chose."""
+    given, files = ImageLoadOptions.of(locals()), gather_photos(images, exclude)
+    loaded = on_device(encoder, image_size)
+    if image_size is None and not isinstance(encoder, Encoder):
+        loaded = on_device(loaded, selecting_size(loaded.spec, len(files)))
+    files = with_reading(files, loaded.spec.reading, given)
+    print(files.summary(), flush=True)
+    return select_photos(loaded, files, n, Path(output), Path(labelled) if labelled else None, seed)
 
 
 def export(
@@ -132,8 +178,8 @@ def export(
     if isinstance(source, Encoder):
         source = Encoder(EncoderWeights(source.spec, source.backbone.state_dict()))  # on the CPU
         return export_encoder(source, to, Path(output))
-    if not encoder_only and (model := find_model(source)) and (task := task_of(model.model)):
-        return export_model(model, task.exports, to, Path(output))
+    if not encoder_only and (model := find_model(source)) and task_of(model.model):
+        return export_model(model, to, Path(output))
     return export_encoder(load_encoder(source), to, Path(output))
 
 

@@ -49,7 +49,7 @@ def pretrain(
     devices: int = 1,
     seed: int = 0,
     exclude: Sequence[str] | None = None,
-    bands: Sequence[int] | None = None,
+    bands: Sequence[int] | str | None = None,
     range: Sequence[float] | None = None,
     precision: str = "auto",
     compile: bool = True,

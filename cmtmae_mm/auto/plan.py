@@ -1,6 +1,7 @@
 """From a request to the configs of both stages."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,13 @@ from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
+from cmtmae_mm.models.preprocessor import default_statistics
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import GIB, auto_precision, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
+from cmtmae_mm.weights.starts import widened_spec
 
 STEPS_WORTH_COMPILING = 2000
 STEPS_A_MEASUREMENT = 200  # which costs about ten of mini's
@@ -34,13 +37,21 @@ class Plan(NamedTuple):
 
 def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     request.check()
-    start = read_encoder(request.init).spec.as_standard() if request.init else None
+    start = read_encoder(request.init).spec.as_standard(channels=None) if request.init else None
     given = _reading(request, start)
     listing = list_images(request.images, request.exclude, given) if request.images else None
+    reading = replace(given, bands=listing.files.reading.bands if listing else None)
+    start = start and widened_spec(start, reading.channels)
     choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)
-    stages = [_configure(stage, request, choices, start) for stage in (1, 2)]
+    stages = [_configure(stage, request, choices, start, reading) for stage in (1, 2)]
     stages[0].default_hooks.progress.later_steps = choices.steps
-    return Plan(stages, _summarise(request, choices, stages), choices.recipe, listing)
+    summary = _summarise(request, choices, stages)
+    if reading.channels != 3:
+        seen = ", ".join(map(str, reading.bands[:3]))
+        summary += (
+            f"\nBands     {reading.channels}; an RGB teacher sees {seen} as red, green and blue"
+        )
+    return Plan(stages, summary, choices.recipe, listing)
 
 
 def _reading(request: PretrainRequest, start: EncoderSpec | None) -> ImageLoadOptions:
@@ -51,7 +62,11 @@ def _reading(request: PretrainRequest, start: EncoderSpec | None) -> ImageLoadOp
 
 
 def _configure(
-    stage: int, request: PretrainRequest, choices: Choices, start: EncoderSpec | None
+    stage: int,
+    request: PretrainRequest,
+    choices: Choices,
+    start: EncoderSpec | None,
+    reading: ImageLoadOptions,
 ) -> Config:
     config, steps = shipped_config(SIZES[choices.model], stage, choices.recipe), choices.steps
     # Short runs need a larger share to get past AdamW's first noisy steps.
@@ -74,8 +89,11 @@ def _configure(
             "model.compile_blocks": torch.cuda.is_available() and steps >= STEPS_WORTH_COMPILING,
         }
     )
-    reading = _reading(request, start)
-    options = {"exclude": request.exclude, "bands": reading.bands, "range": reading.range}
+    options = {
+        "exclude": request.exclude,
+        "bands": _reading(request, start).bands,
+        "range": reading.range,
+    }
     config.train_dataloader.dataset.update({k: v for k, v in options.items() if v})
     if request.exclude:
         config.default_hooks.monitor.exclude = request.exclude
@@ -91,6 +109,10 @@ def _configure(
         model.target_generator = teacher_config(request.teacher)
     if start and choices.recipe == "adapt":
         _adapt(config, request, choices, start)
+    if reading.channels != 3:
+        mean, std = default_statistics(reading.channels)
+        model.backbone.in_channels, model.rgb_first = reading.channels, True
+        model.data_preprocessor.update(mean=mean, std=std)
     if start:
         model.data_preprocessor.update(mean=start.mean, std=start.std)
     if start and stage == 1:

@@ -11,6 +11,7 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
+from cmtmae_mm.downstream.tiles import checked_tile
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import cores, has_bf16
 from cmtmae_mm.runtime.gpus import check_gpus
@@ -34,7 +35,7 @@ class Request:
     devices: int = 1
     seed: int = 0
     exclude: list[str] | None = None
-    bands: list[int] | None = None
+    bands: list[int] | str | None = None
     range: list[float] | None = None
 
     @classmethod
@@ -71,6 +72,27 @@ class FinetuneRequest(Request):
     encoder: str
     train: str
     flip: bool = True
+    multi_label: bool = False
+    tile: list[int] | str | None = None
+    unlabelled: str | list[str] | None = None
+    teacher: str | None = None
+
+    def __post_init__(self) -> None:
+        self.teacher = self.teacher and as_source(self.teacher)
+
+    @property
+    def kind(self) -> str:
+        """Its name in `TASKS`."""
+        return "multi-label" if self.multi_label else self.task
+
+    def check(self) -> None:
+        check_choice("The task", self.task, ("classify", "segment", "detect"))
+        checked_tile(self.tile, self.task != "classify")
+        if self.multi_label and self.task != "classify":
+            raise UserError("--multi-label is for `classify`.")
+        if self.teacher and not self.unlabelled:
+            raise UserError("--teacher labels photos for the student. Give them as --unlabelled.")
+        super().check()
 
 
 @dataclass(kw_only=True)
@@ -128,7 +150,10 @@ def _as_list(values: Any) -> list | None:
 
 
 _FORMS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("exclude", "bands", "range"), _as_list),
+    **dict.fromkeys(("exclude", "range"), _as_list),
+    "bands": lambda bands: bands if isinstance(bands, str) else _as_list(bands),
+    "tile": lambda tile: tile if isinstance(tile, str) else list(to_2tuple(tile)),
+    "unlabelled": _as_images,
     **{"train": absolute, "val": absolute, "encoder": as_source, "init": as_source},
     "images": _as_images,
     "image_size": lambda size: list(to_2tuple(size)),

@@ -22,8 +22,9 @@ from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
+from cmtmae_mm.weights.starts import widened
 
 CPU_IMAGES, GPU_IMAGES = 1000, 5000
 FIGURES = ("majority", "start", "teacher", "result", "error")
@@ -141,7 +142,7 @@ def compare(result: Tensor, start: Tensor) -> str:
 
 def _start(first: Config, init: str | None, spec: EncoderSpec) -> Encoder:
     if init:
-        return load_encoder(init, spec.image_size)
+        return Encoder(widened(read_encoder(init), spec.channels), init, spec.image_size)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(first.randomness.seed)
         backbone = MODELS.build(first.model.backbone)
@@ -150,7 +151,9 @@ def _start(first: Config, init: str | None, spec: EncoderSpec) -> Encoder:
 
 def _teacher_features(teacher: Teacher, files: ImageFiles) -> Features:
     def network(images: Tensor) -> Tensor:
-        return teacher(images.to(device) / 255).all_features()[:, 1:].mean(1)
+        return (
+            teacher(images[:, : teacher.in_channels].to(device) / 255).all_features()[:, 1:].mean(1)
+        )
 
     teacher.to(device := best_device())
     return collect(features_by(network, fitted_batches(files, teacher.img_size, batch_size=16)))

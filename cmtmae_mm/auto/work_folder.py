@@ -77,8 +77,11 @@ class WorkFolder(ABC, Generic[R]):
         """Trains what is left, and writes the result."""
 
     def _refuse_other_contents(self) -> None:
-        paths = (self.path / name for name in (self.result, *self.written, *RECORDS.values()))
-        if taken := [*filter(Path.exists, paths), *self.checkpoints()]:
+        names = self.result, *self.written, *RECORDS.values()
+        self.refuse_taken([*(self.path / name for name in names), *self.checkpoints()])
+
+    def refuse_taken(self, paths: list[Path]) -> None:
+        if taken := list(filter(Path.exists, paths)):
             raise UserError(
                 f"{self.path} holds a {taken[0].name} of its own, or the results of another run. "
                 "Choose another --work-dir."

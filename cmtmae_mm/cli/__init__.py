@@ -20,8 +20,9 @@ from cmtmae_mm.runtime.devices import keep_freed_memory
 COMMANDS: dict[str, Callable[..., None]] = {
     command.__name__: command
     for command in (
-        *(training.demo, training.pretrain, doctor.doctor, training.finetune, training.predict),
-        *(encoder.probe, encoder.embed, encoder.show, encoder.export),
+        *(training.demo, training.pretrain, doctor.doctor, training.finetune),
+        *(training.evaluate, training.predict),
+        *(encoder.select, encoder.probe, encoder.embed, encoder.show, encoder.export),
         *(davis.davis, davis.davis_score, configs.train, configs.test),
     )
 }

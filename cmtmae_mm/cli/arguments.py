@@ -22,6 +22,7 @@ LABELS = (
     "classify: class folders or a CSV; detect: labels in the form of COCO, VOC, YOLO, CVAT or "
     "LabelMe; segment: those, or a folder of photos and masks. A data set's root gives both splits"
 )
+MODEL = "a finished finetune work folder, or its model.safetensors"
 DAVIS_ROOT = "the folder that holds JPEGImages, Annotations and ImageSets"
 REHEARSAL = (
     "instead, time and check a few steps of both stages of a config "
@@ -47,14 +48,14 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     parser.add_argument("--version", action="version", version=f"cmtmae {version}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for declare in (
-        *(demo, pretrain, doctor, finetune, predict, probe, embed, show, export),
+        *(demo, pretrain, doctor, select, finetune, evaluate, predict, probe, embed, show, export),
         *(davis, davis_score, train, test),
     ):
         name, summary = declare.__name__, declare.__doc__
         command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
         command.set_defaults(command=name)
         declare(command.add_argument)
-        if declare in (probe, embed, show, export, davis, pretrain):
+        if declare in (select, probe, embed, show, export, davis, pretrain):
             command.add_argument(
                 "--custom-imports", action="append", metavar="MODULE", help="defines your own parts"
             )
@@ -93,25 +94,77 @@ def doctor(add: Add) -> None:
     _json(add)
 
 
+def select(add: Add) -> None:
+    """Choose typical and diverse photos to label."""
+    add("encoder", metavar="ENCODER", help=ENCODER)
+    _images_to(add, "FILE.csv")
+    add("-n", type=int, required=True, metavar="N", help="how many")
+    add("--labelled", metavar="LABELS", help="an earlier choice, which this one extends")
+    add("--seed", type=int, default=0, metavar="N")
+    _size(add, "the encoder's, and smaller for many photos on a CPU")
+    _reading(add)
+
+
 def finetune(add: Add) -> None:
     """Train a classifier, segmenter or detector on your labels. Run it again to resume."""
     add("task", choices=CHOICES["task"])
-    add("encoder", metavar="ENCODER", help=ENCODER)
+    add("encoder", metavar="ENCODER", help=f"a timm ConvNet or Swin, a finished model, {ENCODER}")
     add("--train", required=True, metavar="LABELS", help=LABELS)
     add("--val", metavar="LABELS", help="default: the val split of --train, or else a fifth of it")
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
     add("--epochs", type=int, metavar="N", help="default: by the hardware and the photos")
     add("--batch-size", type=int, metavar="N", help="photos per step, over all devices")
     _size(add, "by the hardware, in the photos' shape")
+    add(
+        "--unlabelled",
+        nargs="+",
+        metavar="IMAGES",
+        help="photos that a teacher labels for the model",
+    )
+    add(
+        "--teacher",
+        metavar="ENCODER|MODEL",
+        help="with --unlabelled (default: DINOv2, by the hardware)",
+    )
+    add(
+        "--multi-label",
+        action="store_true",
+        help="classify: a photo may have any number of classes",
+    )
+    _tile(add, "where the objects would be too small")
     add("--no-flip", dest="flip", action="store_false", help="never mirror: left and right matter")
     _run_options(add)
 
 
+def evaluate(add: Add) -> None:
+    """Score a fine-tuned model on labelled photos."""
+    add("model", metavar="MODEL", help=MODEL)
+    add("labels", metavar="LABELS", help="as for finetune --train")
+    add("-o", "--output", type=Path, metavar="DIR", help="for a report, and the scores as JSON")
+    add(
+        "--split",
+        choices=["train", "val", "test"],
+        help="of a data set that has several (default: val)",
+    )
+    _tile(add, "the model's")
+    _reading(add)
+    _json(add)
+
+
 def predict(add: Add) -> None:
     """Write a fine-tuned model's predictions for new photos."""
-    add("model", metavar="MODEL", help="a finished finetune work folder, or its model.safetensors")
+    add("model", metavar="MODEL", help=MODEL)
     _images_to(add, "DIR")
     add("--show", action="store_true", help="also draw them on the photos")
+    add(
+        "--threshold",
+        action="append",
+        type=_threshold,
+        metavar="[CLASS=]T",
+        help="the least score, from 0 to 1",
+    )
+    add("--probabilities", action="store_true", help="classify: add a column for each class")
+    _tile(add, "the model's")
     _reading(add)
 
 
@@ -217,6 +270,16 @@ def _size(add: Add, default: str) -> None:
     add("--image-size", type=_image_size, metavar="H[xW]", help=f"default: {default}")
 
 
+def _tile(add: Add, default: str) -> None:
+    help = f"segment and detect: work in tiles of this many pixels (default: {default})"
+    add(
+        "--tile",
+        type=lambda text: text if text == "off" else _image_size(text),
+        metavar="H[xW]|off",
+        help=help,
+    )
+
+
 def _fitting(add: Add, size: str) -> None:
     _size(add, size)
     add("--fit", choices=CHOICES["fit"], help="default: the encoder's, or crop, and tiles past 2:1")
@@ -225,7 +288,7 @@ def _fitting(add: Add, size: str) -> None:
 
 def _reading(add: Add) -> None:
     add("--exclude", action="append", metavar="GLOB", help="leave these files or folders out")
-    add("--bands", type=_bands, metavar="R,G,B", help="three bands or one, counted from 1")
+    add("--bands", type=_bands, metavar="R,G,B,...|all", help="counted from 1")
     add("--range", type=_range, metavar="LOW:HIGH", help="black and white in files over 8 bits")
 
 
@@ -235,10 +298,20 @@ def _pair(text: str) -> str:
     return text
 
 
-def _bands(text: str) -> tuple[int, ...]:
+def _bands(text: str) -> tuple[int, ...] | str:
+    if text == "all":
+        return text
     if not re.fullmatch(r"\d+( *, *\d+)*", text):
-        raise ArgumentTypeError(f"{text!r} is not a list of bands like 4,3,2")
+        raise ArgumentTypeError(f"{text!r} is not `all`, or a list of bands like 4,3,2")
     return tuple(map(int, text.split(",")))
+
+
+def _threshold(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not like 0.8 or crack=0.2") from None
 
 
 def _range(text: str) -> tuple[float, float]:

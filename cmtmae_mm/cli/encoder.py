@@ -1,4 +1,4 @@
-"""probe, embed, show and export."""
+"""probe, select, embed, show and export."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from PIL.PngImagePlugin import PngInfo
 
 from cmtmae_mm import api
+from cmtmae_mm.auto.request import as_source
 from cmtmae_mm.cli.common import print_result
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.ranges import with_reading
@@ -38,12 +39,16 @@ def _probe_table(scores: dict) -> str:
             "Standardised  {knn_standardised:.1f}%  k-NN with equal channels".format_map(scores),
             "Linear top-1  {linear:.1f}%".format_map(scores),
             "Balanced      {balanced:.1f}%  the linear mean over the classes".format_map(scores),
-            "Majority      {majority:.1f}%  always the largest class".format_map(scores),
+            "Majority      {majority:.1f}%  always the commonest class of --val".format_map(scores),
             "Seen          {seen:.0f}%  of the images' area\n".format_map(scores),
             f"{'Class':<{width}}{'Images':>8}{'k-NN':>8}{'Linear':>8}",
             *(row(name, width=width, **own) for name, own in scores["per_class"].items()),
         ]
     )
+
+
+def select(**options: Any) -> None:
+    api.select(**options)
 
 
 def embed(
@@ -60,7 +65,14 @@ def embed(
     files, given = gather_photos(images, exclude), ImageLoadOptions.of(options)
     loaded, given = api.prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     print((files := with_reading(files, loaded.spec.reading, given)).summary(), flush=True)
-    shape, seen = write_features(stream_features(loaded, files, pool), files.root, output)
+    spec, batches = loaded.spec, stream_features(loaded, files, pool)
+    facts = {
+        "encoder": as_source(encoder),
+        "image_size": spec.image_size,
+        "grid": spec.grid,
+        "pool": pool,
+    }
+    shape, seen = write_features(batches, files.root, output, **facts)
     print(f"Wrote features of shape {shape} to {output}. They saw {seen:.0%} of the images.")
 
 

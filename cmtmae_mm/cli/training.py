@@ -1,4 +1,4 @@
-"""demo, pretrain, finetune and predict."""
+"""demo, pretrain, finetune, evaluate and predict."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from cmtmae_mm import api
 from cmtmae_mm.auto.pipeline import verdict_of
 from cmtmae_mm.auto.verdict import FIGURES
 from cmtmae_mm.cli.common import print_result
+from cmtmae_mm.errors import UserError
 
 DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
 
@@ -30,5 +31,12 @@ def finetune(as_json: bool, **options: Any) -> None:
     print_result(lambda: api.finetune(**options), as_json)
 
 
-def predict(**options: Any) -> None:
-    print(f"Wrote {api.predict(**options)}")
+def evaluate(as_json: bool, **options: Any) -> None:
+    print_result(lambda: api.evaluate(**options), as_json)
+
+
+def predict(threshold: list[tuple[str, float]] | None, **options: Any) -> None:
+    named = dict(threshold or ())
+    if len(named) < len(threshold or ()) or ("" in named and len(named) > 1):
+        raise UserError("Give --threshold once for all classes, or once for each as CLASS=T.")
+    print(f"Wrote {api.predict(threshold=named.get('', named or None), **options)}")

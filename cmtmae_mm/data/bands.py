@@ -7,6 +7,7 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image
 
+from cmtmae_mm.data.dicom import read_dicom
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.spec import ImageLoadOptions
@@ -16,6 +17,7 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file is na
 MAX_PIXELS = 420_000_000  # the largest multi-shot cameras write 400 million
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNG_START, PNG_DEPTH = b"\x89PNG", 24
+DICOM_PREAMBLE = 128  # bytes
 GDAL_NODATA, HUGE = 42113, 1e30  # the largest floats also stand for no data
 GREY_OR_RGB = (0, 1, 2)  # TIFF's photometric interpretations: white is zero, black is zero, RGB
 ALPHA_KINDS = (1, 2)  # premultiplied, and plain
@@ -36,6 +38,7 @@ class Samples(NamedTuple):
     inverted: bool = False
     orientation: int = 1
     profile: bytes | None = None
+    shown: np.ndarray | None = None  # in 8 bits, where the file says how; a range wins
 
     def __str__(self) -> str:
         return f"An array of shape {self.values.shape}"
@@ -45,10 +48,11 @@ class Samples(NamedTuple):
         return self.values.itemsize > 1
 
     def chosen(self, bands: tuple[int, ...] | None, name: object) -> np.ndarray:
-        """One or three bands."""
         count = self.values.shape[2] - (bool(self.alpha) and not bands)
         if not bands and count not in (1, 3):
-            raise WrongBands(f"{name} has {count} bands. Choose three with --bands R,G,B, or one.")
+            raise WrongBands(
+                f"{name} has {count} bands. Choose with --bands R,G,B, or --bands all."
+            )
         if not bands or (count, bands) == (1, (1, 2, 3)):
             return self.values[..., :count]
         if max(bands) > count:
@@ -67,16 +71,24 @@ class Samples(NamedTuple):
         alpha, (_, opaque) = self.values[..., -1:], type_range(self.values.dtype)
         return _to_8_bits(alpha, 0, int(alpha.max()) if alpha.max() in PEAKS else opaque)
 
-    def picture(self, reading: ImageLoadOptions, name: object) -> Image.Image:
+    def levels(self, reading: ImageLoadOptions, name: object) -> np.ndarray:
         """With 8 bits, and not yet turned. No data is black."""
         values = self.chosen(reading.bands, name)
         own = reading.range if self.is_deep and isinstance(reading.range, tuple) else None
+        if self.shown is not None and not own:
+            return self._replace(values=self.shown, shown=None, inverted=False).levels(
+                reading, name
+            )
         levels = _to_8_bits(values, *(own or type_range(values.dtype)))
         levels = np.where(self.valid(values), 255 - levels if self.inverted else levels, 0)
         if self.alpha and not reading.bands:
             cover = self.cover() / np.float32(255)
             levels = (levels * (cover if self.alpha == 2 else 1) + 255 * (1 - cover)).round()
-        levels = levels.clip(0, 255).astype(np.uint8)
+        return levels.clip(0, 255).astype(np.uint8)
+
+    def picture(self, reading: ImageLoadOptions, name: object) -> Image.Image:
+        """Of the first three bands at most."""
+        levels = self.levels(reading, name)[..., :3]
         image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])
         image.getexif()[ExifTags.Base.Orientation] = self.orientation
         image.info["icc_profile"] = None if reading.bands else self.profile
@@ -97,12 +109,15 @@ def _to_8_bits(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def read_samples(file: IO[bytes], by_band: bool, decode: bool = True) -> Samples | None:
     """None for an ordinary file, left to Pillow. Without `decode`, the values have only a shape."""
-    start = file.read(PNG_DEPTH + 1)
+    start = file.read(DICOM_PREAMBLE + 4)
     file.seek(0)
+    if start[DICOM_PREAMBLE:] == b"DICM":
+        values, shown, inverted = read_dicom(file, decode)
+        return Samples(values, inverted=inverted, shown=shown)
     if start.startswith(TIFF_STARTS):
         with tifffile.TiffFile(file, name="image") as tiff:
             return _from_tiff(tiff, by_band, decode)
-    if start.startswith(PNG_START) and start[PNG_DEPTH:] == b"\x10":
+    if start.startswith(PNG_START) and start[PNG_DEPTH:][:1] == b"\x10":
         return _from_deep_png(file, decode)
     return None
 

@@ -59,7 +59,7 @@ class ImageCrops(Dataset):
         crops_per_image: int | None = None,
         max_images: int | None = None,
         exclude: Sequence[str] | None = None,
-        bands: Sequence[int] | None = None,
+        bands: Sequence[int] | str | None = None,
         range: Sequence[float] | str | None = None,
         listing: str | None = None,
         copies_gib: float = 20,
@@ -107,7 +107,8 @@ class ImageCrops(Dataset):
             return self._batch(draws)
         pixels = self.crop(Draw(int(draws), np.random.randint(2**31)))
         sample = DataSample(metainfo=self.get_data_info(int(draws)))
-        return {"inputs": pixels.permute(2, 0, 1).flip(0), "data_samples": sample}
+        planes = pixels.permute(2, 0, 1)
+        return {"inputs": planes.flip(0) if len(planes) == 3 else planes, "data_samples": sample}
 
     def full_init(self) -> None:
         """For mmengine's data set wrappers, like `get_data_info`."""

@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -73,6 +73,31 @@ def read_image(source: Source, reading: ImageLoadOptions = AS_STORED) -> Image.I
         return to_srgb.apply(picture) if to_srgb else picture
 
 
+def read_pixels(
+    source: Source, reading: ImageLoadOptions = AS_STORED, window: Sequence[int] | None = None
+) -> np.ndarray:
+    """uint8 (height, width, C): RGB, or more bands. `window` is as for Pillow's `crop`."""
+    if reading.channels == 3:
+        picture = read_image(source, reading)
+        return np.asarray(picture.crop(tuple(window)) if window else picture)  # type: ignore[arg-type]
+    left, top, right, bottom = window or (0, 0, None, None)
+    return _upright_bands(source, reading)[top:bottom, left:right]
+
+
+def count_bands(source: Source) -> int:
+    with _opened(source, (1,)) as content:
+        return content.values.shape[2] if isinstance(content, Samples) else 3
+
+
+def _upright_bands(source: Source, reading: ImageLoadOptions) -> np.ndarray:
+    with _opened(source, reading.bands) as content:
+        assert isinstance(content, Samples)  # as bands are chosen
+        levels, turn = content.levels(reading, source), _UPRIGHT.get(content.orientation)
+    if turn is None:
+        return levels
+    return np.dstack([Image.fromarray(band).transpose(turn) for band in levels.transpose(2, 0, 1)])
+
+
 def read_stored(path: Path) -> Image.Image:
     """Upright, but with the values that the file holds, as a mask needs."""
     with _decoding(path) as file:
@@ -101,7 +126,7 @@ def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | N
         valid = content.valid(values)
         if content.alpha and not bands:
             valid &= content.values[..., -1:] > 0
-        return values[valid] if content.is_deep else None
+        return values[valid] if content.is_deep and content.shown is None else None
 
 
 def veiled_share(source: Source) -> float:
@@ -120,7 +145,11 @@ def read_crop(
     choose_box: Callable[[int, int], Box],
     reading: ImageLoadOptions = AS_STORED,
 ) -> Tensor:
-    """The box chosen for the picture's width and height, as uint8 (height, width, 3) of `size`."""
+    """The box chosen for the picture's width and height, as uint8 (height, width, C) of `size`."""
+    if reading.channels != 3:
+        bands = _upright_bands(source, reading)
+        x, y, *far = _in_pixels(choose_box(*bands.shape[1::-1]), *bands.shape[1::-1])
+        return _resized(torch.from_numpy(bands[y : far[1], x : far[0]].copy()), size)
     with _opened(source, reading.bands) as content:
         image = _with_8_bits(content, reading, source)
         left, top, right, bottom = choose_box(*_upright_size(image))
@@ -128,15 +157,27 @@ def read_crop(
         if image.format in ("JPEG", "MPO"):  # decodes at 1/2, 1/4 or 1/8
             image.draft(None, needed[::-1] if _is_sideways(image) else needed)
         picture, to_srgb = _upright_rgb(image)
-        x, y = int(left * picture.width), int(top * picture.height)
-        far = max(x + 1, round(right * picture.width)), max(y + 1, round(bottom * picture.height))
-        pixels = torch.from_numpy(np.array(picture.crop((x, y, *far))))
-    # torch's uint8 kernel is Pillow's filter, vectorised.
-    pixels = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
-    pixels = pixels[0].permute(1, 2, 0)
+        box = _in_pixels((left, top, right, bottom), *picture.size)
+        pixels = torch.from_numpy(
+            np.array(picture if box == (0, 0, *picture.size) else picture.crop(box))
+        )
+    pixels = _resized(pixels, size)
     if to_srgb:  # last, since it costs more for each pixel than decoding does
         return torch.from_numpy(np.array(to_srgb.apply(Image.fromarray(pixels.numpy()))))
     return pixels
+
+
+def _in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
+    x, y = int(box[0] * width), int(box[1] * height)
+    return x, y, max(x + 1, round(box[2] * width)), max(y + 1, round(box[3] * height))
+
+
+def _resized(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """torch's uint8 kernel is Pillow's filter, vectorised."""
+    if pixels.shape[:2] == tuple(size):
+        return pixels
+    planes = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
+    return planes[0].permute(1, 2, 0)
 
 
 def read_whole(

@@ -84,7 +84,9 @@ def fitted_batches(
     """The images in order. A damaged one is named and left out."""
     forks = isinstance(files, ImageFiles)  # a worker would move a caller's file offsets
     load, names = partial(_fit, files, size), None
-    for batch in load_batches(load, len(files), batch_size, 3 * math.prod(size), forks):
+    for batch in load_batches(
+        load, len(files), batch_size, files.reading.channels * math.prod(size), forks
+    ):
         names, (tiles, seen) = [files[index] for index in batch], zip(*batch.values(), strict=True)
         yield FittedBatch(names, torch.cat(tiles), list(map(len, tiles)), list(seen))
     if not names:

@@ -11,11 +11,12 @@ import numpy as np
 from PIL.Image import Image
 
 from cmtmae_mm.data.bands import PEAKS, Samples, type_range
-from cmtmae_mm.data.decode import DamagedImage, Source, deep_values, veiled_share
+from cmtmae_mm.data.decode import DamagedImage, Source, count_bands, deep_values, veiled_share
 from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.spec import BY_TYPE, ImageLoadOptions
+from cmtmae_mm.weights.spec import ALL_BANDS, BY_TYPE, ImageLoadOptions
 
 Range = tuple[float, float]
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -38,10 +39,12 @@ def reading_for(
     The sample also brings up a missing `--bands` at once.
     """
     reading = known.overridden(given)
+    if reading.bands == ALL_BANDS:
+        reading = replace(reading, bands=_all_bands(sources))
     if not reading.bands:
         _warn_of_alpha(sources)
     if not (found := _sampled_ranges(sources, reading)):
-        if isinstance(given.range, tuple):
+        if isinstance(given.range, tuple) and not any(_ends_in(s, DICOM_SUFFIXES) for s in sources):
             warn("--range applies only to images deeper than 8 bits, and a sample found none.")
         return reading, ""
     if reading.range is None:
@@ -50,6 +53,18 @@ def reading_for(
         _warn_of_misfit(found, reading.range)
     low, high = reading.range if isinstance(reading.range, tuple) else type_range(next(iter(found)))
     return reading, f"files deeper than 8 bits are read with --range={low:g}:{high:g}"
+
+
+def _all_bands(sources: Sequence[Source]) -> tuple[int, ...]:
+    """Of a sample of the files, which must have equally many."""
+    counts: dict[int, Source] = {}
+    for source in Random(0).sample(list(sources), min(FILES_READ, len(sources))):
+        with suppress(DamagedImage):
+            counts.setdefault(count_bands(source), source)
+    if len(counts) > 1 and counts.keys() != {1, 3}:
+        found = " and ".join(f"{source} has {count}" for count, source in counts.items())
+        raise UserError(f"--bands all needs as many bands in each file, but {found}.")
+    return tuple(range(1, max(counts, default=3) + 1))
 
 
 def _ends_in(source: Source, suffixes: tuple[str, ...]) -> bool:

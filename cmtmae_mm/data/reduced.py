@@ -76,7 +76,8 @@ class ReducedCopies:
         return None, slot
 
     def _slot(self, image: int) -> Path | None:
-        slots = int(self.budget // (3 * LONGEST * (self.size[0] + 1) * (self.size[1] + 1) + 4096))
+        pixels = LONGEST * (self.size[0] + 1) * (self.size[1] + 1)
+        slots = int(self.budget // (self.files.reading.channels * pixels + 4096))
         return self.folder / f"{image % slots}.safetensors" if self.folder and slots else None
 
 

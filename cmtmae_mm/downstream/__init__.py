@@ -1,7 +1,16 @@
 """What the downstream configs need beyond stock OpenMMLab. Nothing here imports mmdet or mmseg."""
 
 from cmtmae_mm.downstream.class_folders import ClassFolders, LoadAsDisplayed
+from cmtmae_mm.downstream.many_bands import ResizeBands
 from cmtmae_mm.downstream.pyramid import SimplePyramid
+from cmtmae_mm.downstream.timm_backbone import TimmBackbone
 from cmtmae_mm.downstream.windowed_vit import WindowedViT
 
-__all__ = ["ClassFolders", "LoadAsDisplayed", "SimplePyramid", "WindowedViT"]
+__all__ = [
+    "ClassFolders",
+    "LoadAsDisplayed",
+    "ResizeBands",
+    "SimplePyramid",
+    "TimmBackbone",
+    "WindowedViT",
+]

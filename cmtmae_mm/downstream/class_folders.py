@@ -8,7 +8,7 @@ import numpy as np
 from mmpretrain.datasets import BaseDataset
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
-from cmtmae_mm.data.decode import read_image
+from cmtmae_mm.data.decode import read_pixels
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.weights.spec import ImageLoadOptions
@@ -41,7 +41,7 @@ class LoadAsDisplayed:
     """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect.
 
     An inferencer's array, which has no path, is left as it is. `bands` and `range` are the
-    commands' options; without a range, each file has its type's.
+    commands' options; without a range, each file has its type's. A sample's `window` is cut out.
     """
 
     def __init__(self, bands: Sequence[int] | None = None, range: Any = None) -> None:
@@ -50,6 +50,11 @@ class LoadAsDisplayed:
     def __call__(self, results: dict) -> dict:
         if results.get("img_path") is None:
             return results
-        picture = read_image(Path(results["img_path"]), self.reading)
-        image = np.ascontiguousarray(np.asarray(picture)[..., ::-1])
+        pixels = read_pixels(Path(results["img_path"]), self.reading, results.get("window"))
+        image = as_bgr(pixels)
         return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
+
+
+def as_bgr(pixels: np.ndarray) -> np.ndarray:
+    """A copy. More than three bands keep their order."""
+    return (pixels[..., ::-1] if pixels.shape[2] == 3 else pixels).copy()

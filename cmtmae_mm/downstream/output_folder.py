@@ -1,4 +1,4 @@
-"""The folder that `predict` writes to, with a record of what it wrote there."""
+"""The folder that `predict` or `evaluate` writes to, with a record of what it wrote there."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from cmtmae_mm.data.digests import digest_of
 from cmtmae_mm.data.sources.folders import is_hidden
@@ -14,14 +14,24 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import PREDICTED_FOLDERS, PREDICTIONS_RECORD, held
 from cmtmae_mm.weights.atomic import atomic_write
 
-OUTPUTS = ("predictions.csv", "detections.json", *PREDICTED_FOLDERS)
+
+class Kind(NamedTuple):
+    command: str
+    record: str
+    outputs: tuple[str, ...]  # its files and folders
+
+
+PREDICTIONS = Kind(
+    "predict", PREDICTIONS_RECORD, ("predictions.csv", "detections.json", *PREDICTED_FOLDERS)
+)
+EVALUATIONS = Kind("evaluate", ".cmtmae.evaluation", ("scores.json", "report.html"))
 
 
 class OutputFolder:
     """A file is ours if the record has a line with its name and the digest of its bytes."""
 
-    def __init__(self, path: Path, record: IO[bytes]) -> None:
-        self.path, self._record = path, record
+    def __init__(self, path: Path, kind: Kind, record: IO[bytes]) -> None:
+        self.path, self.kind, self._record = path, kind, record
         self.written: dict[str, str] = {}
 
     @contextmanager
@@ -40,13 +50,13 @@ class OutputFolder:
             with suppress(ValueError):  # a line that was cut short
                 name, digest = json.loads(line)
                 digests[name].add(digest)
-        paths = (path for name in OUTPUTS for path in _files_at(self.path / name))
+        paths = (path for name in self.kind.outputs for path in _files_at(self.path / name))
         found = {path.relative_to(self.path).as_posix(): path for path in paths}
         for name, path in found.items():
             if name not in digests or not path.is_file():
-                raise _not_ours(path)
+                raise _not_ours(path, self.kind)
             if digest_of(path) not in digests[name]:
-                raise UserError(f"{path} has changed since `predict` wrote it. Choose another -o.")
+                raise UserError(f"{path} has changed since it was written. Choose another -o.")
         return list(found)
 
     def drop(self, earlier: list[str]) -> None:
@@ -64,15 +74,15 @@ class OutputFolder:
 
 
 @contextmanager
-def output_folder(path: Path) -> Iterator[OutputFolder]:
+def output_folder(path: Path, kind: Kind) -> Iterator[OutputFolder]:
     """One run at a time. Once it ends well, the outputs are this run's alone."""
-    record = path / PREDICTIONS_RECORD
-    taken = [path / name for name in OUTPUTS if (path / name).exists()]
+    record = path / kind.record
+    taken = [path / name for name in kind.outputs if (path / name).exists()]
     if taken and not record.exists():
-        raise _not_ours(taken[0])
+        raise _not_ours(taken[0], kind)
     path.mkdir(parents=True, exist_ok=True)
     with held(record, path) as file:
-        earlier = (folder := OutputFolder(path, file)).earlier_files()
+        earlier = (folder := OutputFolder(path, kind, file)).earlier_files()
         yield folder
         folder.drop(earlier)
 
@@ -86,5 +96,5 @@ def _files_at(path: Path) -> Iterator[Path]:
         yield path
 
 
-def _not_ours(path: Path) -> UserError:
-    return UserError(f"{path} exists, and `predict` did not write it. Choose another -o.")
+def _not_ours(path: Path, kind: Kind) -> UserError:
+    return UserError(f"{path} exists, and `{kind.command}` did not write it. Choose another -o.")

@@ -4,29 +4,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.downstream.output_folder import OUTPUTS, output_folder
+from cmtmae_mm.downstream.output_folder import PREDICTIONS, output_folder
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks.base import Prediction
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.atomic import encoded
-from cmtmae_mm.weights.model_file import TaskModel
 
 
-def write_predictions(model: TaskModel, files: ImageFiles, folder: Path, show: bool) -> Path:
+def write_predictions(predictor: Predictor, files: ImageFiles, folder: Path, show: bool) -> Path:
     """Returns the file or folder that holds them."""
-    outputs = [(folder / name).resolve() for name in OUTPUTS]
+    outputs = [(folder / name).resolve() for name in PREDICTIONS.outputs]
     inputs = {files.path(index).parent for index in range(len(files))}
     if any(place.resolve().is_relative_to(path) for path in outputs for place in inputs):
         raise UserError(
             f"The predictions would replace the images in {files.root}. Choose another -o."
         )
-    task = (predictor := Predictor(model)).task
-    predictor.model.to(best_device())
+    task = predictor.task
 
     def predictions() -> Iterator[Prediction]:
         prediction = None
-        for prediction in predictor.predictions(list(files.sources()), files.reading):
+        for prediction in predictor.predictions(list(files.sources())):
             if show:
                 name = f"shown/{files[prediction.number].removesuffix('.jpg')}.jpg"
                 with output.write(name) as partial:
@@ -35,5 +32,5 @@ def write_predictions(model: TaskModel, files: ImageFiles, folder: Path, show: b
         if prediction is None:
             raise UserError(f"None of the images in {files.root} can be read.")
 
-    with output_folder(folder) as output:
+    with output_folder(folder, PREDICTIONS) as output:
         return folder / task.write(predictions(), files, output)

@@ -5,6 +5,8 @@ from cmtmae_mm.engine.hooks.adapt import AdaptHook
 from cmtmae_mm.engine.hooks.checkpoint import StepCheckpointHook
 from cmtmae_mm.engine.hooks.damaged_images import DamagedImagesHook
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
+from cmtmae_mm.engine.hooks.frozen_features import FrozenFeaturesHook
+from cmtmae_mm.engine.hooks.keep_head import KeepHeadHook
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.engine.hooks.progress import ProgressHook
@@ -24,7 +26,9 @@ __all__ = [
     "DamagedImagesHook",
     "FinetuneHook",
     "FinetuneRunner",
+    "FrozenFeaturesHook",
     "GuardedOptimWrapper",
+    "KeepHeadHook",
     "LayerDecayConstructor",
     "MomentumHook",
     "MonitorHook",

@@ -42,6 +42,8 @@ PHRASES = {
     "accumulation": "the accumulation",
     "labels": "the list of labels",
     "photo_contents": "the digest of the photos",
+    "teacher_weights": "the digest of the teacher's weights",
+    "unlabelled_photos": "the list of unlabelled photos",
     "encoder_weights": "the digest of the encoder's weights",
 }
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,8 +20,10 @@ from cmtmae_mm.weights.atomic import atomic_write
 STANDARDISING_IMAGES = 1000
 
 
-def write_features(batches: Iterable[Features], root: Path, output: Path) -> tuple[tuple, float]:
-    """As `features` and `paths`, holding one batch at a time. Returns the shape and share seen."""
+def write_features(
+    batches: Iterable[Features], root: Path, output: Path, **facts: Any
+) -> tuple[tuple, float]:
+    """As `features`, `paths` and `facts`, a batch at a time. Returns the shape and share seen."""
     paths: list[str] = []
     seen = 0.0
     # Damaged files leave the length unknown until the end, so the rows wait in a nameless file.
@@ -34,7 +37,7 @@ def write_features(batches: Iterable[Features], root: Path, output: Path) -> tup
         rows.flush()
         features = np.memmap(rows, np.float32, "r", shape=(len(paths), *batch.values.shape[1:]))
         with partial.open("wb") as file:
-            np.savez(file, features=features, paths=np.array(paths))
+            np.savez(file, features=features, paths=np.array(paths), **facts)
     return features.shape, seen / len(paths)
 
 

@@ -1,7 +1,7 @@
 """k-NN and a linear classifier on frozen features."""
 
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ class ProbeScores(NamedTuple):
 
     knn: float
     linear: float
-    majority: float  # of always answering with the training set's largest class
+    majority: float  # of always answering with the commonest class of those that are scored
     balanced: float  # the linear classifier's mean over the classes
     per_class: dict[str, ClassScores]
     knn_standardised: float  # with each channel standardised over the training set
@@ -59,7 +59,7 @@ def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
     return ProbeScores(
         knn=_percent(guesses[0], labels),
         linear=_percent(guesses[1], labels),
-        majority=_percent(sets[0].labels.bincount().argmax(), labels),
+        majority=_percent(labels.bincount().argmax(), labels),
         balanced=statistics.mean(scores.linear for scores in per_class.values()),
         per_class=per_class,
         knn_standardised=knn_accuracy(*standardised(*sets)),
@@ -100,9 +100,14 @@ def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
 
 
 def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
-    """L2-penalised logistic regression on standardised features, fitted by L-BFGS."""
+    """Of logistic regression on standardised features."""
     train, val = standardised(train, val)
-    features, classes = train.features, int(train.labels.max()) + 1
+    return F.linear(val.features, *fit_logistic(*train, int(train.labels.max()) + 1)).argmax(1)
+
+
+def fit_logistic(features: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The weight and bias, under an L2 penalty. `targets` are labels, or rows of 0 and 1."""
+    criterion: Any = F.cross_entropy if targets.ndim == 1 else F.binary_cross_entropy_with_logits
     weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
     bias = features.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
@@ -112,14 +117,14 @@ def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
         optimizer.zero_grad()
         total = L2_PENALTY / 2 * weight.square().sum()
         total.backward()
-        for chunk, labels in zip(features.split(size), train.labels.split(size), strict=True):
-            loss = F.cross_entropy(F.linear(chunk, weight, bias), labels, reduction="sum")
+        for chunk, labels in zip(features.split(size), targets.split(size), strict=True):
+            loss = criterion(F.linear(chunk, weight, bias), labels, reduction="sum")
             (loss / len(features)).backward()
             total = total.detach() + loss.detach() / len(features)
         return total
 
     optimizer.step(objective)
-    return F.linear(val.features, weight, bias).argmax(1)
+    return weight.detach(), bias.detach()
 
 
 def _percent(guesses: Tensor, labels: Tensor) -> float:

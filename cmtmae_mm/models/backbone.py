@@ -24,6 +24,7 @@ from cmtmae_mm.weights.checkpoints import Record
 from cmtmae_mm.weights.encoder_file import without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
+from cmtmae_mm.weights.starts import widened
 from cmtmae_mm.weights.strict import load_strictly
 
 
@@ -171,9 +172,11 @@ class CMTMAEViT(Student, MAEViT):
         return self
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
-        """With the positions resized to this grid."""
+        """With the positions resized to this grid, and an RGB start widened to more channels."""
         if not weights.state.keys() <= self.state_dict().keys():
             weights = without_task_parts(weights, source)
+        if self.in_channels > weights.spec.channels == 3:
+            weights = widened(weights, self.in_channels)
         spec, state = weights.spec, dict(weights.state)
         self.accept(spec, source)
         if "pos_embed" in state:

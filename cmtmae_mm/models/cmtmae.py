@@ -56,6 +56,7 @@ class CMTMAE(BaseSelfSupervisor):
 
     Args:
         target_generator: The teacher.
+        rgb_first: Of more than three channels, an RGB teacher sees the first three.
         alpha: The momentum encoder's share of the mask and the loss in stage 2.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
         stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
@@ -85,6 +86,7 @@ class CMTMAE(BaseSelfSupervisor):
         data_preprocessor: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
         stage1_from: str | None = None,
+        rgb_first: bool = False,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
@@ -106,6 +108,7 @@ class CMTMAE(BaseSelfSupervisor):
             self.head.terms[name].requires_grad_(False)  # an idle parameter would break DDP
         self.masker = build_part("masker", masker, grid=student.grid)
         sources, guided = {term.source for term in self.terms}, self.masker.is_guided
+        self.rgb_first = rgb_first
         if "teacher" in sources or (guided and self.mask_alpha < 1):
             self.target_generator = self._build_teacher(target_generator)
         self.momentum_encoder: MomentumEncoder | None = None
@@ -124,10 +127,12 @@ class CMTMAE(BaseSelfSupervisor):
             raise UserError("These settings need a teacher: set model.target_generator.")
         with torch.random.fork_rng(devices=[]):  # one seed, one decoder, whatever the teacher
             teacher = build_part("target_generator", config, grid=self.backbone.grid)
-        if teacher.in_channels != self.backbone.in_channels:
+        sees_rgb = self.rgb_first and teacher.in_channels == 3 < self.backbone.in_channels
+        if teacher.in_channels != self.backbone.in_channels and not sees_rgb:
             raise UserError(
                 f"The teacher takes {teacher.in_channels} channels, and the backbone "
-                f"{self.backbone.in_channels}. Choose a teacher of the same input."
+                f"{self.backbone.in_channels}. Choose a teacher of the same input, or set "
+                "model.rgb_first=True."
             )
         return teacher
 
@@ -199,7 +204,7 @@ class CMTMAE(BaseSelfSupervisor):
             return TeacherOutput.of(*cached)
         if not (teacher := self.target_generator):
             return None
-        output = teacher(self.data_preprocessor.normalise.undo(inputs))
+        output = teacher(self.data_preprocessor.normalise.undo(inputs)[:, : teacher.in_channels])
         if output.attention.shape[2:] != (patches := math.prod(self.backbone.grid),):
             raise UserError(
                 f"The teacher's attention is {tuple(output.attention.shape)}; it must be "

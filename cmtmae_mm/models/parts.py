@@ -8,7 +8,7 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.preprocessor import BatchPreprocessor, StockPreprocessor
-from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.weights.spec import ONLY_FINETUNE, EncoderSpec
 
 DEFAULT_TYPES = {
     "backbone": "CMTMAEViT",
@@ -57,6 +57,8 @@ def registered_name(part: object) -> str:
 
 def student_options(spec: EncoderSpec, source: object) -> dict[str, Any]:
     """With its `type`, and without the sizes that a user's class fixes by itself."""
+    if spec.is_timm:
+        raise UserError(f"The backbone of {source} is no ViT. {ONLY_FINETUNE}")
     name = spec.student["type"] if spec.student else "CMTMAEViT"
     taken = inspect.signature(registered(name, source).__init__).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())

@@ -32,10 +32,11 @@ class Normalise(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        if len(self.mean) != 3 and images.shape[-3] != len(self.mean):
+        if images.shape[-3] != len(self.mean) and (len(self.mean), images.shape[-3]) != (3, 1):
             raise UserError(
                 f"The model takes {len(self.mean)} channels, and the images have "
-                f"{images.shape[-3]}. Files are read as RGB, so load these with your own code."
+                f"{images.shape[-3]}. Choose as many with --bands. `pretrain` and `finetune` "
+                "widen an RGB encoder."
             )
         return torch.addcmul(-self.mean / self.std, images, 1 / (self.peak * self.std))
 

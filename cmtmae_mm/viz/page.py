@@ -21,6 +21,7 @@ pre { background: #eef3f8; padding: .8rem 1rem; white-space: pre-wrap }
 img { max-width: 100% }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5rem }
 .pairs { display: grid; grid-template-columns: repeat(auto-fill, minmax(500px, 1fr)); gap: 1.5rem }
+.photos { display: grid; grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)); gap: 1rem }
 .pairs img { width: 49% }
 figure { margin: 0 } h3 { margin: 0; font-size: 1rem } figcaption, .note { color: #555 }
 .warning { background: #fde8e6; border-left: 4px solid #c0392b; padding: .6rem 1rem }
@@ -28,7 +29,11 @@ figure { margin: 0 } h3 { margin: 0; font-size: 1rem } figcaption, .note { color
 
 
 def write_page(path: Path, title: str, body: str) -> None:
-    page = f"""<!doctype html>
+    write_text(path, page(title, body))
+
+
+def page(title: str, body: str) -> str:
+    return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -38,7 +43,6 @@ def write_page(path: Path, title: str, body: str) -> None:
 {body}
 </html>
 """
-    write_text(path, page)
 
 
 def items(lines: Iterable[str]) -> str:

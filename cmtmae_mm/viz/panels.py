@@ -25,7 +25,7 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     own = resize(inputs, model.backbone.img_size)
     height, width = model.backbone.img_size
     size = round(TILE * height / max(height, width)), round(TILE * width / max(height, width))
-    photo = resize(model.data_preprocessor.normalise.undo(inputs), size).cpu()
+    photo = resize(model.data_preprocessor.normalise.undo(inputs)[:, :3], size).cpu()
 
     def tiles(per_patch: Tensor) -> Tensor:
         grid = per_patch.cpu().unflatten(1, model.backbone.grid).permute(0, 3, 1, 2)
@@ -72,8 +72,9 @@ def _reconstruct(model: CMTMAE, images: Tensor, masked: MaskedPrediction) -> Ten
         predicted = predicted * spread + mean
     patches = patchify(images, patch).repeat_interleave(model.masker.masks_per_image, 0)
     patches = patches.scatter(1, masked.mask.hidden[..., None].expand_as(predicted), predicted)
-    tiles = patches.view(-1, *model.backbone.grid, patch, patch, 3).permute(0, 5, 1, 3, 2, 4)
-    return model.data_preprocessor.normalise.undo(tiles.reshape(-1, *images.shape[1:]))
+    tiles = patches.view(-1, *model.backbone.grid, patch, patch, images.shape[1])
+    whole = tiles.permute(0, 5, 1, 3, 2, 4).reshape(-1, *images.shape[1:])
+    return model.data_preprocessor.normalise.undo(whole)[:, :3]
 
 
 def _heat(values: Tensor) -> Tensor:

@@ -3,18 +3,21 @@
 import warnings
 from collections.abc import Sequence
 from html import escape
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.figure import Figure
 from mmpretrain.evaluation import ConfusionMatrix
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.viz.page import items, picture, step_axes, svg, write_page
+from cmtmae_mm.viz.page import items, page, picture, step_axes, svg
+from cmtmae_mm.weights.atomic import write_text
 
-MOST_CLASSES, PICTURE_SIZE = 25, (640, 640)
+MOST_CLASSES, MOST_LINES, PICTURE_SIZE = 25, 10, (640, 640)
 LARGEST_COUNT = 99_999  # that fits a cell
 CURVES = {"loss": "Training loss", "score": "Validation score, %"}
 
@@ -30,16 +33,35 @@ class TaskReport(NamedTuple):
     notes: list[str]
     history: list[dict[str, float]]
     classes: Sequence[str] = ()
-    confusion: Tensor | None = None  # None where nothing was scored
+    confusion: Tensor | None = None
     mistakes: Sequence[Mistake] = ()
     counted: str = "photos"  # in the confusion matrix
+    thresholds: dict | None = None
 
 
 def write_task_report(path: Path, report: TaskReport) -> None:
+    write_text(path, task_report_page(report, "CMT-MAE fine-tuning report"))
+
+
+def task_report_page(report: TaskReport, title: str) -> str:
     parts = [f"<pre>{escape(report.scores)}</pre>", f"<ul>{items(report.notes)}</ul>"]
     parts += [_curves(report.history)] if report.history else []
-    parts += [] if report.confusion is None else [_errors(report, report.confusion)]
-    write_page(path, "CMT-MAE fine-tuning report", "\n".join(parts))
+    parts += [_thresholds(report.thresholds)] if report.thresholds else []
+    if report.confusion is not None:
+        parts.append(f"""<h2>Confusion matrix</h2>
+<p class="note">
+It counts {report.counted}, for the {MOST_CLASSES} most frequent classes at most.</p>
+{_confusion(report.confusion, report.classes)}""")
+    parts += [_mistakes(report.mistakes)] if report.classes else []
+    return page(title, "\n".join(parts))
+
+
+def add_verdict(path: Path, lines: list[str]) -> None:
+    """At the top of a written report."""
+    verdict = escape("\n".join(lines).strip("\n"))
+    write_text(
+        path, path.read_text(encoding="utf-8").replace("</h1>", f"</h1>\n<pre>{verdict}</pre>", 1)
+    )
 
 
 def _curves(history: list[dict[str, float]]) -> str:
@@ -54,17 +76,33 @@ def _curves(history: list[dict[str, float]]) -> str:
 <div class="charts">{curves}</div>"""
 
 
-def _errors(report: TaskReport, confusion: Tensor) -> str:
+def _thresholds(thresholds: dict) -> str:
+    charts = ""
+    for key in ("precision", "recall"):
+        axes = Figure(figsize=(4.4, 2.6)).add_subplot(
+            xlabel="threshold", xlim=(0, 1), ylim=(-2, 102)
+        )
+        shown = dict(islice(thresholds["per_class"].items(), MOST_LINES))
+        lines = [
+            axes.plot(thresholds["values"], np.array(own[key], float))[0] for own in shown.values()
+        ]
+        with plt.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of missing glyphs
+            axes.legend(lines, [f" {name}" for name in shown], fontsize="x-small")
+            chart = svg(axes.figure, key, bbox_inches="tight")
+        charts += f"<figure><h3>{key.capitalize()}, %</h3>{chart}</figure>"
+    return f"""<h2>Thresholds</h2>
+<p class="note">For the first {MOST_LINES} classes at most.</p>
+<div class="charts">{charts}</div>"""
+
+
+def _mistakes(worst: Sequence[Mistake]) -> str:
     mistakes = "".join(
         f"<figure>{_photo(truth, 'The label')} {_photo(prediction, 'The prediction')}"
         f"<figcaption>{escape(name)}</figcaption></figure>"
-        for name, truth, prediction in report.mistakes
+        for name, truth, prediction in worst
     )
-    return f"""<h2>Confusion matrix</h2>
-<p class="note">
-It counts {report.counted}, for the {MOST_CLASSES} most frequent classes at most.</p>
-{_confusion(confusion, report.classes)}
-<h2>The worst mistakes</h2>
+    return f"""<h2>The worst mistakes</h2>
 <p class="note">The label is on the left, and the prediction on the right.</p>
 <div class="pairs">{mistakes or "There are none."}</div>"""
 

@@ -48,8 +48,8 @@ class Record:
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
     """A `Record` as plain data. It stays in version 2 if it can, which older releases read too."""
-    spec = asdict(encoder)
-    if is_older := encoder.channels == 3 and not encoder.student:
+    spec, is_tiled = asdict(encoder), "tile" in more.get("task", {})
+    if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
         del spec["channels"], spec["student"]
     return {"format_version": 2 if is_older else FORMAT_VERSION, "encoder": spec, **more}
 

@@ -9,7 +9,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 from cmtmae_mm.weights.tensor_files import write_safetensors
 
 MODEL_FILE = "model.safetensors"
@@ -21,6 +21,8 @@ class TaskModel(NamedTuple):
     pipeline: list[dict[str, Any]]  # that of the test set
     state: State
     source: Path
+    spec: EncoderSpec | None = None  # of its backbone, unless it is a config's checkpoint
+    tile: tuple[int, int] | None = None  # the height and width in a photo that one input shows
 
     @property
     def reading(self) -> ImageLoadOptions:
@@ -36,7 +38,7 @@ def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
     task = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
-    task |= _essentials(config)
+    task |= _essentials(config) | ({"tile": config["tile"]} if config.get("tile") else {})
     reading = replace(reading_in(task["pipeline"]), fit="whole")
     encoder = replace(Checkpoint(path, state).record.encoder, reading=reading)
     write_safetensors(path, state, new_record(encoder, task=task))
@@ -63,14 +65,21 @@ def find_model(source: str | Path) -> TaskModel | None:
     saved = read_checkpoint(path)
     if saved.stored_record and (task := _with_tuples(saved.record.task)):
         classes = list(task["classes"])
-        return TaskModel(classes, task["model"], task["pipeline"], saved.state, saved.path)
+        parts = classes, task["model"], task["pipeline"], saved.state, saved.path
+        return TaskModel(*parts, saved.record.encoder, task.get("tile"))
     config = _parse_config(saved.meta.get("cfg", ""))
     has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
     is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})
     if not (has_head and is_tested and "backbone" in config.get("model", {})):
         return None
     classes = list(saved.meta.get("dataset_meta", {}).get("classes", ()))
-    return TaskModel(classes, **_essentials(config), state=saved.state, source=saved.path)
+    return TaskModel(
+        classes,
+        **_essentials(config),
+        state=saved.state,
+        source=saved.path,
+        tile=config.get("tile"),
+    )
 
 
 def _essentials(config: dict[str, Any]) -> dict[str, Any]:
@@ -80,9 +89,11 @@ def _essentials(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_tuples(value: Any) -> Any:
-    """JSON has none, and OpenMMLab's sizes must be tuples."""
+    """JSON has none, and OpenMMLab's sizes must be tuples. A neck's widths must be a list."""
     if isinstance(value, dict):
-        return {key: _with_tuples(item) for key, item in value.items()}
+        return {
+            key: item if key == "in_channels" else _with_tuples(item) for key, item in value.items()
+        }
     if isinstance(value, list):
         numeric = all(isinstance(item, int | float) for item in value)
         return tuple(value) if numeric else list(map(_with_tuples, value))

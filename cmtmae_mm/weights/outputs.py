@@ -12,11 +12,13 @@ from cmtmae_mm.compat import format1
 from cmtmae_mm.errors import UserError
 
 SOFTWARE = "cmtmae_mm"  # in the pictures that `show` writes
+SELECTION_TITLE = "Photos to label"
+FEATURE_KEYS = {"features", "paths"}, {"features", "paths", "encoder", "image_size", "grid", "pool"}
 
 
 def _is_features(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
-        return sorted(archive.namelist()) == ["features.npy", "paths.npy"]
+        return {name.removesuffix(".npy") for name in archive.namelist()} in FEATURE_KEYS
 
 
 def _is_panels(path: Path) -> bool:
@@ -32,8 +34,17 @@ def _is_metrics(path: Path) -> bool:
     return all(set(json.dumps(value)) <= set("0123456789.e+-[], NaN") for value in values)
 
 
+def _is_selection(path: Path) -> bool:
+    """Its page, or its table while no label is filled in."""
+    heading, *rows = path.read_text(encoding="utf-8-sig").splitlines()
+    if path.suffix == ".html":
+        return f"<title>{SELECTION_TITLE}</title>" in rows
+    return heading == "path,label" and all(row.endswith(",") for row in rows)
+
+
 KINDS: dict[str, Callable[[Path], bool]] = {
     "embed": _is_features,
+    "select": _is_selection,
     "show": _is_panels,
     "test": _is_metrics,
 }
@@ -49,4 +60,6 @@ def check_replaceable(path: Path, command: str) -> None:
     except (OSError, ValueError, AttributeError, zipfile.BadZipFile, Image.DecompressionBombError):
         replaceable = False
     if not replaceable:
-        raise UserError(f"{path} exists, and `{command}` did not write it. Choose another name.")
+        raise UserError(
+            f"{path} exists, and `{command}` did not write what it holds. Choose another name."
+        )

@@ -14,6 +14,12 @@ CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
 USUAL_HEAD_WIDTH = 64
 FITS = ("crop", "whole", "tiles")
 BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
+ALL_BANDS = "all"
+TIMM_BACKBONE = "TimmBackbone"
+ONLY_FINETUNE = (
+    "Masked pre-training and the commands that take an encoder stay with ViTs.\n"
+    "It can be the student of `cmtmae finetune`."
+)
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,16 @@ VARIANT_KEYS = tuple(_DEFAULTS)
 class ImageLoadOptions:
     """How files become an encoder's input. None leaves the choice to the files."""
 
-    bands: tuple[int, ...] | None = None  # one or three, counted from 1
+    bands: Any = None  # a tuple, counted from 1, or ALL_BANDS until a file has been seen
     range: tuple[float, float] | str | None = None  # of files deeper than 8 bits, or BY_TYPE
     fit: str | None = None
 
     def __post_init__(self) -> None:
-        if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
-            raise UserError(f"--bands is {self.bands}; give three bands or one, counted from 1.")
+        is_listed = isinstance(self.bands, tuple) and min(self.bands, default=0) >= 1
+        if self.bands not in (None, ALL_BANDS) and not is_listed:
+            raise UserError(f"--bands is {self.bands}; give `all`, or bands counted from 1.")
+        if is_listed and len(self.bands) == 2:  # as RGB, which every start takes
+            object.__setattr__(self, "bands", (*self.bands, self.bands[1]))
         if self.range not in (None, BY_TYPE) and not _is_range(self.range):
             raise UserError(f"--range is {self.range}; give LOW:HIGH, with LOW below HIGH.")
         if self.fit is not None:
@@ -73,6 +82,11 @@ class ImageLoadOptions:
     @classmethod
     def of(cls, options: dict[str, Any]) -> "ImageLoadOptions":
         return cls(**_tuples({name: options.get(name) for name in ("bands", "range", "fit")}))
+
+    @property
+    def channels(self) -> int:
+        """Up to three bands make an RGB picture."""
+        return max(3, len(self.bands)) if isinstance(self.bands, tuple) else 3
 
     def overridden(self, given: "ImageLoadOptions") -> "ImageLoadOptions":
         return replace(self, **{k: v for k, v in asdict(given).items() if v is not None})
@@ -117,6 +131,11 @@ class EncoderSpec:
         return self.grid[0] * self.patch_size, self.grid[1] * self.patch_size
 
     @property
+    def is_timm(self) -> bool:
+        """A ConvNet or a Swin, which only `finetune` trains."""
+        return bool(self.student and self.student["type"] == TIMM_BACKBONE)
+
+    @property
     def crop_share(self) -> float | None:
         """None where the whole image is stretched to the input size."""
         return None if self.reading.fit == "whole" else CROP_SHARE
@@ -135,6 +154,8 @@ class EncoderSpec:
 
         A subclass of it passes, and `Student.accept` warns when its weights are loaded.
         """
+        if self.is_timm:
+            raise UserError(f"This model's backbone is no ViT. {ONLY_FINETUNE}")
         if self.student and not self.mlp_width:
             raise UserError(
                 f"This needs the standard ViT, and the encoder is a {self.student['type']}.\n"

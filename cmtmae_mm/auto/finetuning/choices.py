@@ -1,47 +1,131 @@
-"""Chooses the input size, the frozen blocks, the batch and the length of fine-tuning."""
+"""Chooses the input size, the tiles, the frozen blocks, the batch and the length of fine-tuning."""
 
 import math
 import statistics
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.request import FinetuneRequest
-from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
-from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.downstream.tiles import OFF, Size, checked_tile
+from cmtmae_mm.downstream.timm_backbone import TimmBackbone
+from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.models.architecture import MOST_PATCHES, chosen_grid
 from cmtmae_mm.weights.spec import EncoderSpec
 
 FEWEST_GPU_EPOCHS, MOST_EPOCHS = 10, 100
 FEWEST_PATCHES = 2  # along a side, which the pyramid halves
+TIMM_PATCH = 16  # what a budget's patch stands for, in a backbone that has none
+# An object's pixels in the input: below the first it needs tiles, which give it the second.
+TOO_SMALL, LARGE_ENOUGH = 10, 20
 
 
-def choose(request: FinetuneRequest, start: EncoderSpec, labels: Labelled) -> Choices:
-    task, image_size, devices = TASKS[request.task], request.image_size, request.devices
-    gpu = torch.cuda.is_available()
-    budget, photos = task.on_gpu if gpu else task.on_cpu, len(labels.train)
-    grid = chosen_grid(image_size, start.patch_size) if image_size else _grid(budget, labels, start)
-    if min(grid) < FEWEST_PATCHES:
-        raise UserError(f"--image-size must be {FEWEST_PATCHES * start.patch_size} or more.")
-    frozen = round(budget.frozen * start.depth)
+class Length(NamedTuple):
+    batch: int  # over all devices
+    epochs: int
+
+
+class Scale(NamedTuple):
+    tile: Size | None
+    note: str = ""
+
+
+def budget_of(task: Task) -> Budget:
+    return task.on_gpu if torch.cuda.is_available() else task.on_cpu
+
+
+def choose(
+    request: FinetuneRequest, start: EncoderSpec, samples: list[Sample], budget: Budget
+) -> Choices:
+    tile = checked_tile(request.tile, request.task != "classify")
+    shape = tile if isinstance(tile, tuple) else _median_size(samples)
+    unit = TIMM_PATCH if start.is_timm else start.patch_size
+    size = request.image_size or [unit * side for side in _grid(budget.patches, shape, unit)]
+    if min(size) < FEWEST_PATCHES * unit or math.prod(size) > MOST_PATCHES * unit**2:
+        raise UserError(
+            f"--image-size must be {FEWEST_PATCHES * unit} or more, with {MOST_PATCHES:,} "
+            "patches at most."
+        )
+    if start.is_timm:
+        spec = replace(start, grid=(size[0], size[1]))
+        return Choices(spec, 0, budget.head_width, _trial(spec)[0])
+    frozen = (
+        round(budget.frozen * start.depth) if start.channels == 3 else 0
+    )  # new bands must be learnt
+    return Choices(start.on_grid(chosen_grid(size, unit)), frozen, budget.head_width)
+
+
+def choose_scale(request: FinetuneRequest, task: Task, size: Size, samples: list[Sample]) -> Scale:
+    """Tiles, where the whole photo would leave the small objects too few pixels."""
+    given = checked_tile(request.tile, task.is_dense)
+    if not isinstance(task, DenseTask):
+        return Scale(None)
+    if isinstance(given, tuple):
+        return Scale(given, f"{given[0]}x{given[1]} px, as --tile says")
+    photo, (small, large) = _median_size(samples), task.object_sizes(samples)
+    whole = math.sqrt(math.prod(size) / math.prod(photo))
+    if small * whole >= TOO_SMALL or whole >= 2 / 3:
+        return Scale(None)
+    fact = f"small objects of {small:.0f} px would shrink to {small * whole:.1f} in the whole photo"
+    scale = min(1, LARGE_ENOUGH / small, min(size) / (1.5 * large or 1))
+    if given == OFF or scale < 1.5 * whole:
+        why = "--tile off" if given == OFF else "the large objects would not fit in them"
+        return Scale(None, f"none ({why}), though {fact}")
+    tile = round(size[0] / scale), round(size[1] / scale)
+    return Scale(tile, f"{tile[0]}x{tile[1]} px, since {fact}. --tile decides otherwise")
+
+
+def choose_length(
+    request: FinetuneRequest, choices: Choices, budget: Budget, photos: int, scored: int
+) -> Length:
+    devices, gpu = request.devices, torch.cuda.is_available()
     batch = request.batch_size or devices * max(1, min(budget.batch, photos // devices))
     if batch > max(photos, devices):
         raise UserError(f"--batch-size is {batch}, but there are {photos:,} training photos.")
-    block = math.prod(grid) * start.width * (4 * start.width + 2 * start.mlp_width)
-    work = block * (photos * (3 * start.depth - 2 * frozen) + len(labels.val) * start.depth)
+    passes = 3 - 2 * choices.frozen_blocks / (choices.spec.depth or 1)
+    work = forward_work(choices.spec) * (photos * passes + min(scored, photos))
     enough = max(math.ceil(budget.steps / math.ceil(photos / batch)), FEWEST_GPU_EPOCHS * gpu)
-    epochs = request.epochs or max(1, round(min(enough, MOST_EPOCHS, budget.work / work)))
-    return Choices(start.on_grid(grid), frozen, budget.head_width, batch, epochs)
-
-
-def _grid(budget: Budget, labels: Labelled, start: EncoderSpec) -> Grid:
-    """In the shape of the median photo, which is enlarged at most twice."""
-    width, height = (
-        statistics.median(s[side] for s in labels.train) for side in ("width", "height")
+    return Length(
+        batch, request.epochs or max(1, round(min(enough, MOST_EPOCHS, budget.work / work)))
     )
-    patches = max(16, min(budget.patches, 4 * width * height / start.patch_size**2))
+
+
+def forward_work(spec: EncoderSpec) -> float:
+    """In multiply-adds for one image, without attention's."""
+    if spec.is_timm:
+        return _trial(spec)[1]
+    return math.prod(spec.grid) * spec.depth * spec.width * (4 * spec.width + 2 * spec.mlp_width)
+
+
+def _trial(spec: EncoderSpec) -> tuple[tuple[tuple[int, int], ...], float]:
+    """The channels and strides of a timm backbone's maps, and its work."""
+    backbone = TimmBackbone(asdict(spec), "maps").eval()
+    try:
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            maps = backbone(torch.zeros(1, spec.channels, *spec.image_size))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"The backbone fails at this size: {first_line(error)}. Change --image-size."
+        ) from error
+    strides = [stage["reduction"] for stage in backbone.timm_model.feature_info][-len(maps) :]
+    channels = [own.shape[1] for own in maps]
+    return tuple(zip(channels, strides, strict=True)), counter.get_total_flops() / 2
+
+
+def _median_size(samples: list[Sample]) -> tuple[float, float]:
+    height, width = (statistics.median(s[side] for s in samples) for side in ("height", "width"))
+    return height, width
+
+
+def _grid(patches: float, shape: tuple[float, ...], unit: int) -> tuple[int, int]:
+    """In the shape of a photo or tile, which is enlarged at most twice."""
+    height, width = shape
+    patches = max(16, min(patches, 4 * width * height / unit**2))
     rows = round(
         min(max(math.sqrt(patches * height / width), FEWEST_PATCHES), patches / FEWEST_PATCHES)
     )

@@ -5,10 +5,14 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.auto.work_folder import read_json
+from cmtmae_mm.data.decode import read_stored
 from cmtmae_mm.data.labels.layouts import splits_of
-from cmtmae_mm.data.labels.samples import Sample, Split
+from cmtmae_mm.data.labels.masks import with_mask
+from cmtmae_mm.data.labels.samples import IGNORED, Sample, Split
 from cmtmae_mm.data.labels.split import describe_copies, hold_out, without
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.tasks import TASKS
@@ -44,18 +48,45 @@ class Labelled(NamedTuple):
             write_text(folder / f"{split}.json", json.dumps(content))
 
     @classmethod
-    def read(cls, folder: Path) -> "Labelled":
+    def read(cls, folder: Path, masks: Path) -> "Labelled":
         """What `write` left, in a work folder that may have moved."""
         train, val = (read_json(folder / f"{split}.json") for split in ("train", "val"))
-        for sample in (*train["data_list"], *val["data_list"]):
-            if mask := sample.get("seg_map_path"):
-                sample["seg_map_path"] = str(folder / "masks" / Path(mask).name)
-        return cls(train["metainfo"]["classes"], train["data_list"], val["data_list"], [])
+        sets = (with_masks_in(own["data_list"], masks) for own in (train, val))
+        return cls(train["metainfo"]["classes"], next(sets), next(sets), [])
+
+
+def with_masks_in(samples: list[Sample], folder: Path) -> list[Sample]:
+    return [
+        sample | {"seg_map_path": str(folder / Path(mask).name)}
+        if (mask := sample.get("seg_map_path"))
+        else sample
+        for sample in samples
+    ]
+
+
+def renumbered(samples: list[Sample], old: list[str], new: list[str], masks: Path) -> list[Sample]:
+    """For the same classes in another order."""
+    numbers = np.array([*map(new.index, old), *range(len(old), IGNORED + 1)])
+
+    def changed(sample: Sample) -> Sample:
+        if "gt_label" in sample:
+            return sample | {"gt_label": numbers[sample["gt_label"]].tolist()}
+        if "instances" in sample:
+            own = [
+                each | {"bbox_label": int(numbers[each["bbox_label"]])}
+                for each in sample["instances"]
+            ]
+            return sample | {"instances": own}
+        return with_mask(
+            sample, numbers.astype(np.uint8)[read_stored(Path(sample["seg_map_path"]))], masks
+        )
+
+    return samples if old == new else list(map(changed, samples))
 
 
 def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     """`folder` gets any labels that are converted."""
-    task, train = TASKS[request.task], Path(request.train)
+    task, train = TASKS[request.kind], Path(request.train)
     splits, unused = _splits(request)
     left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
     classes, sets, notes = task.read_labels(splits, left_out.file, folder)
@@ -76,7 +107,7 @@ def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
 
 def _splits(request: FinetuneRequest) -> tuple[list[Split], list[str]]:
     """Those of training and any validation, and the names of --train's other splits."""
-    is_dense, train = TASKS[request.task].is_dense, Path(request.train)
+    is_dense, train = TASKS[request.kind].is_dense, Path(request.train)
     own = splits_of(train, is_dense) or {"train": Split(train)}
     if "train" not in own:
         raise UserError(f"{train} has only the splits {', '.join(own)}, and none for training.")

@@ -17,7 +17,7 @@ PATH_WORDS = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNOR
 SPLIT_HEADINGS = ("split", "set", "subset", "is valid")
 FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 UNLABELLED = "Unlabeled"  # Roboflow's column for the photos that have no class
-SEVERAL = "Give each photo one class."
+SEVERAL = "Give each photo one class, or add --multi-label."
 
 
 class Row(NamedTuple):
@@ -46,6 +46,29 @@ def read_class_table(file: Path, split: str | None = None) -> dict[Path, str]:
     if alike := lookalikes({name for _, name in seen.values()}):
         raise UserError(f"{file} has {alike}. Spell a class one way.")
     return table
+
+
+def read_multi_label_table(file: Path, split: str | None = None) -> dict[Path, set[str]]:
+    """Each photo's classes, from all of its rows. An empty cell means none."""
+    rows, table, paths = table_rows(file), dict[Path, set[str]](), dict[str, Path]()
+    cells = {row.label for row in rows if isinstance(row.label, str)}
+    separator = _separator(cells)
+    for where, path, label, _ in (row for row in rows if split in (None, row.split)):
+        if isinstance(label, str):
+            label = _parts(label, separator)
+        own = table.setdefault(paths.setdefault(os.path.realpath(path), path), set())
+        own.update(class_name(name, where) for name in label)
+    if alike := lookalikes(set().union(*table.values())):
+        raise UserError(f"{file} has {alike}. Spell a class one way.")
+    return table
+
+
+def _separator(cells: set[str]) -> str:
+    """The first kind that occurs. Spaces part labels only if one of those also stands alone."""
+    for marks in ("[;|]", ","):
+        if any(re.search(marks, cell) for cell in cells):
+            return marks
+    return " " if any(cells.intersection(_listed(cell, " ")) for cell in cells) else ";"
 
 
 def table_rows(file: Path) -> list[Row]:
@@ -136,8 +159,11 @@ def _several(cell: str, cells: set[str]) -> tuple[str, ...]:
 
 
 def _listed(cell: str, separator: str) -> tuple[str, ...]:
-    parts = [part for text in re.split(separator, cell) if (part := text.strip(" []'\""))]
-    return tuple(parts) if len(parts) > 1 else ()
+    return parts if len(parts := _parts(cell, separator)) > 1 else ()
+
+
+def _parts(cell: str, separator: str) -> tuple[str, ...]:
+    return tuple(part for text in re.split(separator, cell) if (part := text.strip(" []'\"")))
 
 
 def _plain(heading: str) -> str:

@@ -1,11 +1,18 @@
-"""One class for each photo, from folders or a table."""
+"""The classes of each photo, from folders or a table."""
 
 from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of
-from cmtmae_mm.data.labels.class_table import read_class_table
+from cmtmae_mm.data.labels.class_table import read_class_table, read_multi_label_table
 from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
-from cmtmae_mm.data.labels.samples import Labels, LeftOut, find_photos, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import (
+    Labels,
+    LeftOut,
+    Sample,
+    find_photos,
+    photo_sample,
+    read_each,
+)
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
@@ -22,20 +29,43 @@ def read_classes(
     source = source / FOLDER_TABLE if (source / FOLDER_TABLE).is_file() else source
     table = read_class_table(source, split) if source.is_file() else _from_folders(source)
     table = {path: name for path, name in table.items() if not (left_out and left_out(path))}
-    own = sorted(set(table.values()))
-    if len(own) < (1 if classes else 2):
-        raise UserError(f"{source} has too few classes: {some(own) or None}. Training needs two.")
-    classes = classes or own
-    if unknown := set(own) - set(classes):
-        raise UserError(
-            f"{source} has the class {some(unknown)}, which --train lacks. "
-            f"Its classes are {some(classes, 8)}."
-        )
+    classes = _checked(source, set(table.values()), classes)
     number_of = {name: number for number, name in enumerate(classes)}
     samples = read_each(
         sorted(table), lambda path: photo_sample(path) | {"gt_label": number_of[table[path]]}
     )
     return Labels(classes, samples)
+
+
+def read_multi_labels(
+    source: Path,
+    classes: list[str] | None = None,
+    left_out: LeftOut = None,
+    split: str | None = None,
+) -> Labels:
+    """As `read_classes`, with a list of class numbers for each photo."""
+    source = source / FOLDER_TABLE if (source / FOLDER_TABLE).is_file() else source
+    if not source.is_file():
+        raise UserError(f"Several labels for a photo need a CSV, and {source} is a folder.")
+    table = read_multi_label_table(source, split)
+    table = {path: own for path, own in table.items() if not (left_out and left_out(path))}
+    names = _checked(source, set().union(*table.values()), classes)
+
+    def read(path: Path) -> Sample:
+        return photo_sample(path) | {"gt_label": sorted(map(names.index, table[path]))}
+
+    return Labels(names, read_each(sorted(table), read))
+
+
+def _checked(source: Path, own: set[str], classes: list[str] | None) -> list[str]:
+    if len(own) < (1 if classes else 2):
+        raise UserError(f"{source} has too few classes: {some(own) or None}. Training needs two.")
+    if classes and (unknown := own - set(classes)):
+        raise UserError(
+            f"{source} has the class {some(unknown)}, which --train lacks. "
+            f"Its classes are {some(classes, 8)}."
+        )
+    return classes or sorted(own)
 
 
 def _from_folders(folder: Path) -> dict[Path, str]:

@@ -1,14 +1,15 @@
 """The names of the classes in masks: a list of them, or a table of value and name."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cmtmae_mm.data.labels.mask_values import Scheme, Survey
+from cmtmae_mm.data.labels.mask_values import TWO_CLASSES, Scheme, Survey
 from cmtmae_mm.data.labels.names import class_name, split_name
 from cmtmae_mm.data.labels.samples import IGNORED
 from cmtmae_mm.data.tables import read_rows
 from cmtmae_mm.data.text import read_lines
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, some
 
 LIST_FILE, TABLE_FILE = "classes.txt", "_classes.csv"  # the second is Roboflow's
 BACKGROUNDS = ("background", "bg", "unlabeled", "unlabelled", "void", "none", "other")
@@ -65,6 +66,7 @@ def _by_table(survey: Survey, file: Path, table: dict[int, str]) -> Scheme:
     numbers = {IGNORED: IGNORED} | {value: number for number, value in enumerate(table)}
     if unknown := sorted(survey.pixels.keys() - numbers.keys()):
         raise UserError(f"{survey.first_in[unknown[0]]} has a value that {file} does not name.")
+    numbers = {value: numbers[value] for value in survey.pixels}
     ignored = " 255 is ignored." * (IGNORED in survey.pixels.keys() - table.keys())
     note = _pairs(file, list(table), list(table.values())) + ignored
     return Scheme(list(table.values()), numbers, note, survey.by_colour)
@@ -97,3 +99,22 @@ def _pairs(file: Path, values: Sequence, names: list[str]) -> str:
 
 def _first(names: list[str]) -> str:
     return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)
+
+
+def for_model(scheme: Scheme, classes: list[str], folder: Path) -> Scheme:
+    """Under a model's class numbers: by name, or in their order if the masks have no names."""
+    used = {scheme.classes[number] for number in scheme.numbers.values() if number != IGNORED}
+    names, note = scheme.classes, scheme.note
+    if not used <= set(classes):
+        is_unnamed = names == TWO_CLASSES or all(re.fullmatch(r"\d+|#\w{6}", n) for n in names)
+        fits = len(names) == len(classes) if scheme.by_rank else len(names) <= len(classes)
+        if not (is_unnamed and fits):
+            raise UserError(
+                f"{folder} has the class {some(used - set(classes))}, which the model lacks.\n"
+                f"Its classes are {_first(classes)}. Name the masks' values in a {LIST_FILE}."
+            )
+        names = classes[: len(names)]
+        pairs = [f"{old} is {new}" for old, new in zip(scheme.classes, names, strict=True)]
+        note += f" They have no names, so {_first(pairs)}."
+    numbers = {v: n if n == IGNORED else classes.index(names[n]) for v, n in scheme.numbers.items()}
+    return scheme._replace(classes=classes, numbers=numbers, note=note)

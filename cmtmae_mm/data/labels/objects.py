@@ -77,15 +77,20 @@ def ellipse(
 def painted(name: str, patch: np.ndarray, left: int, top: int, size: tuple[float, ...]) -> Object:
     """From a patch of booleans at a place in a photo of this width and height."""
     width, height = map(int, size)
-    rows, columns = np.nonzero(patch)
-    rows, columns = rows + top, columns + left
+    columns, rows = np.nonzero(patch.T)  # COCO's runs go down the columns
+    columns, rows = columns + left, rows + top
     inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    mask = np.zeros((width, height), bool)  # COCO's runs go down the columns
-    mask[columns[inside], rows[inside]] = True
-    changes = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
-    runs = {"size": [height, width], "counts": np.diff([0, *changes, mask.size]).tolist()}
+    places = (columns * height + rows)[inside]
+    changes = np.setxor1d(places, places + 1)
+    runs = {"size": [height, width], "counts": np.diff([0, *changes, width * height]).tolist()}
     box = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] if len(rows) else [0] * 4
     return Object(name, list(map(float, box)), mask=runs)
+
+
+def decoded(runs: dict) -> np.ndarray:
+    from pycocotools.mask import decode, frPyObjects
+
+    return decode(frPyObjects(runs, *runs["size"]) if isinstance(runs["counts"], list) else runs)
 
 
 def _turned(points: list[float], degrees: float) -> list[float]:

@@ -13,7 +13,7 @@ from cmtmae_mm.data.labels.labelme import IGNORED_LABEL, labelme_files
 from cmtmae_mm.data.labels.mask_pairs import has_mask_files
 from cmtmae_mm.data.labels.masks import with_mask
 from cmtmae_mm.data.labels.names import lookalikes
-from cmtmae_mm.data.labels.objects import Annotated, Object, corners_of
+from cmtmae_mm.data.labels.objects import Annotated, Object, corners_of, decoded
 from cmtmae_mm.data.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -37,7 +37,9 @@ def holds_shapes(source: Path) -> bool:
     )
 
 
-def paint_masks(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
+def paint_masks(
+    splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None
+) -> LabelSets:
     """They are written to `folder`. A later shape covers an earlier one."""
     sets = [read_annotations(path, left_out, name) for path, name in splits]
     used = [{each.name for photo in own.photos for each in photo.objects} for own in sets]
@@ -46,8 +48,10 @@ def paint_masks(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSe
         raise UserError(f"{splits[0].path} must hold shapes of 1 to {IGNORED - 1} classes.")
     if alike := lookalikes(names):
         warn(f"{splits[0].path} has {alike}, which are taken as two classes.")
-    classes = [BACKGROUND, *sorted(names)]
-    numbers = dict.fromkeys(NO_OBJECTS, 0) | {name: number for number, name in enumerate(classes)}
+    classes = classes or [BACKGROUND, *sorted(names)]
+    numbers = dict.fromkeys((*NO_OBJECTS, BACKGROUND), 0) | {
+        name: number for number, name in enumerate(classes)
+    }
     if unknown := used[-1] - numbers.keys():
         raise UserError(f"{splits[-1].path} has the class {some(unknown)}, which --train lacks.")
     numbers[IGNORED_LABEL] = IGNORED
@@ -64,7 +68,7 @@ def paint_masks(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSe
 
     samples = [read_each(own.photos, partial(paint, edges=own.paints_edges)) for own in sets]
     shapes = [each for own in sets for photo in own.photos for each in photo.objects]
-    note = f"Masks are painted from {len(shapes):,} shapes, and the rest is {BACKGROUND}."
+    note = f"Masks are painted from {len(shapes):,} shapes, and the rest is {classes[0]}."
     if boxes := sum(not each.mask and not each.stroke for each in shapes):
         note += f" {boxes:,} of them are boxes, which are filled."
     return LabelSets(classes, samples, [note])
@@ -77,11 +81,11 @@ def _polygons(shape: Object, scale: tuple[int, ...]) -> list[list[float]]:
 
 def _by_centres(shape: Object, size: tuple[int, ...], scale: tuple[int, ...]) -> np.ndarray:
     """As COCO and CVAT do."""
-    from pycocotools.mask import decode, frPyObjects, merge
+    from pycocotools.mask import frPyObjects, merge
 
     if not isinstance(runs := shape.mask, dict):
         runs = merge(frPyObjects(_polygons(shape, scale), *size))
-    return decode(frPyObjects(runs, *size) if isinstance(runs["counts"], list) else runs) > 0
+    return decoded(runs) > 0
 
 
 def _with_edges(shape: Object, size: tuple[int, ...], scale: tuple[int, ...]) -> np.ndarray:

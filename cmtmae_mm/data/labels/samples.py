@@ -45,9 +45,11 @@ class Split(NamedTuple):
     name: str | None = None  # within a file that holds several
 
 
-def read_sets(read: Callable[..., Labels], splits: list[Split], left_out: LeftOut) -> LabelSets:
-    """The first one gives the classes."""
-    classes, first = read(splits[0].path, None, left_out, splits[0].name)
+def read_sets(
+    read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, classes: list[str] | None
+) -> LabelSets:
+    """Without `classes`, the first one gives them."""
+    classes, first = read(splits[0].path, classes, left_out, splits[0].name)
     others = (read(path, classes, left_out, name).samples for path, name in splits[1:])
     return LabelSets(classes, [first, *others], [])
 

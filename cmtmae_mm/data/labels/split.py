@@ -33,7 +33,7 @@ def families(samples: Sequence[Sample]) -> list[list[int]]:
 
     for index, sample in enumerate(samples):
         for key in identities(sample):
-            key = (key, sample.get("gt_label")) if isinstance(key, tuple) else key
+            key = (key, str(sample.get("gt_label"))) if isinstance(key, tuple) else key
             low, high = sorted((root(index), root(owners.setdefault(key, index))))
             parents[high] = low
     members = defaultdict(list)
@@ -58,7 +58,9 @@ def hold_out(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sampl
     photos, groups = families(samples), defaultdict(list)
     firsts = [samples[own[0]] for own in photos]
     for own, sample, rarest in zip(photos, firsts, _rarest_objects(firsts), strict=True):
-        groups[sample.get("gt_label", rarest)].append(own)
+        groups[
+            rarest if isinstance(sample.get("gt_label"), list) else sample.get("gt_label", rarest)
+        ].append(own)
     random, held = Random(seed), set[int]()
     for group in groups.values():
         count = min(len(group) - 1, max(1, round(HELD_OUT * len(group))))
@@ -68,14 +70,21 @@ def hold_out(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sampl
     return (train, val) if _has_labels(train) and _has_labels(val) else (samples, [])
 
 
+def classes_in(sample: Sample) -> set[int]:
+    """Those of its boxes, or its own."""
+    label = sample.get("gt_label", [each["bbox_label"] for each in sample.get("instances", ())])
+    return set(label) if isinstance(label, list) else {label}
+
+
 def _has_labels(samples: list[Sample]) -> bool:
+    samples = [sample for sample in samples if sample.get("gt_label") != []]
     boxes = (sample.get("instances", [{}]) for sample in samples)
     return any(not each.get("ignore_flag") for own in boxes for each in own)
 
 
 def _rarest_objects(samples: list[Sample]) -> list[int | None]:
     """Each photo's rarest class. Photos that share theirs with no other are grouped as -1."""
-    objects = [{each["bbox_label"] for each in sample.get("instances", ())} for sample in samples]
+    objects = list(map(classes_in, samples))
     photos_with = Counter(label for labels in objects for label in labels)
     rarest = [min(sorted(labels), key=photos_with.__getitem__, default=None) for labels in objects]
     sharing = Counter(rarest)

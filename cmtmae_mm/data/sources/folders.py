@@ -12,10 +12,12 @@ from cmtmae_mm.runtime.locks import PREDICTED_FOLDERS, PREDICTIONS_RECORD, WORK_
 from cmtmae_mm.runtime.log import warn
 
 HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
+DICOM_SUFFIXES = (".dcm", ".dicom")
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif"),
-    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", *HEIF_SUFFIXES),
+    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", *HEIF_SUFFIXES, *DICOM_SUFFIXES),
 }
+EXTRAS = {"HEIC": (HEIF_SUFFIXES, "pillow_heif"), "DICOM": (DICOM_SUFFIXES, "pydicom")}
 
 
 def find_images(folder: str | Path) -> ImageFiles:
@@ -29,12 +31,14 @@ def find_images(folder: str | Path) -> ImageFiles:
 
 
 def readable_suffixes() -> set[str]:
-    return SUFFIXES if find_spec("pillow_heif") else SUFFIXES - HEIF_SUFFIXES
+    return SUFFIXES.difference(*(own for own, module in EXTRAS.values() if not find_spec(module)))
 
 
 def check_found(files: ImageFiles) -> ImageFiles:
-    if heif := sum(files.passed_over[suffix] for suffix in HEIF_SUFFIXES):
-        warn(f"Passed over {heif:,} HEIC files. To read them: pip install pillow-heif")
+    for kind, (suffixes, module) in EXTRAS.items():
+        package = module.replace("_", "-")
+        if count := sum(files.passed_over[suffix] for suffix in suffixes):
+            warn(f"Passed over {count:,} {kind} files. To read them: pip install {package}")
     if not files:
         kinds = some([suffix[1:] for suffix in readable_suffixes()], len(SUFFIXES))
         raise UserError(f"Found {files.summary()}. The suffixes read are {kinds}.")

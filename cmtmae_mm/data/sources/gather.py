@@ -9,7 +9,6 @@ from pathlib import Path
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles, Span
 from cmtmae_mm.data.sources.folders import (
-    HEIF_SUFFIXES,
     SUFFIXES,
     check_found,
     is_hidden,
@@ -24,13 +23,17 @@ from cmtmae_mm.runtime.log import warn
 Images = str | Path | Sequence[str | Path]
 COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")
 UNREAD = (
-    *(".dcm", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".raw"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".raw"),
     *(".psd", ".jp2", ".jxl", ".exr", ".svg", ".nii"),
 )
 
 
 def as_paths(images: Images) -> list[Path]:
-    several = [images] if isinstance(images, str | Path) else images
+    several = [images] if isinstance(images, str | os.PathLike) else images
+    if not isinstance(several, Sequence) or not all(
+        isinstance(p, str | os.PathLike) for p in several
+    ):
+        raise UserError("This takes paths. For arrays and PIL images, use `load_model` or `embed`.")
     if not several:
         raise UserError("Give at least one folder, image, list of paths or shard.")
     return [Path(each).expanduser() for each in several]
@@ -107,7 +110,7 @@ def _files_in(place: str, files: ImageFiles, excluded: Excluded) -> Iterator[str
     """The image files that are not excluded. A folder that has none stands for its shards."""
     path, prefix = files.root / place, "" if place == "." else f"{place}/"
     if not path.is_dir():
-        if (suffix := path.suffix.lower()) in HEIF_SUFFIXES and suffix not in readable_suffixes():
+        if (suffix := path.suffix.lower()) in SUFFIXES and suffix not in readable_suffixes():
             files.passed_over[suffix] += 1
         elif _kept(place, files, excluded):
             yield place

@@ -16,7 +16,7 @@ import numpy as np
 from cmtmae_mm.compat import format1
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.folders import HEIF_SUFFIXES
+from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, HEIF_SUFFIXES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
 from cmtmae_mm.data.sources.photos import without_masks
 from cmtmae_mm.data.sources.shards import checksum, members
@@ -107,8 +107,8 @@ def list_images(
     """`is_old` is for a run of format version 1, which kept no list."""
     if is_old:
         files = gather(images, exclude)
-        heif = tuple(HEIF_SUFFIXES)
-        files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(heif))
+        newer = (*HEIF_SUFFIXES, *DICOM_SUFFIXES)
+        files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(newer))
         files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given))
         files.format1 = True
     else:

@@ -1,6 +1,7 @@
 """IMAGES without the masks that lie beside them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +21,13 @@ def gather_photos(images: Images, exclude: Sequence[str] | None = None) -> Image
     files = gather(images, exclude)
     named = all(path.suffix.lower() in SUFFIXES for path in as_paths(images))
     return files if named else without_masks(files)
+
+
+def loose_paths(files: ImageFiles, what: str) -> list[Path]:
+    """For what names each photo by its path."""
+    if files.spans:
+        raise UserError(f"{what} needs each photo as a file of its own. Unpack the tar shards.")
+    return [files.path(index) for index in range(len(files))]
 
 
 def without_masks(files: ImageFiles) -> ImageFiles:

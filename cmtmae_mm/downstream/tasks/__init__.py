@@ -5,11 +5,19 @@ from typing import Any
 from cmtmae_mm.downstream.tasks.base import Task
 from cmtmae_mm.downstream.tasks.classify import Classify
 from cmtmae_mm.downstream.tasks.detect import Detect
+from cmtmae_mm.downstream.tasks.multi_label import HEAD, MultiLabel
 from cmtmae_mm.downstream.tasks.segment import Segment
 
-TASKS: dict[str, type[Task]] = {"classify": Classify, "segment": Segment, "detect": Detect}
+TASKS: dict[str, type[Task]] = {
+    "classify": Classify,
+    "segment": Segment,
+    "detect": Detect,
+    "multi-label": MultiLabel,
+}
 
 
 def task_of(model: dict[str, Any]) -> type[Task] | None:
     """By a model's config."""
+    if (model.get("head") or {}).get("type") == HEAD:
+        return MultiLabel
     return next((task for task in TASKS.values() if model.get("type") in task.models), None)

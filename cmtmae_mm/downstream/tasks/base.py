@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,25 +11,31 @@ from matplotlib import rc_context
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split
 from cmtmae_mm.downstream.output_folder import OutputFolder
+from cmtmae_mm.downstream.scores.thresholds import Threshold, least_scores
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices, Recipe
+from cmtmae_mm.downstream.tiles import Window
 from cmtmae_mm.viz.masks import colours
 
 DRAWN_SIDE = 640  # smaller photos leave no room for the text
+LARGEST_DRAWN = 4096
 
 
 class Prediction(NamedTuple):
     number: int  # of the photo among those given
     size: tuple[int, int]  # the photo's width and height
-    photo: np.ndarray  # RGB, perhaps reduced
+    photo: np.ndarray  # RGB or more bands, perhaps reduced
     sample: Any  # the model's data sample, for `photo`
 
 
 class Scores(NamedTuple):
     figures: dict[str, Any]  # in percent, with `per_class`
-    confusion: Tensor  # (truth, prediction); for detection, the last row and column are "nothing"
+    confusion: (
+        Tensor | None
+    )  # (truth, prediction); for detection, the last row and column are "nothing"
     errors: dict[int, float]  # how wrong each sample's prediction is; zero if it is right
+    resampled: dict[str, np.ndarray]  # the overall figures, in each of `resamples`
 
 
 class Task(ABC):
@@ -43,9 +49,15 @@ class Task(ABC):
     headings: ClassVar[dict[str, str]]  # of its figures
     counted: ClassVar[str]  # in its confusion matrix
     exports: ClassVar[tuple[str, ...]] = ()
+    class_layers: ClassVar[tuple[str, ...]]  # those of its model that have rows for each class
 
-    def __init__(self, classes: list[str]) -> None:
-        self.classes = classes
+    def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
+        self.classes, self.least = classes, least_scores(threshold, classes)
+        self.keeps_scores = False  # each class's probability is wanted too
+
+    @classmethod
+    def first_figure(cls) -> str:
+        return next(iter(cls.headings))
 
     @staticmethod
     def palette(classes: int) -> list[tuple[int, ...]]:
@@ -53,12 +65,32 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
-        """Of the training set and any validation set. It may write converted files to `folder`."""
+    def read_labels(
+        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+    ) -> LabelSets:
+        """Of each split. It may write converted files to `folder`. `classes` are a model's."""
+
+    def rebalanced(self, samples: list[Sample]) -> list[Sample]:
+        """An epoch's samples, with those of rare classes repeated."""
+        return samples
 
     @abstractmethod
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         """The stock model, pipelines and metric for these training samples."""
+
+    def decide(self, sample: Any) -> Any:
+        """Applies the thresholds to the model's data sample."""
+        return sample
+
+    @abstractmethod
+    def result(self, prediction: Prediction) -> Any:
+        """What `load_model` returns."""
+
+    @abstractmethod
+    def as_labels(
+        self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
+    ) -> list[Sample]:
+        """A teacher's predictions for `photos`, as samples like the `real` ones."""
 
     @property
     def planes(self) -> int:
@@ -81,7 +113,7 @@ class Task(ABC):
     def _draw(
         self, visualizer: Any, photo: np.ndarray, prediction: Prediction, truth: Sample | None
     ) -> None:
-        """`photo` is the prediction's, perhaps enlarged."""
+        """`photo` is the prediction's, perhaps resized."""
 
     def draw(self, prediction: Prediction, truth: Sample | None = None) -> Image.Image:
         """The prediction, or else the `truth`, on the photo."""
@@ -89,13 +121,29 @@ class Task(ABC):
             self._drawer = self._visualizer()
             palette = self.palette(len(self.classes))
             self._drawer.dataset_meta = {"classes": self.classes, "palette": palette}
-        photo = Image.fromarray(prediction.photo)
-        if max(photo.size) < DRAWN_SIDE:
-            photo = ImageOps.contain(photo, (DRAWN_SIDE, DRAWN_SIDE))
+        photo = Image.fromarray(prediction.photo[..., :3])
+        if (side := min(max(*photo.size, DRAWN_SIDE), LARGEST_DRAWN)) != max(photo.size):
+            photo = ImageOps.contain(photo, (side, side))
         with rc_context({"text.parse_math": False}), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing glyphs, and of boxes at the edge
             self._draw(self._drawer, np.array(photo), prediction, truth)
             return Image.fromarray(self._drawer.get_image())
+
+
+class DenseTask(Task):
+    """One that can learn and predict in tiles."""
+
+    @abstractmethod
+    def object_sizes(self, samples: list[Sample]) -> tuple[float, float]:
+        """In pixels: the usual size of the small classes, and the size that a tile must hold."""
+
+    @abstractmethod
+    def cut(self, sample: Sample, tiles: list[Window], folder: Path) -> list[Sample]:
+        """The tiles that are worth learning, as samples."""
+
+    @abstractmethod
+    def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
+        """The data sample of a whole photo, from those that `run` gives for its tiles."""
 
 
 def font_size(photo: np.ndarray) -> float:
@@ -106,7 +154,3 @@ def font_size(photo: np.ndarray) -> float:
 def resized(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Class numbers, to this width and height."""
     return np.array(Image.fromarray(mask.astype(np.uint8)).resize(size, Image.Resampling.NEAREST))
-
-
-def percent(share: Any) -> float | None:
-    return None if np.isnan(float(share)) else 100 * float(share)

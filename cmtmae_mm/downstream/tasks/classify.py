@@ -1,7 +1,9 @@
 """One class for each photo."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,11 +13,19 @@ from mmpretrain.evaluation import ConfusionMatrix
 from mmpretrain.visualization import UniversalVisualizer
 
 from cmtmae_mm.data.labels.classes import read_classes
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split, read_sets
 from cmtmae_mm.data.tables import as_text, open_table
 from cmtmae_mm.downstream.output_folder import OutputFolder
-from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size, percent
+from cmtmae_mm.downstream.results import Classification
+from cmtmae_mm.downstream.scores.sampling import mean_ratio, resamples
+from cmtmae_mm.downstream.scores.thresholds import ThresholdCounts, decide, percent
+from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
+
+TABLE = "predictions.csv"
+# A class that is n times rarer than the commonest is shown n ** FAIRNESS times as often.
+FAIRNESS, MOST_REPEATS = 2 / 3, 20
+MOST_SOFT = 200  # classes; with more, only the teacher's choice is stored
 
 
 class Classify(Task):
@@ -25,24 +35,40 @@ class Classify(Task):
         *("TruncNormal", "Mixup", "CutMix", "ResizeEdge", "CenterCrop", "PackInputs"),
     }
     lr = 3e-5  # it trains more of its blocks than the others, in larger batches
-    on_cpu, on_gpu = Budget(64, 1 / 4, 16, 1000, 45e12), Budget(256, 0, 32, 3000)
+    on_cpu, on_gpu = Budget(64, 1 / 4, 16, 1000, 45e12, taught=0.5), Budget(256, 0, 32, 3000)
     headings: ClassVar = {"top1": "Top-1", "balanced": "Balanced"}
-    counted, exports = "photos", ("timm", "transformers", "onnx")
+    counted, exports, class_layers = "photos", ("timm", "transformers", "onnx"), ("head.fc",)
 
     @staticmethod
-    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
-        return read_sets(read_classes, splits, left_out)
+    def read_labels(
+        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+    ) -> LabelSets:
+        return read_sets(read_classes, splits, left_out, classes)
+
+    def rebalanced(self, samples: list[Sample]) -> list[Sample]:
+        """Beside a teacher's probabilities, a real label becomes such a row too."""
+        if any("gt_score" in sample for sample in samples):
+            rows = np.eye(len(self.classes)).tolist()
+            samples = [{"gt_score": rows[sample["gt_label"]]} | sample for sample in samples]
+        counts, seen, epoch = Counter(s["gt_label"] for s in samples), Counter[int](), []
+        commonest = max(counts.values())
+        for sample in samples:
+            share = min(MOST_REPEATS, (commonest / counts[label := sample["gt_label"]]) ** FAIRNESS)
+            epoch += [sample] * (round((seen[label] + 1) * share) - round(seen[label] * share))
+            seen[label] += 1
+        return epoch
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, classes = choices.spec, len(self.classes)
         (height, width), variant = spec.image_size, spec.variant
-        # transformers' ViT has a classifier for the class token alone.
-        by_token = variant.class_token and not variant.layer_scale
+        # transformers' DINOv2 has no classifier for the class token alone. Frozen, that is better.
+        by_token = variant.class_token and (choices.is_teacher or not variant.layer_scale)
+        out_type = "pooled" if spec.is_timm else "cls_token" if by_token else "featmap"
         model = {
             "type": "ImageClassifier",
             "data_preprocessor": {"num_classes": classes, "to_rgb": True, **choices.statistics},
-            "backbone": choices.backbone("cls_token" if by_token else "featmap"),
-            "neck": None if by_token else {"type": "GlobalAveragePooling"},
+            "backbone": choices.backbone(out_type),
+            "neck": {"type": "GlobalAveragePooling"} if out_type == "featmap" else None,
             "head": {
                 "type": "LinearClsHead",
                 "num_classes": classes,
@@ -59,45 +85,75 @@ class Classify(Task):
             model,
             [larger, crop, FLIP, pack],
             [{"type": "Resize", "scale": (width, height), **SMOOTH}, pack],
-            {"type": "Accuracy"},
-            {"metric": "accuracy/top1", "name": "top-1"},
+            {"type": "SingleLabelMetric", "items": ["recall"], "num_classes": classes},
+            {"metric": "single-label/recall", "name": "balanced"},
             "UniversalVisualizer",
             {"type": "VisualizationHook"},
         )
 
+    def decide(self, sample: Any) -> Any:
+        label, is_chosen = decide(sample.pred_score, self.least)
+        return sample.set_pred_label(label.view(1)[: int(is_chosen)])
+
+    def result(self, prediction: Prediction) -> Any:
+        named = dict(zip(self.classes, prediction.sample.pred_score.tolist(), strict=True))
+        label = next((self.classes[label] for label in prediction.sample.pred_label), None)
+        return Classification(label, named[label] if label else max(named.values()), named)
+
+    def as_labels(
+        self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
+    ) -> list[Sample]:
+        samples = []
+        for each in predictions:
+            label, _, probabilities = self.result(each)
+            soft = {"gt_score": [round(probabilities[name], 4) for name in real.classes]}
+            own = {"gt_label": real.classes.index(label)} | (
+                soft if len(self.classes) <= MOST_SOFT else {}
+            )
+            samples.append(photos[each.number] | own)
+        return samples
+
     def write(
         self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
     ) -> str:
-        with (
-            to.write(name := "predictions.csv") as partial,
-            open_table(partial, [*names, *self.classes]) as file,
-        ):
-            table = csv.writer(file)
-            table.writerow(["path", "label", "score"])
+        heading, more = ["path", "label", "score"], self.classes * self.keeps_scores
+        heading += [f"p({name})" if name in heading else as_text(name) for name in more]
+        with to.write(TABLE) as partial, open_table(partial, chain(names, self.classes)) as file:
+            (table := csv.writer(file)).writerow(heading)
             for prediction in predictions:
-                score, label = prediction.sample.pred_score.max(0)
-                cells = names[prediction.number], self.classes[label]
-                table.writerow([*map(as_text, cells), f"{score:.4f}"])
-        return name
+                result = self.result(prediction)
+                label, score = self._cells(result)
+                scores = (f"{result.probabilities[name]:.4f}" for name in more)
+                table.writerow([as_text(names[prediction.number]), as_text(label), score, *scores])
+        return TABLE
+
+    @staticmethod
+    def _cells(result: Any) -> tuple[str, str]:
+        return result.label or "", f"{result.score:.4f}"
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
-        pairs, errors = [], {}
-        for prediction in predictions:
-            scores, truth = prediction.sample.pred_score, samples[prediction.number]["gt_label"]
-            pairs.append((int(scores.argmax()), truth))
-            errors[prediction.number] = float(scores.max() - scores[truth])
-        confusion = ConfusionMatrix.calculate(*torch.tensor(pairs).T, len(self.classes))
+        found = {prediction.number: prediction.sample.pred_score for prediction in predictions}
+        scores, truth = torch.stack([*found.values()]), [samples[n]["gt_label"] for n in found]
+        confusion = ConfusionMatrix.calculate(scores.argmax(1), truth, len(self.classes))
         right, counts = confusion.diagonal().double(), confusion.sum(1)
         columns = self.classes, counts.tolist(), right / counts, right / confusion.sum(0)
+        is_true = np.equal.outer(truth, range(len(self.classes)))
+        (thresholds := ThresholdCounts(self.classes)).add_all(scores.numpy().T, is_true.T)
         figures = {
             "top1": percent(right.sum() / counts.sum()),
             "balanced": percent((right / counts).nanmean()),
+            "majority": percent(int(counts.max()) / len(truth)),
             "per_class": {
                 name: {"images": count, "recall": percent(recall), "precision": percent(precision)}
                 for name, count, recall, precision in zip(*columns, strict=True)
             },
+            "thresholds": thresholds.figures(),
         }
-        return Scores(figures, confusion, errors)
+        weights, is_right = resamples(len(truth)), scores.argmax(1).numpy() == truth
+        hits, photos = (weights * is_right) @ is_true, weights @ is_true
+        resampled = {"top1": 100 * hits.sum(1) / len(truth), "balanced": mean_ratio(hits, photos)}
+        errors = (scores.amax(1) - scores[range(len(truth)), truth]).tolist()
+        return Scores(figures, confusion, dict(zip(found, errors, strict=True)), resampled)
 
     def _visualizer(self) -> Any:
         return UniversalVisualizer()

@@ -1,8 +1,9 @@
 """Boxes, and masks if the model has them."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,34 +13,58 @@ from mmengine.config import Config
 from mmengine.structures import InstanceData
 
 from cmtmae_mm.data.labels.boxes import has_masks, read_boxes
-from cmtmae_mm.data.labels.samples import LabelSets, LeftOut, Sample, Split, read_sets
-from cmtmae_mm.downstream.box_scores import BoxScorer, as_coco
+from cmtmae_mm.data.labels.objects import decoded
+from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.downstream.box_merging import merge_tiles
 from cmtmae_mm.downstream.output_folder import OutputFolder
-from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, percent, resized
+from cmtmae_mm.downstream.results import Detection
+from cmtmae_mm.downstream.scores.boxes import BoxScorer, as_coco, precision_in
+from cmtmae_mm.downstream.scores.thresholds import Threshold, ThresholdCounts, percent
+from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, Task, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
+from cmtmae_mm.downstream.tiled_boxes import found_in, instances_in
+from cmtmae_mm.downstream.tiles import Window, tile_sample, worth_learning
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.shipped import CONFIGS
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
+LEAST_SCORE = 0.05  # of the config
+TAUGHT_SCORES = (
+    0.25,
+    0.7,
+)  # a teacher's box never counts below the first, and always from the second
 
 
-class Detect(Task):
+class Detect(DenseTask):
     scope, models = "mmdet", ("FasterRCNN", "MaskRCNN")
     types: ClassVar = {
         *("DetDataPreprocessor", "RPNHead", "AnchorGenerator", "StandardRoIHead", "nms", "L1Loss"),
         *("SingleRoIExtractor", "RoIAlign", "Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead"),
-        *("FCNMaskHead", "MaxIoUAssigner", "RandomSampler", "PackDetInputs"),
+        *("FCNMaskHead", "MaxIoUAssigner", "RandomSampler", "PackDetInputs", "FPN"),
     }
     on_cpu, on_gpu = Budget(350, 5 / 6, 2, 1500, 20e12, 64), Budget(2048, 0, 2, 10_000)
     headings: ClassVar = {"ap50": "AP50", "ap": "AP", "mask_ap": "Mask AP"}
     counted = f"boxes with a score of {SURE} and an IoU of 0.5"
+    exports = ("onnx",)
+    class_layers = tuple(
+        f"roi_head.{name}"
+        for name in ("bbox_head.fc_cls", "bbox_head.fc_reg", "mask_head.conv_logits")
+    )
+
+    def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
+        super().__init__(classes, threshold)
+        if min(self.least.values(), default=1) < LEAST_SCORE:
+            raise UserError(f"A detector gives no box below {LEAST_SCORE}. Raise --threshold.")
 
     @staticmethod
-    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
-        return read_sets(read_boxes, splits, left_out)
+    def read_labels(
+        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+    ) -> LabelSets:
+        return read_sets(read_boxes, splits, left_out, classes)
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, channels, masks = choices.spec, choices.head_width, has_masks(samples)
-        strides = [spec.patch_size * share for share in (1 / 4, 1 / 2, 1, 2, 4)]
+        strides = choices.strides
         head = {
             "in_channels": channels,
             "conv_out_channels": channels,
@@ -55,9 +80,8 @@ class Detect(Task):
         config = Config.fromfile(CONFIGS / "benchmarks/mask-rcnn_vit-b_coco.py")
         del config.model.backbone, config.model.neck
         changes = {
-            "data_preprocessor": {"pad_size_divisor": 2 * spec.patch_size, **choices.statistics},
-            "backbone": choices.backbone("featmap"),
-            "neck": choices.pyramid,
+            "data_preprocessor": {"pad_size_divisor": int(strides[3]), **choices.statistics},
+            **choices.dense_parts,
             "rpn_head": {"in_channels": channels, "feat_channels": channels, "num_convs": 1},
             "rpn_head.anchor_generator": {"scales": [5], "strides": strides},
             "roi_head.bbox_roi_extractor": extractor,
@@ -85,7 +109,7 @@ class Detect(Task):
             config.model.to_dict(),
             [
                 {"type": "LoadAnnotations", "with_mask": masks},
-                jitter,
+                resize if choices.is_teacher else jitter,
                 FLIP,
                 {"type": "PackDetInputs"},
             ],
@@ -103,6 +127,84 @@ class Detect(Task):
     @staticmethod
     def palette(classes: int) -> list[tuple[int, ...]]:
         return Task.palette(classes + 1)[1:]  # black is for a background
+
+    def object_sizes(self, samples: list[Sample]) -> tuple[float, float]:
+        sides = defaultdict(list)
+        for each in (
+            each for sample in samples for each in sample["instances"] if not each["ignore_flag"]
+        ):
+            sides[each["bbox_label"]].append(np.subtract(each["bbox"][2:], each["bbox"][:2]))
+        usual = [np.median(np.prod(own, 1)) ** 0.5 for own in sides.values()]
+        return float(np.quantile(usual, 0.25, method="lower")), float(
+            max(np.median(np.max(own, 1)) for own in sides.values())
+        )
+
+    def cut(self, sample: Sample, tiles: list[Window], folder: Path) -> list[Sample]:
+        own = {tile: instances_in(sample, tile) for tile in tiles}
+        filled = [any(not each["ignore_flag"] for each in own[tile]) for tile in tiles]
+        kept = worth_learning(sample, tiles, filled)
+        return [tile_sample(sample, tile) | {"instances": own[tile]} for tile in kept]
+
+    def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
+        """Masks stay in run lengths, as `runs`."""
+        by_tile = {}
+        for tile in chain(*rows):
+            by_tile[tile] = found_in((sample := run(tile)).pred_instances, tile, rows[-1][-1][2:])
+        found = sorted(merge_tiles(rows, by_tile), key=lambda each: -each.score)
+        instances = InstanceData(
+            bboxes=torch.tensor(np.array([each.box for each in found])).float().view(-1, 4),
+            labels=torch.tensor([each.label for each in found]).long(),
+            scores=torch.tensor([each.score for each in found]),
+        )
+        if "masks" in sample.pred_instances:
+            instances.runs = np.array([each.mask for each in found], object)
+        return type(sample)(pred_instances=instances)
+
+    def decide(self, sample: Any) -> Any:
+        if self.least:
+            sample.pred_instances = self._reaching(sample.pred_instances, 0)
+        return sample
+
+    def _reaching(self, found: Any, usual: float) -> Any:
+        least = torch.tensor([self.least.get(label, usual) for label in found.labels.tolist()])
+        return found[found.scores >= least]
+
+    def result(self, prediction: Prediction) -> Detection:
+        found, own = list(_detections(prediction)), prediction.sample.pred_instances
+        return Detection(
+            np.array([each["box"] for each in found]).reshape(-1, 4),
+            [self.classes[each["label"]] for each in found],
+            np.array([each["score"] for each in found]),
+            [each["mask"] for each in found] if "masks" in own or "runs" in own else None,
+        )
+
+    def as_labels(
+        self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
+    ) -> list[Sample]:
+        """Within limits, each class keeps as many boxes for a photo as the real labels have."""
+        found = {each.number: list(_detections(each)) for each in predictions}
+        numbers, scores = list(map(real.classes.index, self.classes)), defaultdict(list)
+        for each in chain(*found.values()):
+            scores[each["label"]].append(each["score"])
+        counts = Counter(each["bbox_label"] for s in real.samples for each in s["instances"])
+        least = {}
+        for label, own in scores.items():
+            wanted = round(counts[numbers[label]] * len(found) / len(real.samples))
+            least[label] = np.clip(min(sorted(own)[::-1][:wanted], default=1), *TAUGHT_SCORES)
+        keys = {"bbox": "box"} | ({"mask": "mask"} if has_masks(real.samples) else {})
+        return [
+            photos[number]
+            | {
+                "instances": [
+                    {key: each[name] for key, name in keys.items()}
+                    | {"bbox_label": numbers[each["label"]], "ignore_flag": 0}
+                    for each in own
+                    if each["score"] >= least[each["label"]]
+                    and min(np.subtract(each["box"][2:], each["box"][:2])) >= 1
+                ]
+            }
+            for number, own in found.items()
+        ]
 
     def write(
         self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
@@ -136,16 +238,20 @@ class Detect(Task):
             for each in sample["instances"]
         ]
         scorer = BoxScorer(truth, samples, len(self.classes))
-        precision = scorer.precision(found, "bbox")
+        precision = precision_in(evaluation := scorer.evaluated(found, "bbox"))
+        resampled = scorer.resampled(evaluation, thresholds := ThresholdCounts(self.classes))
         counts = Counter(each["category_id"] for each in truth if not each["iscrowd"])
         figures: dict[str, Any] = _averages(precision)
         if has_masks(list(samples)) and found and found[0]["segmentation"]:
-            figures["mask_ap"] = _averages(scorer.precision(found, "segm"))["ap"]
+            figures["mask_ap"] = _averages(precision_in(scorer.evaluated(found, "segm")))["ap"]
         figures["per_class"] = {
             name: {"boxes": counts[label], **_averages(precision[:, :, label])}
             for label, name in enumerate(self.classes)
         }
-        return Scores(figures, *scorer.mistakes([each for each in found if each["score"] >= SURE]))
+        figures["thresholds"] = thresholds.figures()
+        return Scores(
+            figures, *scorer.mistakes([each for each in found if each["score"] >= SURE]), resampled
+        )
 
     def _visualizer(self) -> Any:
         from mmdet.visualization import DetLocalVisualizer
@@ -161,9 +267,7 @@ class Detect(Task):
             labels = torch.tensor([each["bbox_label"] for each in truth["instances"]]).long()
             shown = InstanceData(bboxes=boxes * _scale(prediction.size, size), labels=labels)
         else:
-            shown = prediction.sample.pred_instances[
-                prediction.sample.pred_instances.scores >= SURE
-            ]
+            shown = self._reaching(prediction.sample.pred_instances, SURE)
             shown.bboxes = shown.bboxes * _scale(prediction.photo.shape[1::-1], size)
             if "masks" in shown:
                 masks = np.array([resized(mask.numpy(), size) for mask in shown.masks], bool)
@@ -188,8 +292,11 @@ def _detections(prediction: Prediction) -> Iterator[dict[str, Any]]:
             "score": round(float(found.scores[index]), 6),
             "box": [round(value, 2) for value in box],
         }
-        if "masks" in found:
-            runs = encode(np.asfortranarray(resized(found.masks[index].numpy(), prediction.size)))
+        if "masks" in found or "runs" in found:
+            runs = found.runs[index] if "runs" in found else None
+            if not runs or tuple(runs["size"]) != prediction.size[::-1]:
+                mask = decoded(runs) if runs else found.masks[index].numpy()
+                runs = encode(np.asfortranarray(resized(mask, prediction.size)))
             entry["mask"] = {"size": runs["size"], "counts": runs["counts"].decode()}
         yield entry
 

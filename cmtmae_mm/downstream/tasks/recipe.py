@@ -1,6 +1,7 @@
 """What a task makes its config from, and the parts of it that the tasks share."""
 
 import math
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from cmtmae_mm.weights.spec import EncoderSpec
@@ -16,23 +17,43 @@ class Budget(NamedTuple):
     steps: int  # more than this gain little
     work: float = math.inf  # in the backbone's multiply-adds
     head_width: int = 256
+    taught: float = 1  # the share of the steps and the work that a teacher's student takes
 
 
 class Choices(NamedTuple):
     spec: EncoderSpec  # on the chosen grid
     frozen_blocks: int
     head_width: int
-    batch: int  # over all devices
-    epochs: int
+    maps: tuple[tuple[int, int], ...] = ()  # the channels and stride of a timm backbone's stages
+    is_teacher: bool = False  # frozen, and shown each photo in the same way every time
 
     def backbone(self, out_type: str) -> dict[str, Any]:
+        if self.spec.is_timm:
+            return {
+                "type": "mmpretrain.TimmBackbone",
+                "spec": asdict(self.spec),
+                "out_type": out_type,
+            }
         options = {"out_type": out_type, "frozen_blocks": self.frozen_blocks}
+        options |= {"frozen": True} if self.is_teacher else {}
         return {"type": "mmpretrain.CMTMAEViT", **self.spec.backbone_options(), **options}
 
     @property
-    def pyramid(self) -> dict[str, Any]:
-        widths = {"in_channels": self.spec.width, "out_channels": self.head_width}
-        return {"type": "mmpretrain.SimplePyramid", **widths}
+    def dense_parts(self) -> dict[str, Any]:
+        """A backbone, and a neck that gives five maps of the head's width."""
+        if self.maps:
+            widths = [channels for channels, _ in self.maps]
+            neck = {"type": "FPN", "in_channels": widths, "num_outs": 5}
+        else:
+            neck = {"type": "mmpretrain.SimplePyramid", "in_channels": self.spec.width}
+        backbone = self.backbone("maps" if self.maps else "featmap")
+        return {"backbone": backbone, "neck": neck | {"out_channels": self.head_width}}
+
+    @property
+    def strides(self) -> list[float]:
+        """Of the neck's maps."""
+        third = self.maps[2][1] if self.maps else self.spec.patch_size
+        return [third * share for share in (1 / 4, 1 / 2, 1, 2, 4)]
 
     @property
     def statistics(self) -> dict[str, list[float]]:

@@ -1,45 +1,67 @@
 """A class for each pixel."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from mmengine.structures import PixelData
 from mmpretrain.evaluation import ConfusionMatrix
 
 from cmtmae_mm.data.decode import read_stored
+from cmtmae_mm.data.labels.mask_names import for_model
 from cmtmae_mm.data.labels.masks import read_masks, with_mask
 from cmtmae_mm.data.labels.painting import holds_shapes, paint_masks
-from cmtmae_mm.data.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.data.labels.samples import IGNORED, Labels, LabelSets, LeftOut, Sample, Split
 from cmtmae_mm.downstream.output_folder import OutputFolder
-from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size, percent, resized
+from cmtmae_mm.downstream.results import Segmentation
+from cmtmae_mm.downstream.scores.sampling import mean_ratio, resamples
+from cmtmae_mm.downstream.scores.thresholds import (
+    Threshold,
+    ThresholdCounts,
+    decide,
+    least_scores,
+    percent,
+)
+from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, font_size, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
+from cmtmae_mm.downstream.tiles import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.viz.masks import palette_image
 
+MASKS_MEASURED, MOST_KEPT = 100, 2**27  # the second counts a tiled photo's probabilities
 
-class Segment(Task):
+
+class Segment(DenseTask):
     scope, models = "mmseg", ("EncoderDecoder",)
     types: ClassVar = {
         *("SegDataPreProcessor", "Feature2Pyramid", "UPerHead", "FCNHead", "SegformerHead"),
-        "PackSegInputs",
+        *("FPN", "PackSegInputs"),
     }
     on_cpu, on_gpu = Budget(350, 5 / 6, 2, 400, 12e12, 64), Budget(1024, 0, 4, 4000)
     headings: ClassVar = {"miou": "mIoU", "iou": "IoU"}
-    counted, exports = "pixels", ("onnx",)
+    counted, exports, class_layers = "pixels", ("onnx",), ("decode_head.conv_seg",)
+
+    def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
+        super().__init__(classes)
+        self.least = least_scores(threshold, classes, first=1)  # the background takes the rest
 
     @staticmethod
-    def read_labels(splits: list[Split], left_out: LeftOut, folder: Path) -> LabelSets:
+    def read_labels(
+        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+    ) -> LabelSets:
         kinds = [holds_shapes(split.path) for split in splits]
         if all(kinds):
-            return paint_masks(splits, left_out, folder / "masks")
+            return paint_masks(splits, left_out, folder / "masks", classes)
         if any(kinds):
             raise UserError(f"Of {splits[0].path} and {splits[1].path}, only one has mask files.")
         scheme, sets = read_masks([split.path for split in splits], left_out)
+        scheme = for_model(scheme, classes, splits[0].path) if classes else scheme
 
         def converted(sample: Sample) -> Sample:
             return with_mask(sample, scheme.read(Path(sample["seg_map_path"])), folder / "masks")
@@ -53,8 +75,7 @@ class Segment(Task):
         model = {
             "type": "EncoderDecoder",
             "data_preprocessor": inputs | choices.statistics,
-            "backbone": choices.backbone("featmap"),
-            "neck": choices.pyramid,
+            **choices.dense_parts,
             "decode_head": {
                 "type": "SegformerHead",
                 "in_channels": [channels] * 4,
@@ -69,10 +90,11 @@ class Segment(Task):
         resize = {"type": "Resize", "scale": (width, height), "keep_ratio": False, **SMOOTH}
         jitter = resize | {"type": "RandomResize", "ratio_range": (1.0, 1.3)}
         mask, pack = {"type": "LoadAnnotations"}, {"type": "PackSegInputs"}
+        crop = {"type": "RandomCrop", "crop_size": (height, width)}
         return Recipe(
             "a feature pyramid and SegFormer's head",
             model,
-            [mask, jitter, {"type": "RandomCrop", "crop_size": (height, width)}, FLIP, pack],
+            [mask, *([resize] if choices.is_teacher else [jitter, crop]), FLIP, pack],
             [resize, mask, pack],  # in this order, the truth keeps its size
             {"type": "IoUMetric"},
             {"metric": "mIoU", "name": "mIoU"},
@@ -83,6 +105,61 @@ class Segment(Task):
     @property
     def planes(self) -> int:
         return len(self.classes)
+
+    def object_sizes(self, samples: list[Sample]) -> tuple[float, float]:
+        """Four times the area over the outline: a square's side, or twice a crack's width."""
+        areas, outlines = np.zeros((2, IGNORED + 1))
+        for sample in samples[:: math.ceil(len(samples) / MASKS_MEASURED)]:
+            areas += np.bincount((mask := _truth(sample)).ravel(), minlength=len(areas))
+            for first, second in ((mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1])):
+                edge = first != second
+                outlines += np.bincount(np.append(first[edge], second[edge]), minlength=len(areas))
+        sizes = [4 * areas[n] / outlines[n] for n in range(len(self.classes)) if outlines[n]]
+        return float(np.quantile(sizes or [math.inf], 0.25, method="lower")), 0
+
+    def cut(self, sample: Sample, tiles: list[Window], folder: Path) -> list[Sample]:
+        mask = _truth(sample)
+        filled = [bool((tile.of(mask) % IGNORED).any()) for tile in tiles]
+        kept = worth_learning(sample, tiles, filled)
+        return [with_mask(tile_sample(sample, tile), tile.of(mask), folder) for tile in kept]
+
+    def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
+        """Each tile's probabilities fade out to its edges. One row of tiles is held at a time."""
+        *_, width, height = rows[-1][-1]
+        mask, classes = torch.zeros(1, height, width, dtype=torch.uint8), len(self.classes)
+        keeps = self.keeps_scores and classes * mask.numel() <= MOST_KEPT
+        carried, kept = torch.zeros(classes, 0, width), []
+        for row, end in zip(rows, [*(row[0].top for row in rows[1:]), height], strict=True):
+            top = row[0].top
+            strip = F.pad(carried, (0, 0, 0, row[0].bottom - top - carried.shape[1]))
+            for tile in row:
+                own = (sample := run(tile)).seg_logits.data.softmax(0)
+                down, across = (
+                    torch.bartlett_window(n + 2, False)[1:-1] ** 2 for n in own.shape[1:]
+                )
+                strip[..., tile.left : tile.right] += own * down[:, None] * across
+            done, carried = strip.tensor_split([end - top], dim=1)
+            mask[0, top:end] = decide(done := done / done.sum(0), self.least)[0]
+            kept += [done.log().half()] if keeps else []
+        logits = {"seg_logits": PixelData(data=torch.cat(kept, 1))} if keeps else {}
+        return type(sample)(pred_sem_seg=PixelData(data=mask), **logits)
+
+    def decide(self, sample: Any) -> Any:
+        if self.least and "seg_logits" in sample:
+            labels, _ = decide(sample.seg_logits.data.float().softmax(0), self.least)
+            sample.pred_sem_seg = PixelData(data=labels[None])
+        return sample
+
+    def result(self, prediction: Prediction) -> Segmentation:
+        return Segmentation(_mask(prediction))
+
+    def as_labels(
+        self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
+    ) -> list[Sample]:
+        numbers = np.array(list(map(real.classes.index, self.classes)), np.uint8)
+        return [
+            with_mask(photos[each.number], numbers[_mask(each)], folder) for each in predictions
+        ]
 
     def write(
         self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
@@ -100,11 +177,19 @@ class Segment(Task):
 
         classes, errors = len(self.classes), {}
         confusion = torch.zeros(classes, classes, dtype=torch.int64)
+        thresholds, by_photo = ThresholdCounts(self.classes), []
         for prediction in predictions:
             truth = _truth(samples[prediction.number])
             pair = (torch.from_numpy(m[truth != IGNORED]).int() for m in (_mask(prediction), truth))
             confusion += (own := ConfusionMatrix.calculate(*pair, classes))
             errors[prediction.number] = 1 - int(own.trace()) / int(own.sum()) if own.any() else 0.0
+            by_photo.append(
+                [own.diagonal().tolist(), (own.sum(0) + own.sum(1) - own.diagonal()).tolist()]
+            )
+            if "seg_logits" in prediction.sample:
+                scores = prediction.sample.seg_logits.data.float().softmax(0).numpy()
+                known = (small := resized(truth, scores.shape[:0:-1])) != IGNORED
+                thresholds.add_all(scores[:, known], np.equal.outer(range(classes), small[known]))
         areas = confusion.diagonal(), confusion.sum(0), confusion.sum(1)
         right, predicted, true = (area.double() for area in areas)
         union = predicted + true - right
@@ -114,8 +199,14 @@ class Segment(Task):
             name: {"pixels": int(pixels), "iou": percent(iou), "recall": percent(recall)}
             for name, pixels, iou, recall in zip(*columns, strict=True)
         }
-        figures = {"miou": percent(np.nanmean(metrics["IoU"])), "per_class": per_class}
-        return Scores(figures, confusion, errors)
+        figures = {
+            "miou": percent(np.nanmean(metrics["IoU"])),
+            "majority": percent(true.max() / true.sum() / true.count_nonzero()),
+            "per_class": per_class,
+            "thresholds": thresholds.figures(),
+        }
+        shared, joint = resamples(len(by_photo)) @ np.array(by_photo, float).transpose(1, 0, 2)
+        return Scores(figures, confusion, errors, {"miou": mean_ratio(shared, joint)})
 
     def _visualizer(self) -> Any:
         from mmseg.visualization import SegLocalVisualizer

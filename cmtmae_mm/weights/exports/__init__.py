@@ -36,20 +36,22 @@ FORMATS = {
 def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     """Returns the largest difference from the `Encoder`'s tokens."""
     check_choice("--to", to, FORMATS)
-    warn_of_reading(encoder.spec.as_standard().reading)
+    warn_of_reading(encoder.spec.as_standard(channels=None).reading)
     write = partial(FORMATS[to].write, encoder)
-    return write_checked(encoder, encoder.spec.image_size, write, to, folder)
+    return write_checked(
+        encoder, (encoder.spec.channels, *encoder.spec.image_size), write, to, folder
+    )
 
 
 def warn_of_reading(reading: ImageLoadOptions) -> None:
     own = {"bands": reading.bands, "range": reading.range}
     if told := [f"{name} {value}" for name, value in own.items() if isinstance(value, tuple)]:
-        warn(f"An export takes 8-bit RGB. Apply the {' and '.join(told)} to images first.")
+        warn(f"An export takes 8-bit values. Apply the {' and '.join(told)} to images first.")
 
 
 def write_checked(
     original: Forward,
-    size: tuple[int, int],
+    shape: tuple[int, int, int],
     write: Callable[[Path], Forward],
     to: str,
     folder: Path,
@@ -61,7 +63,7 @@ def write_checked(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another -o.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch, torch.no_grad():
         draft = Path(scratch, "export")
         draft.mkdir()

@@ -21,6 +21,7 @@ class Classifier(NamedTuple):
     weight: Tensor
     bias: Tensor
     crop_share: float | None  # None stretches the whole photo to the input size
+    is_multi_label: bool = False
 
 
 def labels_config(classes: Sequence[str]) -> dict[str, dict]:

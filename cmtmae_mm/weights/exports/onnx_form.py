@@ -3,7 +3,6 @@
 import copy
 import logging
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,51 +10,70 @@ from typing import Any
 import torch
 
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.weights.exports.common import Forward, labels_config, write_json
+from cmtmae_mm.weights.exports.common import Forward, write_json
 from cmtmae_mm.weights.exports.transformers_form import write_preprocessing
 from cmtmae_mm.weights.positions import resize_positions
 from cmtmae_mm.weights.spec import EncoderSpec
 
+PIPELINE_FILE = "pipeline.json"
+
 
 def to_onnx(encoder: Any, folder: Path) -> Forward:
-    return write_graph(encoder, encoder.spec, folder, (), encoder.spec.crop_share)
+    write_preprocessing(spec := encoder.spec, folder, spec.crop_share)
+    write_json(
+        folder / PIPELINE_FILE, {"task": "embed", "input": describe_input(spec, spec.crop_share)}
+    )
+    return write_graph(encoder, spec, folder, "tokens")
 
 
-def write_graph(
-    network: Any,
-    spec: EncoderSpec,
-    folder: Path,
-    classes: Sequence[str],
-    crop_share: float | None,
-) -> Forward:
-    """Of any module with one of our backbones. With `classes`, it gives logits."""
+def describe_input(spec: EncoderSpec, crop_share: float | None) -> dict[str, Any]:
+    """All that turns a file into `images`, in the order that it is done."""
+    reading = spec.reading
+    return {
+        "exif_orientation": True,
+        "bands": reading.bands,
+        "range": reading.range if isinstance(reading.range, tuple) else None,
+        "channel_order": "RGB" if spec.channels == 3 else "bands",
+        "grey_to_rgb": "repeat",
+        "transparent": "white",
+        "resize": "crop" if crop_share else "stretch",
+        "crop_share": crop_share,
+        "height": spec.image_size[0],
+        "width": spec.image_size[1],
+        "interpolation": "Pillow's bicubic",
+        "scale": 1 / 255,
+        "mean": spec.mean,
+        "std": spec.std,
+        "layout": "NCHW",
+        "dtype": "float32",
+    }
+
+
+def write_graph(network: Any, spec: EncoderSpec, folder: Path, output: str) -> Forward:
+    """Of any module with one of our backbones, for any batch size."""
+    network = network if spec.is_timm else _with_table_on_its_grid(network)
+    images = torch.zeros(2, spec.channels, *spec.image_size)
+    shapes = ({0: torch.export.Dim("batch")},)
+    session = exported(
+        network, images, folder, [output], dynamic_shapes=shapes, dynamo=True, external_data=False
+    )
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def exported(network: Any, images: Any, folder: Path, outputs: list[str], **options: Any) -> Any:
+    """Writes the graph, and returns a session that runs it."""
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    file, names = folder / "model.onnx", {"input_names": ["images"], "output_names": outputs}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore")
         try:
-            torch.onnx.export(
-                _with_table_on_its_grid(network),
-                (torch.zeros(2, 3, *spec.image_size),),
-                folder / "model.onnx",
-                input_names=["images"],
-                output_names=["logits" if classes else "tokens"],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                dynamo=True,
-                external_data=False,
-                verbose=False,
-            )
+            torch.onnx.export(network, (images,), file, verbose=False, **names | options)
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise UserError(f"ONNX cannot express this model: {cause}.") from error
-    write_preprocessing(spec, folder, crop_share)
-    if classes:
-        write_json(folder / "config.json", labels_config(classes))
-    session = onnxruntime.InferenceSession(
-        folder / "model.onnx", providers=["CPUExecutionProvider"]
-    )
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
 
 
 def _with_table_on_its_grid(network: Any) -> Any:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.exports.common import Classifier, Forward, timm_state, write_json
-from cmtmae_mm.weights.spec import Variant
+from cmtmae_mm.weights.spec import EncoderSpec, Variant
 
 # A config cannot give an epsilon, so it names an architecture that has the nearest. Its
 # `model_args` override all the rest.
@@ -16,8 +16,6 @@ ARCHITECTURES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"
 
 
 def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forward:
-    import timm
-
     spec, variant = encoder.spec, encoder.spec.variant
     config: dict[str, Any] = {
         "architecture": ARCHITECTURES[min(ARCHITECTURES, key=lambda eps: abs(eps - variant.eps))],
@@ -25,6 +23,7 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
         "cmtmae_family": variant.family,
         "model_args": {
             "img_size": spec.image_size,
+            "in_chans": spec.channels,
             "patch_size": spec.patch_size,
             "embed_dim": spec.width,
             "depth": spec.depth,
@@ -33,13 +32,8 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
             **_variant_arguments(variant),
         },
         "pretrained_cfg": {
-            "input_size": (3, *spec.image_size),
+            **inputs_config(spec, (head or spec).crop_share),
             "fixed_input_size": True,
-            "interpolation": "bicubic",
-            "crop_pct": (head or spec).crop_share or 1.0,
-            "crop_mode": "center" if (head or spec).crop_share else "squash",
-            "mean": spec.mean,
-            "std": spec.std,
             "num_classes": 0,
             "first_conv": "patch_embed.proj",
             "classifier": "head",
@@ -51,10 +45,46 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
         state["pos_embed"] = torch.cat([first, torch.zeros_like(state["reg_token"]), patches], 1)
     if head:
         _add_head(head, config, state)
+    model = _saved(folder, config, state)
+    return model if head else model.forward_features
+
+
+def backbone_to_timm(backbone: Any, folder: Path, head: Classifier) -> Forward:
+    """A classifier on one of timm's own architectures."""
+    import timm
+
+    spec, name = backbone.spec, backbone.spec.student["options"]["model_name"]
+    labels = {"num_classes": len(head.classes), "label_names": head.classes}
+    arguments = {"in_chans": spec.channels, **backbone.model_arguments}
+    model = timm.create_model(name, num_classes=len(head.classes), **arguments)
+    model.get_classifier().load_state_dict({"weight": head.weight, "bias": head.bias})
+    known = {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")}
+    config = {"architecture": name, **labels, "model_args": arguments}
+    config["pretrained_cfg"] = known | labels | inputs_config(spec, head.crop_share)
+    state = model.state_dict() | backbone.timm_model.state_dict()
+    return _saved(folder, config, {key: tensor.contiguous() for key, tensor in state.items()})
+
+
+def inputs_config(spec: EncoderSpec, crop_share: float | None) -> dict[str, Any]:
+    return {
+        "input_size": (spec.channels, *spec.image_size),
+        "interpolation": "bicubic",
+        "crop_pct": crop_share or 1.0,
+        "crop_mode": "center" if crop_share else "squash",
+        "mean": spec.mean,
+        "std": spec.std,
+    }
+
+
+def _saved(folder: Path, config: dict[str, Any], state: keys.State) -> Any:
+    """The model, loaded back."""
+    import timm
+
+    if config["pretrained_cfg"]["input_size"][0] != 3:  # or timm would adapt it as if it were RGB
+        del config["pretrained_cfg"]["first_conv"]
     write_json(folder / "config.json", config)
     save_file(state, folder / "model.safetensors")
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    return model if head else model.forward_features
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
 def _add_head(head: Classifier, config: dict[str, Any], state: keys.State) -> None:

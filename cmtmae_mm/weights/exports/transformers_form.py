@@ -74,7 +74,11 @@ def _with_head(
         halves = [weight, torch.zeros_like(weight)]
         weight = torch.cat(halves if head.pooling == "token" else halves[::-1], dim=1)
     name = MODEL_TYPES[kind].architecture.removesuffix("Model").removesuffix("Vision")
-    outer = {"architectures": [f"{name}ForImageClassification"], **labels_config(head.classes)}
+    outer: dict[str, Any] = {
+        "architectures": [f"{name}ForImageClassification"],
+        **labels_config(head.classes),
+    }
+    outer |= {"problem_type": "multi_label_classification"} if head.is_multi_label else {}
     if kind in TOWERS:
         config = {
             "model_type": kind,
@@ -107,6 +111,7 @@ def _config(spec: EncoderSpec, kind: str, grid: tuple[int, int]) -> dict[str, An
         "cmtmae_family": spec.variant.family,
         "image_size": height if height == width else (height, width),
         "patch_size": spec.patch_size,
+        "num_channels": spec.channels,
         "hidden_size": spec.width,
         "num_hidden_layers": spec.depth,
         "num_attention_heads": spec.heads,
@@ -153,6 +158,7 @@ def write_preprocessing(spec: EncoderSpec, folder: Path, crop_share: float | Non
         "resample": int(Image.Resampling.BICUBIC),
         "do_center_crop": bool(crop_share),
         "crop_size": {"height": height, "width": width},
+        "do_convert_rgb": spec.channels == 3,
         "rescale_factor": 1 / 255,
         "image_mean": spec.mean,
         "image_std": spec.std,

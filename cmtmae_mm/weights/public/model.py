@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.weights.spec import ONLY_FINETUNE
 
 
 class PublicModel(NamedTuple):
@@ -28,8 +29,20 @@ class Unreadable(UserError):
 class Unsupported(UserError):
     """An architecture that the backbone cannot hold. It may still be a teacher."""
 
-    def __init__(self, name: str, feature: str) -> None:
-        super().__init__(
-            f"{name} cannot be an encoder: the backbone cannot hold {feature}.\n"
-            "It holds ViT, ViT-MAE, DINOv2, CLIP and SigLIP. Any other ViT can be a --teacher."
-        )
+    def __init__(self, model: PublicModel, feature: str) -> None:
+        self.model = model
+        if self.is_timm_backbone:
+            super().__init__(f"{model.name} is no plain ViT. {ONLY_FINETUNE}")
+        else:
+            super().__init__(
+                f"{model.name} cannot be an encoder: the backbone cannot hold {feature}.\n"
+                "It holds ViT, ViT-MAE, DINOv2, CLIP and SigLIP. Any other ViT can be a --teacher."
+            )
+
+    @property
+    def is_timm_backbone(self) -> bool:
+        """One whose stages shrink the picture step by step, as a ConvNet's or Swin's do."""
+        network = self.model.network
+        if self.model.form != "timm" or not hasattr(network, "forward_intermediates"):
+            return False
+        return len({stage["reduction"] for stage in getattr(network, "feature_info", ())}) >= 4

@@ -20,7 +20,7 @@ _PLAIN_PARTS = {
 def to_encoder(model: PublicModel) -> EncoderWeights:
     """Raises `Unsupported` with what stands in the way."""
     if feature := _obstacle(model.network):
-        raise Unsupported(model.name, feature)
+        raise Unsupported(model, feature)
     vit, block = model.network, model.network.blocks[0]
     patch_size, table = vit.patch_embed.patch_size[0], tuple(vit.patch_embed.grid_size)
     grid = model.image_size[0] // patch_size, model.image_size[1] // patch_size

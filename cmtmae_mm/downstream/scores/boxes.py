@@ -1,6 +1,7 @@
 """Boxes and their masks, scored by pycocotools."""
 
 import io
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ import torch
 from mmpretrain.evaluation import ConfusionMatrix
 
 from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.downstream.scores.sampling import coco_precision, mean_ratio, resamples
+from cmtmae_mm.downstream.scores.thresholds import ThresholdCounts
+
+MOST_COUNTED = 100
 
 
 @dataclass
@@ -19,10 +24,41 @@ class BoxScorer:
     photos: Sequence[Sample]
     classes: int
 
-    def precision(self, found: list, kind: str) -> np.ndarray:
-        """(IoU thresholds, recalls, classes), and NaN for a class without boxes."""
-        precision = self._evaluated(found, kind).eval["precision"][..., 0, -1]
-        return np.where(precision < 0, np.nan, precision)
+    def evaluated(self, found: list, kind: str) -> Any:
+        """COCO counts 100 boxes of a class in a photo. Where the labels have more, all count."""
+        crowds = Counter((each["image_id"], each["category_id"]) for each in self.truth)
+        is_crowded = max(crowds.values(), default=0) > MOST_COUNTED
+        return self._evaluated(
+            found, kind, maxDets=[len(found) + 1 if is_crowded else MOST_COUNTED]
+        )
+
+    def resampled(self, evaluation: Any, counts: ThresholdCounts) -> dict[str, np.ndarray]:
+        """AP50 and AP in each resample of the photos. `counts` gets the boxes at an IoU of 0.5."""
+        weights = resamples(photos := len(self.photos))
+        precision = np.full((len(weights), len(evaluation.params.iouThrs), self.classes), np.nan)
+        for label in range(self.classes):
+            if not (own := list(filter(None, evaluation.evalImgs[label * photos :][:photos]))):
+                continue
+            scores, matches, ignored = (
+                np.concatenate([each[key] for each in own], -1)
+                for key in ("dtScores", "dtMatches", "dtIgnore")
+            )
+            places = np.array([each["image_id"] for each in own], int)
+            truths = np.array([np.sum(each["gtIgnore"] == 0) for each in own])
+            owners = places.repeat([len(each["dtScores"]) for each in own])
+            order, counts.truths[label] = np.argsort(-scores, kind="stable"), truths.sum()
+            for level, right in enumerate(matches > 0):
+                kept = order[ignored[level, order] == 0]
+                precision[:, level, label] = coco_precision(
+                    right[kept], weights[:, owners[kept]], weights[:, places] @ truths
+                )
+                if not level:
+                    counts.add(np.full(len(kept), label), scores[kept], right[kept])
+        present = np.isfinite(precision[:, 0])
+        return {
+            "ap50": mean_ratio(precision[:, 0], present),
+            "ap": mean_ratio(precision.mean(1), present),
+        }
 
     def mistakes(self, found: list) -> tuple[Any, dict]:
         """The confusion matrix and each photo's errors, at an IoU of a half and of any class."""
@@ -66,6 +102,12 @@ class BoxScorer:
             evaluation.evaluate()
             evaluation.accumulate()
         return evaluation
+
+
+def precision_in(evaluation: Any) -> np.ndarray:
+    """(IoU thresholds, recalls, classes), and NaN for a class without boxes."""
+    precision = evaluation.eval["precision"][..., 0, -1]
+    return np.where(precision < 0, np.nan, precision)
 
 
 def as_coco(photo: int, label: int, box: list[float], mask: Any, **more: Any) -> dict[str, Any]:

@@ -1,0 +1,188 @@
+"""`finetune --unlabelled`: a model from the labels only, a teacher, and its student."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from cmtmae_mm.auto.finetuning.folder import TAUGHT_FOLDERS, FinetuneFolder, weights_fact
+from cmtmae_mm.auto.finetuning.labelled import Labelled, renumbered, with_masks_in
+from cmtmae_mm.auto.finetuning.plan import Plan, plan
+from cmtmae_mm.auto.finetuning.results import score_and_report
+from cmtmae_mm.auto.finetuning.run import (
+    CONFIG_FILE,
+    REPORT_FILE,
+    SCORED_FILE,
+    SCORES_FILE,
+    Run,
+    copy_file,
+)
+from cmtmae_mm.auto.finetuning.teacher import (
+    finished_teacher,
+    fit_linear_teacher,
+    plan_teacher,
+    teacher_of,
+)
+from cmtmae_mm.auto.finetuning.unlabelled import read_unlabelled
+from cmtmae_mm.auto.finetuning.verdict import describe_verdict, judge
+from cmtmae_mm.auto.pipeline import PretrainFolder
+from cmtmae_mm.auto.request import PretrainRequest
+from cmtmae_mm.auto.work_folder import read_json, write_json
+from cmtmae_mm.data.labels.samples import Labels, Sample
+from cmtmae_mm.downstream.predictor import Predictor
+from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tiles import windows
+from cmtmae_mm.viz.task_report import add_verdict
+from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE
+from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model
+
+ANSWERS_FILE = "labels/answers.json"
+# The most unlabelled photos that are used, on a CPU and on a GPU. More would hardly be seen.
+MOST_PHOTOS, MOST_DENSE_PHOTOS = (5_000, 100_000), (400, 20_000)
+FEWEST_TO_ADAPT = 200
+
+
+class TeachingFolder(FinetuneFolder):
+    """Each model has a folder of its own. The better student is then copied to the top."""
+
+    @property
+    def first_run(self) -> Run:
+        return self.run_in(self.path / TAUGHT_FOLDERS[0])
+
+    def read_inputs(self) -> dict[str, str]:
+        facts, self.task = super().read_inputs(), TASKS[self.request.kind]
+        self.most = (MOST_DENSE_PHOTOS if self.task.is_dense else MOST_PHOTOS)[
+            torch.cuda.is_available()
+        ]
+        self.photos, self.note = read_unlabelled(self.request, self.labels, self.most)
+        digest = hashlib.sha256("".join(photo["digest"] for photo in self.photos).encode())
+        facts["unlabelled_photos"] = f"{len(self.photos)} photos, {digest.hexdigest()[:8]}"
+        return facts | weights_fact("teacher_weights", self.request.teacher)
+
+    def plan(self) -> Plan:
+        """Of the first run. A teacher that does not fit is refused before that."""
+        if model := finished_teacher(self.request, self.labels):
+            Predictor(model)
+        else:
+            self._plan_teacher(teacher_of(self.request))
+        found = super().plan()
+        how = "as it is" if model else "frozen, with a head fitted to the labels"
+        lines = (
+            found.summary,
+            f"Teacher   {teacher_of(self.request)}, {how}",
+            f"To teach  {self.note}",
+        )
+        return found._replace(summary="\n".join(lines))
+
+    def resume(self) -> None:
+        """Each run is taken up in its turn."""
+
+    def finish(self) -> None:
+        alone, teacher, taught = (self.run_in(self.path / name) for name in TAUGHT_FOLDERS[:3])
+        self._complete(alone, "The student, on the labels only", super().plan)
+        model = finished_teacher(self.request, self.labels)
+        if model:
+            self._score(model, teacher)
+        else:
+            self._fit(teacher, teacher_of(self.request))
+            teacher = self._adapted(teacher, alone)
+        if not (self.path / ANSWERS_FILE).exists():
+            self._answer(model or read_model(teacher.model))
+        student = "The student, with the teacher's labels"
+        self._complete(
+            taught, student, lambda: plan(self.request, self.labels, taught.masks, self._answers())
+        )
+        runs = {"labels_only": alone, "teacher": teacher, "taught": taught}
+        kept, figures = judge(
+            {name: run.scored() for name, run in runs.items()}, self.task.first_figure()
+        )
+        figures["verdict"]["adapted"] = teacher.path.name != TAUGHT_FOLDERS[1]
+        for name in (CONFIG_FILE, REPORT_FILE):
+            copy_file(runs[kept].path / name, self.path / name)
+        add_verdict(self.path / REPORT_FILE, describe_verdict(figures))
+        write_json(self.path / SCORES_FILE, figures)
+        copy_file(runs[kept].model, self.path / MODEL_FILE)
+
+    def _plan_teacher(self, encoder: str) -> Plan:
+        return plan_teacher(
+            replace(self.request, encoder=encoder),
+            self.labels,
+            self.first_run.masks,
+            len(self.photos),
+        )
+
+    def _complete(self, run: Run, title: str, make_plan: Callable[[], Plan]) -> None:
+        if run.model.exists():
+            return
+        print(f"\n{title}", flush=True)
+        if run.config.exists():
+            run.take_up()
+        else:
+            config, epoch, summary = make_plan()
+            shown = (
+                line
+                for line in summary.splitlines()
+                if line.startswith(("Model", "Taught", "Tiles", "Length"))
+            )
+            print(*shown, sep="\n", flush=True)
+            run.save(config, epoch)
+        run.train()
+        run.finish(self.labels)
+
+    def _score(self, model: TaskModel, run: Run) -> None:
+        if not (run.path / SCORED_FILE).exists():
+            val = renumbered(self.labels.val, self.labels.classes, model.classes, run.masks)
+            labels = Labelled(model.classes, [], val, [])
+            run.keep(score_and_report(model, labels, run.path / REPORT_FILE, flips=False))
+
+    def _fit(self, run: Run, encoder: str) -> None:
+        if self.task.is_dense:
+            self._complete(run, "The teacher", lambda: self._plan_teacher(encoder))
+        elif not run.model.exists():
+            config, epoch, summary = self._plan_teacher(encoder)
+            print("\nThe teacher", summary.splitlines()[0], sep="\n", flush=True)
+            run.save(config, epoch)
+            fit_linear_teacher(config, epoch.train, self.labels.classes, run.best)
+            run.finish(self.labels)
+
+    def _adapted(self, teacher: Run, alone: Run) -> Run:
+        """A classifier that does not lead is adapted to the photos, and the better one teaches."""
+        key, request = self.task.first_figure(), self.request
+        if self.task.is_dense or not self.labels.val or len(self.photos) < FEWEST_TO_ADAPT:
+            return teacher
+        if (own := teacher.scored().figures)[key] - own["error"] > alone.scored().figures[key]:
+            return teacher
+        folder, again = self.path / TAUGHT_FOLDERS[3], self.run_in(self.path / TAUGHT_FOLDERS[4])
+        if not (folder / ENCODER_FILE).exists():
+            print("\nThe teacher does not lead, so it is adapted to the photos.", flush=True)
+            paths = sorted(
+                os.path.realpath(s["img_path"]) for s in (*self.photos, *self.labels.train)
+            )
+            write_text(photos := teacher.path / "photos.txt", "\n".join(paths))
+            options = {key: getattr(request, key) for key in ("devices", "seed", "bands", "range")}
+            adapting = PretrainRequest(
+                images=str(photos), init=teacher_of(request), recipe="adapt", **options
+            )
+            PretrainFolder(folder, adapting, compile=True).run()
+        self._fit(again, str(folder / ENCODER_FILE))
+        return max(teacher, again, key=lambda run: run.scored().figures[key])
+
+    def _answer(self, model: TaskModel) -> None:
+        predictor, photos = Predictor(model, trusted=True).on_device(), self.photos
+        if predictor.tile:
+            tiles = sum(
+                map(len, windows((photos[0]["height"], photos[0]["width"]), predictor.tile))
+            )
+            photos = photos[: max(len(self.labels.train), self.most // tiles)]
+        print(f"The teacher labels {len(photos):,} photos.", flush=True)
+        predictions = predictor.predictions([Path(photo["img_path"]) for photo in photos])
+        real = Labels(self.labels.classes, self.labels.train)
+        samples = predictor.task.as_labels(predictions, photos, real, self.first_run.masks)
+        write_json(self.path / ANSWERS_FILE, {"samples": samples})
+
+    def _answers(self) -> list[Sample]:
+        return with_masks_in(read_json(self.path / ANSWERS_FILE)["samples"], self.first_run.masks)

@@ -1,0 +1,62 @@
+"""Did the unlabelled photos help? The three models, on the same held-out photos."""
+
+from typing import Any
+
+import numpy as np
+
+from cmtmae_mm.auto.finetuning.results import Scored
+from cmtmae_mm.downstream.scores.sampling import error_of
+from cmtmae_mm.downstream.scores.tables import HEADINGS, cell, table
+
+NAMES = {"labels_only": "Labels only", "teacher": "The teacher", "taught": "The taught student"}
+
+
+def judge(models: dict[str, Scored], figure: str) -> tuple[str, dict[str, Any]]:
+    """The student to keep, and its figures with the verdict. `models` are by NAMES."""
+    alone, taught = models["labels_only"], models["taught"]
+    scores = {name: own.figures[figure] for name, own in models.items()}
+    rows = {
+        name: {
+            "score": scores[name],
+            "error": own.figures["error"],
+            "milliseconds": own.milliseconds,
+        }
+        for name, own in models.items()
+    }
+    gain = None if scores["taught"] is None else scores["taught"] - scores["labels_only"]
+    kept = "labels_only" if gain and gain < 0 else "taught"
+    error = error_of(np.subtract(taught.resampled, alone.resampled))
+    verdict = {**rows, "figure": figure, "gain": gain, "gain_error": error, "kept": kept}
+    others = {name: scores[name] for name in ("labels_only", "teacher")}
+    return kept, models[kept].figures | others | {"verdict": verdict}
+
+
+def describe_verdict(figures: dict[str, Any]) -> list[str]:
+    """Nothing for a run without a teacher."""
+    if not (verdict := figures.get("verdict")):
+        return []
+    if (gain := verdict["gain"]) is None:
+        return [
+            "",
+            "Whether the unlabelled photos helped is unknown. The model is the taught student.",
+        ]
+    rows = [[title, *map(cell, verdict[name].values())] for name, title in NAMES.items()]
+    lines = ["", table([["", HEADINGS[verdict["figure"]], "Error", "ms an image"], *rows]), ""]
+    change = f"{gain:+.1f} points, with a sampling error of {verdict['gain_error']:.1f}"
+    if gain > 2 * verdict["gain_error"]:
+        lines.append(f"The unlabelled photos helped: {change}.")
+    elif gain > 0:
+        lines.append(f"The unlabelled photos did not clearly help: {change}.")
+    else:
+        lines.append(f"The unlabelled photos did not help: {change}.")
+    is_alone = verdict["kept"] == "labels_only"
+    lines.append(
+        f"The model is {'the one from the labels only' if is_alone else 'the taught student'}."
+    )
+    if verdict.get("adapted"):
+        lines.append("The teacher was first adapted to the photos, which raised its score.")
+    if figures["teacher"] <= figures["labels_only"]:
+        lines.append(
+            "The teacher does not lead on these photos. More labels, or another --teacher, may."
+        )
+    return lines

@@ -1,0 +1,81 @@
+"""`cmtmae evaluate`: a finished model's scores on other labels."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from cmtmae_mm.data.labels.layouts import splits_of
+from cmtmae_mm.data.labels.samples import LabelSets, Split
+from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.sources.excluded import Excluded
+from cmtmae_mm.downstream.output_folder import EVALUATIONS, output_folder
+from cmtmae_mm.downstream.predictor import Predictor
+from cmtmae_mm.downstream.scores.evaluation import evaluation_of
+from cmtmae_mm.downstream.scores.tables import describe, describe_thresholds
+from cmtmae_mm.downstream.tasks.base import Task
+from cmtmae_mm.downstream.tiles import Tile
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.viz.task_report import task_report_page
+from cmtmae_mm.weights.model_file import read_model
+from cmtmae_mm.weights.spec import ImageLoadOptions
+
+
+def evaluate(
+    model: str | Path,
+    labels: str | Path,
+    output: str | Path | None = None,
+    *,
+    split: str | None = None,
+    tile: Tile = None,
+    exclude: Sequence[str] | None = None,
+    bands: Sequence[int] | str | None = None,
+    range: Sequence[float] | None = None,
+) -> dict[str, Any]:
+    """Does what `cmtmae evaluate` does, and returns what its `--json` prints."""
+    given = ImageLoadOptions.of(locals())
+    predictor = Predictor(saved := read_model(model), tile=tile).on_device()
+    kept = output_folder(Path(output), EVALUATIONS) if output else nullcontext()
+    with TemporaryDirectory() as scratch, kept as folder:
+        _, (samples,), notes = _read(
+            predictor.task, Path(labels).expanduser(), split, exclude, Path(scratch)
+        )
+        predictor.reading, _ = reading_for(
+            [Path(s["img_path"]) for s in samples], saved.reading, given
+        )
+        figures, _, milliseconds, report = evaluation_of(predictor, samples)
+        title = f"On {len(samples):,} photos at {milliseconds:.0f} ms each"
+        text = f"{describe(figures, title)}\n\n{describe_thresholds(figures['thresholds'])}"
+        print(*notes, text, sep="\n")
+        if folder:
+            page = task_report_page(report._replace(scores=text, notes=notes), "CMT-MAE evaluation")
+            for name, content in zip(
+                EVALUATIONS.outputs, (json.dumps(figures, indent=1), page), strict=True
+            ):
+                with folder.write(name) as partial:
+                    partial.write_text(content, encoding="utf-8", errors="backslashreplace")
+            print(f"\nReport: {folder.path / name}")
+    return figures
+
+
+def _read(
+    task: Task, source: Path, split: str | None, exclude: Sequence[str] | None, folder: Path
+) -> LabelSets:
+    """Of a data set with splits, by default that for validation, or else that for testing."""
+    splits = splits_of(source, task.is_dense)
+    name = split or next((name for name in ("val", "test", "train") if name in splits), None)
+    if name and name not in splits:
+        raise UserError(
+            f"{source} has no {name} split. Leave out --split, or give that split's labels."
+        )
+    left_out = Excluded(exclude or (), source if source.is_dir() else source.parent)
+    try:
+        found = task.read_labels(
+            [splits[name] if name else Split(source)], left_out.file, folder, task.classes
+        )
+    except UserError as error:
+        raise UserError(str(error).replace("--train lacks", "the model lacks")) from None
+    left_out.warn_of_unused()
+    return found._replace(notes=[f"This is the {name} split."] * bool(name) + found.notes)

@@ -1,0 +1,1 @@
+"""What the tasks' scores are made of, and how they are shown."""

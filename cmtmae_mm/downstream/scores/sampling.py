@@ -1,0 +1,44 @@
+"""Sampling errors, from resampling the photos."""
+
+import numpy as np
+
+RESAMPLES = 500
+RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
+
+
+def resamples(photos: int) -> np.ndarray:
+    """How often each resample holds each photo. Models that share the photos share these too."""
+    shares = np.full(photos, 1 / photos)
+    return np.random.default_rng(0).multinomial(photos, shares, RESAMPLES).astype(np.float32)
+
+
+def error_of(resampled: np.ndarray) -> float | None:
+    known = resampled[np.isfinite(resampled)]
+    return float(known.std()) if len(known) else None
+
+
+def mean_ratio(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    """In percent, along the last axis, over the classes that occur."""
+    with np.errstate(all="ignore"):
+        return 100 * np.nansum(parts / wholes, -1) / (wholes > 0).sum(-1)
+
+
+def average_precision(scores: np.ndarray, right: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row of `weights`, the precision over the steps of recall. Ties step as one."""
+    order = np.argsort(-scores)
+    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+    hits, calls = (np.cumsum(w[:, order], 1, float)[:, ends] for w in (weights * right, weights))
+    with np.errstate(all="ignore"):
+        return (np.diff(hits, prepend=0) * hits / calls.clip(1)).sum(1) / hits[:, -1]
+
+
+def coco_precision(right: np.ndarray, weights: np.ndarray, truths: np.ndarray) -> np.ndarray:
+    """COCO's AP for each row of `weights`, which count the boxes from the surest on."""
+    hits = np.cumsum(weights * right, 1, float)
+    precision = hits / np.cumsum(weights, 1, float).clip(1)
+    best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+    best = np.pad(best, ((0, 0), (0, 1)))
+    rows = zip(best, hits, truths, strict=True)
+    return np.array(
+        [b[np.searchsorted(h / n, RECALLS)].mean() if n else np.nan for b, h, n in rows]
+    )

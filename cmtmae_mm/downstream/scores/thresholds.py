@@ -1,0 +1,72 @@
+"""Precision and recall against the threshold, and decisions at one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cmtmae_mm.errors import UserError, some
+
+STEPS = 20
+Threshold = float | Mapping[str, float] | None  # for all classes, or by their names
+
+
+class ThresholdCounts:
+    """For each class by itself: what scores at least each threshold, and how much is right."""
+
+    def __init__(self, classes: list[str]) -> None:
+        self.classes, self.truths = classes, np.zeros(len(classes))
+        self._counts = np.zeros((len(classes), STEPS, 2))
+
+    def add(self, labels: np.ndarray, scores: np.ndarray, right: np.ndarray) -> None:
+        levels = np.searchsorted(np.arange(1, STEPS) / STEPS, scores, "right")
+        cells = 2 * (STEPS * labels + levels) + right
+        self._counts += np.bincount(cells, minlength=self._counts.size).reshape(self._counts.shape)
+
+    def add_all(self, probabilities: np.ndarray, truth: np.ndarray) -> None:
+        """Both are (classes, N)."""
+        kept = probabilities >= 1 / STEPS
+        self.add(np.nonzero(kept)[0], probabilities[kept], truth[kept])
+        self.truths += truth.sum(1)
+
+    def figures(self) -> dict[str, Any]:
+        above = self._counts[:, :0:-1].cumsum(1)[:, ::-1]
+        with np.errstate(all="ignore"):
+            shares = above[..., 1] / above.sum(2), above[..., 1] / self.truths[:, None]
+        per_class = {
+            name: {"precision": list(map(percent, precision)), "recall": list(map(percent, recall))}
+            for name, precision, recall in zip(self.classes, *shares, strict=True)
+        }
+        return {"values": [step / STEPS for step in range(1, STEPS)], "per_class": per_class}
+
+
+def percent(share: Any) -> float | None:
+    return None if np.isnan(float(share)) else 100 * float(share)
+
+
+def least_scores(threshold: Threshold, classes: list[str], first: int = 0) -> dict[int, float]:
+    """By class number. One threshold holds for the classes from `first` on."""
+    if threshold is None:
+        return {}
+    named = (
+        threshold if isinstance(threshold, Mapping) else dict.fromkeys(classes[first:], threshold)
+    )
+    if unknown := named.keys() - set(classes):
+        raise UserError(f"--threshold names {some(unknown)}; the model has {some(classes, 8)}.")
+    if wrong := [value for value in named.values() if not 0 <= value <= 1]:
+        raise UserError(f"--threshold is {wrong[0]}; it must lie between 0 and 1.")
+    return {classes.index(name): value for name, value in named.items()}
+
+
+def decide(probabilities: Tensor, least: dict[int, float]) -> tuple[Tensor, Tensor]:
+    """The class along the first axis, and whether there is one.
+
+    The likeliest of those that reach their threshold wins, and else the likeliest without one.
+    """
+    ranks = probabilities.clone() if least else probabilities
+    for label, value in least.items():
+        ranks[label] = torch.where(ranks[label] >= value, ranks[label] + 2, -1)
+    best, labels = ranks.max(0)
+    return labels, best >= 0

@@ -1,0 +1,55 @@
+"""Boxes and their masks, from a photo to its tiles and back."""
+
+from typing import Any
+
+import numpy as np
+
+from cmtmae_mm.data.labels.objects import decoded, painted
+from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.downstream.box_merging import Found
+from cmtmae_mm.downstream.tiles import Window
+
+FEWEST_SEEN = 0.3  # of a box; less of it is neither an object nor background
+
+
+def instances_in(sample: Sample, tile: Window) -> list[dict]:
+    corner, kept = np.tile(tile[:2], 2), []
+    for instance in sample["instances"]:
+        box = np.clip(instance["bbox"], corner, np.tile(tile[2:], 2))
+        if (sides := box[2:] - box[:2]).min() < 1:
+            continue
+        is_sliver = (
+            sides.prod()
+            < FEWEST_SEEN * np.subtract(instance["bbox"][2:], instance["bbox"][:2]).prod()
+        )
+        own = {
+            "bbox": (box - corner).tolist(),
+            "ignore_flag": int(instance["ignore_flag"] or is_sliver),
+        }
+        kept.append(
+            instance
+            | own
+            | ({"mask": _mask_in(instance["mask"], tile)} if "mask" in instance else {})
+        )
+    return kept
+
+
+def _mask_in(mask: Any, tile: Window) -> Any:
+    if isinstance(mask, list):
+        return [(np.reshape(polygon, (-1, 2)) - tile[:2]).ravel().tolist() for polygon in mask]
+    patch = tile.of(decoded(mask))
+    return painted("", patch, 0, 0, patch.shape[::-1]).mask
+
+
+def found_in(instances: Any, tile: Window, size: tuple[int, int]) -> list[Found]:
+    """A tile's predictions, in a photo of this width and height."""
+    from pycocotools.mask import frPyObjects
+
+    masks: list = [None] * len(instances)
+    if "masks" in instances:
+        runs = (
+            painted("", mask.numpy(), tile.left, tile.top, size).mask for mask in instances.masks
+        )
+        masks = [frPyObjects(own, size[1], size[0]) for own in runs]
+    boxes = instances.bboxes.numpy() + np.tile(tile[:2], 2)
+    return list(map(Found, boxes, instances.labels.tolist(), instances.scores.tolist(), masks))
