@@ -35,7 +35,7 @@ def answer(session: onnxruntime.InferenceSession, pipeline: dict, path: str) -> 
             Image.fromarray(p).resize(photo.size, Image.Resampling.BILINEAR) for p in first[0]
         ]
         mask = Path(path).stem + "_predicted.png"
-        Image.fromarray(np.argmax(np.stack(planes), 0).astype(np.uint8)).save(mask)
+        Image.fromarray(np.argmax(np.array(planes), 0).astype(np.uint8)).save(mask)
         return mask
     odds = np.exp(first[0].astype(float))
     total = odds.sum() if pipeline["output"]["activation"] == "softmax" else 1 + odds

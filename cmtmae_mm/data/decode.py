@@ -95,7 +95,8 @@ def _upright_bands(source: Source, reading: ImageLoadOptions) -> np.ndarray:
         levels, turn = content.levels(reading, source), _UPRIGHT.get(content.orientation)
     if turn is None:
         return levels
-    return np.dstack([Image.fromarray(band).transpose(turn) for band in levels.transpose(2, 0, 1)])
+    planes = (Image.fromarray(band).transpose(turn) for band in levels.transpose(2, 0, 1))
+    return np.dstack(list(map(np.asarray, planes)))
 
 
 def read_stored(path: Path) -> Image.Image:

@@ -25,12 +25,16 @@ class ResizeBands:
         planes = (Image.fromarray(band) for band in bands.transpose(2, 0, 1))
         return {
             **results,
-            "img": np.dstack([p.resize(size, Image.Resampling.BICUBIC) for p in planes]),
+            "img": np.dstack(
+                [np.asarray(p.resize(size, Image.Resampling.BICUBIC)) for p in planes]
+            ),
         }
 
 
 @MODELS.register_module(name="BandsPreprocessor")
-def bands_preprocessor(stock: dict, mean: Sequence[float], std: Sequence[float], **more: Any) -> Any:
+def bands_preprocessor(
+    stock: dict, mean: Sequence[float], std: Sequence[float], **more: Any
+) -> Any:
     """The stock one, with a mean and a deviation for each channel. mmdet's takes three at most."""
     plain: dict = {key: False for key in ("to_rgb", "bgr_to_rgb") if key in stock}
     built = ANY_MODELS.build({**stock, **more, **plain, "mean": [0.0], "std": [1.0]})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -79,7 +79,7 @@ def _curves(history: list[dict[str, float]]) -> str:
 def _thresholds(thresholds: dict) -> str:
     charts = ""
     for key in ("precision", "recall"):
-        axes = Figure(figsize=(4.4, 2.6)).add_subplot(
+        axes: Any = Figure(figsize=(4.4, 2.6)).add_subplot(
             xlabel="threshold", xlim=(0, 1), ylim=(-2, 102)
         )
         shown = dict(islice(thresholds["per_class"].items(), MOST_LINES))

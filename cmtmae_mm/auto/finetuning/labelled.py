@@ -78,7 +78,9 @@ def renumbered(samples: list[Sample], old: list[str], new: list[str], masks: Pat
             ]
             return sample | {"instances": own}
         return with_mask(
-            sample, numbers.astype(np.uint8)[read_stored(Path(sample["seg_map_path"]))], masks
+            sample,
+            numbers.astype(np.uint8)[np.asarray(read_stored(Path(sample["seg_map_path"])))],
+            masks,
         )
 
     return samples if old == new else list(map(changed, samples))

@@ -33,6 +33,7 @@ class Classify(Task):
     types: ClassVar = {
         *("GlobalAveragePooling", "ClsBatchNormNeck", "LinearClsHead", "LabelSmoothLoss"),
         *("TruncNormal", "Mixup", "CutMix", "ResizeEdge", "CenterCrop", "PackInputs"),
+        "ClsDataPreprocessor",
     }
     lr = 3e-5  # it trains more of its blocks than the others, in larger batches
     on_cpu, on_gpu = Budget(64, 1 / 4, 16, 1000, 45e12, taught=0.5), Budget(256, 0, 32, 3000)

@@ -51,7 +51,7 @@ def warn_of_reading(reading: ImageLoadOptions) -> None:
 
 def write_checked(
     original: Forward,
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     write: Callable[[Path], Forward],
     to: str,
     folder: Path,

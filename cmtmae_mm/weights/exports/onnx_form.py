@@ -65,11 +65,14 @@ def exported(network: Any, images: Any, folder: Path, outputs: list[str], **opti
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    file, names = folder / "model.onnx", {"input_names": ["images"], "output_names": outputs}
+    file, options = (
+        folder / "model.onnx",
+        {"input_names": ["images"], "output_names": outputs} | options,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            torch.onnx.export(network, (images,), file, verbose=False, **names | options)
+            torch.onnx.export(network, (images,), file, verbose=False, **options)
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise UserError(f"ONNX cannot express this model: {cause}.") from error
