@@ -14,7 +14,7 @@ import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
 
 # isort: split
 import torch
-from bench import loaders, quality, steps, timing
+from bench import loaders, quality, serving, steps, timing
 from bench.setting import Setting, prepare
 
 from cmtmae_mm.runtime.devices import cores, cpu_has_bf16
@@ -35,6 +35,7 @@ GROUPS: dict[str, dict[str, Any]] = {
     },
     "loader": {"stock_loader": loaders.stock, "loader": loaders.ours},
     "large": {"stock_large_photos": loaders.stock_large, "large_photos": loaders.ours_large},
+    "serving": {"network": serving.network, "load_model": serving.call},
 }
 BASELINES = {
     "paper": "plain",
@@ -45,8 +46,13 @@ BASELINES = {
     "loader": "stock_loader",
     "large_photos": "stock_large_photos",
     "bf16": "paper",
+    "load_model": "network",
 }
-LOADED = {"loader": loaders.BATCH_SIZE, "large": loaders.LARGE_PHOTOS}  # images in one step
+LOADED = {
+    "loader": loaders.BATCH_SIZE,
+    "large": loaders.LARGE_PHOTOS,
+    "serving": serving.CALLS,
+}  # images in one step
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -7,6 +7,7 @@ Results are added to D/results.json as they come, and a stopped case resumes.
 """
 
 import json
+import re
 import time
 from argparse import ArgumentParser
 from pathlib import Path
@@ -21,8 +22,12 @@ from cmtmae_mm.runtime.locks import locked
 
 DINO, RESNET = "facebook/dinov2-small", "timm/resnet18.a1_in1k"
 VIDEOS = ("blackswan", "car-shadow")
+STUDENTS = {"dinov2": DINO, "resnet": RESNET}
 DRAWN = ("imagenette-dinov2", "imagenette-resnet", "elpv", "select")
-CASES = (*(f"{name}:{draw}" for name in DRAWN for draw in range(3)), "bccd:0", "davis:0")
+CASES = (
+    *(f"{name}:{draw}" for name in DRAWN for draw in range(3)),
+    *(f"{name}-{student}:0" for name in ("bccd", "davis") for student in STUDENTS),
+)
 
 
 def linked(photos: list[Path], folder: Path) -> Path:
@@ -47,11 +52,15 @@ def imagenette_sets(data: Path, folder: Path) -> tuple[list[Path], Path]:
     return drawn(pool, 300, 0), linked(drawn(val, 100, 0), folder / "val")
 
 
-def imagenette(data: Path, folder: Path, draw: int, student: str, size: int) -> dict[str, Any]:
+def imagenette(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
     pool, val = imagenette_sets(data, folder)
     sets = linked(drawn(pool, 2, draw), folder / "train"), val
     unlabelled = linked(pool, folder / "pool")
-    options: Any = {"unlabelled": unlabelled, "image_size": size, "work_dir": folder / "run"}
+    options: Any = {
+        "unlabelled": unlabelled,
+        "image_size": 56 if student == DINO else 64,
+        "work_dir": folder / "run",
+    }
     return cmtmae_mm.finetune("classify", student, *sets, **options)
 
 
@@ -61,7 +70,7 @@ def elpv(data: Path, folder: Path, draw: int) -> dict[str, Any]:
     return cmtmae_mm.finetune("classify", RESNET, train, data / "elpv/val", **options)
 
 
-def bccd(data: Path, folder: Path, draw: int) -> dict[str, Any]:
+def bccd(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
     root = data / "bccd"
     names = (root / "ImageSets/Main/train.txt").read_text().split()
     linked([root / f"JPEGImages/{name}.jpg" for name in names], folder / "pool")
@@ -71,11 +80,11 @@ def bccd(data: Path, folder: Path, draw: int) -> dict[str, Any]:
         )
     sets = folder / "train", root / "ImageSets/Main/val.txt"
     return cmtmae_mm.finetune(
-        "detect", RESNET, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
+        "detect", student, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
     )
 
 
-def davis(data: Path, folder: Path, draw: int) -> dict[str, Any]:
+def davis(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
     """The last third of each video is scored."""
     for video in VIDEOS:
         frames = sorted(data.glob(f"DAVIS/JPEGImages/480p/{video}/*"))
@@ -89,7 +98,7 @@ def davis(data: Path, folder: Path, draw: int) -> dict[str, Any]:
                 mask.point(lambda level: 255 * bool(level)).save(masks / name)
     sets = folder / "train", folder / "val"
     figures = cmtmae_mm.finetune(
-        "segment", RESNET, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
+        "segment", student, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
     )
     scores = {
         name: folder / "run" / name / "scores.json" for name in ("labels-only", "teacher", "taught")
@@ -116,13 +125,9 @@ def select(data: Path, folder: Path, draw: int) -> dict[str, Any]:
 
 
 def run_case(case: str, data: Path, folder: Path) -> dict[str, Any]:
-    name, draw = case.split(":")
-    if name.startswith("imagenette"):
-        student, size = (DINO, 56) if name.endswith("dinov2") else (RESNET, 64)
-        return imagenette(data, folder, int(draw), student, size)
-    return {"elpv": elpv, "bccd": bccd, "davis": davis, "select": select}[name](
-        data, folder, int(draw)
-    )
+    name, *student, draw = re.split("[-:]", case)
+    run: Any = {each.__name__: each for each in (imagenette, elpv, bccd, davis, select)}[name]
+    return run(data, folder, int(draw), *map(STUDENTS.get, student))
 
 
 def main() -> None:
