@@ -34,7 +34,7 @@ def answer(session: onnxruntime.InferenceSession, pipeline: dict, path: str) -> 
         planes = [
             Image.fromarray(p).resize(photo.size, Image.Resampling.BILINEAR) for p in first[0]
         ]
-        mask = Path(path).stem + "_predicted.png"
+        mask = "_".join(Path(path).parts[-2:]) + ".mask.png"
         Image.fromarray(np.argmax(np.array(planes), 0).astype(np.uint8)).save(mask)
         return mask
     odds = np.exp(first[0].astype(float))

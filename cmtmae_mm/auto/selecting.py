@@ -11,16 +11,13 @@ from PIL import Image
 
 from cmtmae_mm.auto.finetuning.teacher import affordable_patches
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.labels.class_folders import class_of, has_class_folders
-from cmtmae_mm.data.labels.class_table import table_rows
-from cmtmae_mm.data.labels.formats import read_annotations
-from cmtmae_mm.data.labels.mask_pairs import find_pairs, has_mask_files
-from cmtmae_mm.data.labels.painting import holds_shapes
-from cmtmae_mm.data.labels.samples import find_photos
+from cmtmae_mm.data.labels.layouts import splits_of
+from cmtmae_mm.data.labels.photos import TABLE_SUFFIXES, photos_of
+from cmtmae_mm.data.labels.samples import Split
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.photos import loose_paths
 from cmtmae_mm.data.tables import as_text, open_table
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.evaluation.clusters import on_sphere, typical_rows
 from cmtmae_mm.evaluation.features import stream_features
 from cmtmae_mm.models.encoder import Encoder
@@ -61,30 +58,31 @@ def select_photos(
     chosen = [Path(names[row]) for row in typical_rows(points[:new], points[new:], count, seed)]
     if len(chosen) < count:
         warn(f"Only {len(chosen):,} photos are chosen, since the others are near-copies.")
-    rows = {path: label for path, label in earlier.items() if label is not None} | dict.fromkeys(
-        chosen, ""
-    )
-    _write_table(output, rows)
+    rows = {
+        path: [cell, *filter(None, [split])]
+        for path, (cell, split) in earlier.items()
+        if cell is not None
+    }
+    is_split = any(row[1:] for row in rows.values())
+    _write_table(output, rows | {path: ["", *["train"] * is_split] for path in chosen})
     _write_pictures(output, chosen, files.reading)
     print(f"Wrote {len(chosen):,} photos to label: {output}, {output.with_suffix('.html')}")
     return chosen
 
 
-def _earlier(labels: Path) -> dict[Path, str | None]:
-    """The photos of any LABELS, each with its cell if it is a class."""
-    if not labels.exists():
-        raise UserError(f"There is no folder or file {labels}.")
-    if labels.suffix.lower() in (".csv", ".tsv"):
-        return {
-            r.path: r.label if isinstance(r.label, str) else ";".join(r.label)
-            for r in table_rows(labels)
-        }
-    if holds_shapes(labels):
-        return {each.photo: None for each in read_annotations(labels, None, None).photos}
-    if has_mask_files(labels):
-        return {photo: None for photo, _ in find_pairs(labels)}
-    has_classes = has_class_folders(files := find_photos(labels))
-    return {files.root / name: class_of(name) if has_classes else None for name in files}
+def _earlier(labels: Path) -> dict[Path, tuple[str | None, str | None]]:
+    """The photos of any LABELS, each with its cell and its split."""
+    splits: dict = splits_of(labels, labels.suffix.lower() not in TABLE_SUFFIXES) or {
+        None: Split(labels)
+    }
+    found = {
+        photo: (cell, name)
+        for name, split in splits.items()
+        for photo, cell in photos_of(split).items()
+    }
+    if absent := [str(photo) for photo in found if not photo.is_file()]:
+        raise UserError(f"{labels} is for photos that do not exist: {some(absent)}.")
+    return found
 
 
 def _features(
@@ -111,10 +109,12 @@ def _from(table: Path, photo: Path) -> str:
     )
 
 
-def _write_table(output: Path, rows: dict[Path, str]) -> None:
-    cells = [[as_text(_from(output, path)), as_text(label)] for path, label in rows.items()]
+def _write_table(output: Path, rows: dict[Path, list[str]]) -> None:
+    cells = [[as_text(_from(output, path)), *map(as_text, row)] for path, row in rows.items()]
     with atomic_write(output) as partial, open_table(partial, map("".join, cells)) as file:
-        csv.writer(file).writerows([["path", "label"], *cells])
+        csv.writer(file).writerows(
+            [["path", "label", "split"][: len(cells[0]) if cells else 2], *cells]
+        )
 
 
 def _write_pictures(output: Path, chosen: list[Path], reading: ImageLoadOptions) -> None:

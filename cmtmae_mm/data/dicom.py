@@ -26,7 +26,10 @@ def read_dicom(file: IO[bytes], decode: bool = True) -> Frame:
         raise ValueError("it holds no image")
     if not decode:
         return Frame(np.broadcast_to(np.uint8(0), (data.Rows, data.Columns, 1)))
-    stored, kind = pixel_array(data, index=0), data.PhotometricInterpretation
+    try:
+        stored, kind = pixel_array(data, index=0), data.PhotometricInterpretation
+    except RuntimeError as error:  # its later lines name the plug-ins
+        raise ValueError(" ".join(str(error).split())) from error
     if kind == "PALETTE COLOR":
         colours = apply_color_lut(stored, data)[..., :3]
         return Frame(_as_levels(colours, 0, 65535 if colours.max() > 255 else 255))

@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
         if path.suffix.lower() in TEXT_SUFFIXES:
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         raise UserError(
-            f"{path} is in a format that is not read here. A list or table must be plain UTF-8."
+            f"{path} is in a format that is not read here. Images need a suffix, and text UTF-8."
         ) from None
 
 

@@ -8,14 +8,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cmtmae_mm.data.labels.layouts import splits_of
-from cmtmae_mm.data.labels.samples import LabelSets, Split
+from cmtmae_mm.data.labels.samples import Known, LabelSets, Split
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.output_folder import EVALUATIONS, output_folder
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.evaluation import evaluation_of
 from cmtmae_mm.downstream.scores.tables import describe, describe_thresholds
-from cmtmae_mm.downstream.tasks.base import Task
 from cmtmae_mm.downstream.tiles import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.viz.task_report import task_report_page
@@ -40,7 +39,7 @@ def evaluate(
     kept = output_folder(Path(output), EVALUATIONS) if output else nullcontext()
     with TemporaryDirectory() as scratch, kept as folder:
         _, (samples,), notes = _read(
-            predictor.task, Path(labels).expanduser(), split, exclude, Path(scratch)
+            predictor, Path(labels).expanduser(), split, exclude, Path(scratch)
         )
         predictor.reading, _ = reading_for(
             [Path(s["img_path"]) for s in samples], saved.reading, given
@@ -61,9 +60,14 @@ def evaluate(
 
 
 def _read(
-    task: Task, source: Path, split: str | None, exclude: Sequence[str] | None, folder: Path
+    predictor: Predictor,
+    source: Path,
+    split: str | None,
+    exclude: Sequence[str] | None,
+    folder: Path,
 ) -> LabelSets:
     """Of a data set with splits, by default that for validation, or else that for testing."""
+    task, known = predictor.task, Known(predictor.saved.classes, predictor.saved.mask_values)
     splits = splits_of(source, task.is_dense)
     name = split or next((name for name in ("val", "test", "train") if name in splits), None)
     if name and name not in splits:
@@ -73,7 +77,7 @@ def _read(
     left_out = Excluded(exclude or (), source if source.is_dir() else source.parent)
     try:
         found = task.read_labels(
-            [splits[name] if name else Split(source)], left_out.file, folder, task.classes
+            [splits[name] if name else Split(source)], left_out.file, folder, known
         )
     except UserError as error:
         raise UserError(str(error).replace("--train lacks", "the model lacks")) from None

@@ -1,5 +1,6 @@
 """A fine-tuned model as a function of images."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,20 @@ import torch
 from PIL import Image
 
 from cmtmae_mm.data.in_memory import as_source
+from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.thresholds import Threshold
 from cmtmae_mm.downstream.tiles import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.model_file import read_model
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 
 class Model:
     """Takes a path, a PIL image or an RGB array, and gives its prediction. A list gives a list."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, given: ImageLoadOptions) -> None:
+        self._given = given
         self._predictor, self.classes, self.network = (
             predictor,
             predictor.task.classes,
@@ -32,8 +36,12 @@ class Model:
             return self([images])[0]
         if isinstance(images, bytes) or not hasattr(images, "__iter__"):
             raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
-        predictor, reading = self._predictor, self._predictor.reading
-        sources, results = [as_source(image, reading) for image in images], list[Any]()
+        predictor, known = self._predictor, self._predictor.saved.reading
+        sources, results = (
+            [as_source(image, known.overridden(self._given)) for image in images],
+            list[Any](),
+        )
+        predictor.reading, _ = reading_for(sources, known, self._given)
         for start in range(0, len(sources), predictor.batch_size):
             numbers = range(len(sources))[start : start + predictor.batch_size]
             photos = [predictor.load(sources, number) for number in numbers]
@@ -41,6 +49,14 @@ class Model:
         return results
 
 
-def load_model(model: str | Path, *, threshold: Threshold = None, tile: Tile = None) -> Model:
+def load_model(
+    model: str | Path,
+    *,
+    threshold: Threshold = None,
+    tile: Tile = None,
+    bands: Sequence[int] | str | None = None,
+    range: Sequence[float] | None = None,
+) -> Model:
     """Any MODEL, on the GPU if there is one. The options are those of `predict`."""
-    return Model(Predictor(read_model(model), tile=tile, threshold=threshold).on_device())
+    given = ImageLoadOptions.of(locals())
+    return Model(Predictor(read_model(model), tile=tile, threshold=threshold).on_device(), given)

@@ -23,6 +23,7 @@ class TaskModel(NamedTuple):
     source: Path
     spec: EncoderSpec | None = None  # of its backbone, unless it is a config's checkpoint
     tile: tuple[int, int] | None = None  # the height and width in a photo that one input shows
+    mask_values: dict[str, Any] | None = None  # what they meant in its training masks
 
     @property
     def reading(self) -> ImageLoadOptions:
@@ -38,7 +39,9 @@ def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
     task = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
-    task |= _essentials(config) | ({"tile": config["tile"]} if config.get("tile") else {})
+    task |= _essentials(config) | {
+        key: config[key] for key in ("tile", "mask_values") if config.get(key)
+    }
     reading = replace(reading_in(task["pipeline"]), fit="whole")
     encoder = replace(Checkpoint(path, state).record.encoder, reading=reading)
     write_safetensors(path, state, new_record(encoder, task=task))
@@ -66,7 +69,7 @@ def find_model(source: str | Path) -> TaskModel | None:
     if saved.stored_record and (task := _with_tuples(saved.record.task)):
         classes = list(task["classes"])
         parts = classes, task["model"], task["pipeline"], saved.state, saved.path
-        return TaskModel(*parts, saved.record.encoder, task.get("tile"))
+        return TaskModel(*parts, saved.record.encoder, task.get("tile"), task.get("mask_values"))
     config = _parse_config(saved.meta.get("cfg", ""))
     has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
     is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import cmtmae_mm
 from cmtmae_mm.data.labels.classes import read_classes
 from cmtmae_mm.evaluation.clusters import on_sphere, typical_rows
+from tests.data import exports
 from tests.downstream.tuning import read_csv
 
 
@@ -61,3 +62,12 @@ def test_the_table_is_filled_in_extended_and_never_lost(
     assert "it must be 1 to 24" in refused(
         "select", mini_run, own, "-n", 25, "-o", tmp_path / "x.csv"
     )
+
+
+def test_earlier_labels_keep_their_splits(mini_run, photos, tmp_path):
+    splits = {"train": {"a": [("cat", [])], "b": [("dog", [])]}, "test": {"c": [("cat", [])]}}
+    for form in (exports.class_folders, exports.class_table):
+        labels, output = form(tmp_path / form.__name__, splits), tmp_path / f"{form.__name__}.csv"
+        cmtmae_mm.select(mini_run, photos, 1, output, labelled=labels)
+        rows = sorted((row["split"], row["label"]) for row in read_csv(output))
+        assert rows == [("test", "cat"), ("train", ""), ("train", "cat"), ("train", "dog")]

@@ -17,6 +17,8 @@ from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.boxes import read_boxes
 from cmtmae_mm.data.labels.class_table import read_class_table
 from cmtmae_mm.data.labels.classes import read_classes
+from cmtmae_mm.data.labels.masks import read_masks
+from cmtmae_mm.data.labels.samples import Known
 from cmtmae_mm.data.labels.split import hold_out
 from cmtmae_mm.weights.atomic import encoded
 from tests.data import exports
@@ -346,3 +348,58 @@ def test_copies_and_twins_of_val_are_not_trained_on(tmp_path, warnings):
     assert [Path(each["img_path"]).name[0] for each in labels.train] == ["b", "d", "c"]
     assert "Left out 2 training photos" in warnings()
     assert len(read_classes(tmp_path / "learn").samples) == 5
+
+
+def test_a_class_may_be_called_target_and_a_column_set(tmp_path):
+    text = "filename,bullet,target\na.png,1,0\nb.png,0,1"
+    assert list(read_class_table(write(tmp_path / "t.csv", text)).values()) == ["bullet", "target"]
+    text = "path,label,set\na.png,cat,A\nb.png,dog,B"
+    assert list(read_class_table(write(tmp_path / "t.csv", text)).values()) == ["cat", "dog"]
+    with pytest.raises(UserError, match="Line 2"):
+        read_class_table(write(tmp_path / "t.csv", "path,label\na.png,cat,dog\nb.png,cat,bird"))
+
+
+@pytest.mark.parametrize(
+    "form", [exports.voc, exports.cvat, exports.roboflow_coco, exports.roboflow_yolo]
+)
+def test_a_test_split_is_spared_where_there_is_none_for_validation(tmp_path, form):
+    source = form(tmp_path / "root", {"train": SMALL["train"], "test": SMALL["valid"]})
+    (tmp_path / "root/docs").mkdir()
+    labels = labels_of("detect", source)
+    assert sorted(Path(each["img_path"]).stem for each in labels.train + labels.val) == ["a", "b"]
+
+
+def test_other_yaml_files_above_a_yolo_folder_do_not_count(tmp_path):
+    root = labelled.as_yolo(tmp_path / "set", labelled.scenes(2))
+    write(tmp_path / "deploy.yaml", "a: 1\n---\nb: 2")
+    write(tmp_path / "coco.yaml", "train: train2017.txt\nnames: [person, bicycle]")
+    assert read_boxes(root).classes == ["=red", "blue $"]
+    (root / "data.yaml").unlink()
+    assert read_boxes(root).classes == ["0", "1"]
+
+
+def test_coco_from_label_studio_and_cvat(tmp_path):
+    pytest.importorskip("pycocotools")
+    file = labelled.as_coco(root := tmp_path / "set", labelled.scenes(2), masks=True)
+    text = file.read_text().replace("blue $", "shapes")
+    write(file, text.replace('"file_name": "', '"file_name": "../../media/upload/1/'))
+    assert read_boxes(root).classes == ["=red", "shapes"]
+    file.unlink()
+    write(root / "annotations/instances_default.json", text)
+    assert labels_of("segment", root).classes == ["background", "=red", "shapes"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored", "numbers"),
+    [
+        ((0, 1, 2), (1, 2), (1, 2)),
+        ((0, 1, 255), (0, 255), (0, 255)),
+        ((0, 128, 255), (0, 255), (0, 2)),
+        ((0, 255), (0,), (0,)),
+    ],
+)
+def test_a_model_reads_masks_as_it_was_trained(tmp_path, trained, scored, numbers):
+    scheme, _ = read(tmp_path, blob(*trained))
+    labelled.save(Image.fromarray(blob(*scored)), file := tmp_path / "masks/0.png")
+    found, _ = read_masks([tmp_path], known=Known(scheme.classes, scheme.as_recorded()))
+    assert np.array_equal(found.read(file), blob(*numbers))

@@ -309,3 +309,14 @@ def test_the_manual_flags_odd_parts(encoder, cmtmae, tmp_path, monkeypatch):
         str(encoder),
         [56, 56],
     )
+
+
+def test_a_loaded_model_reads_a_deep_file_as_predict_does(tuned, tmp_path):
+    grey = np.array(labelled.draw(VAL["p00"]).convert("L"), np.uint16) * 31
+    file, folder = (
+        labelled.save(Image.fromarray(grey), tmp_path / "a.png"),
+        tuned("classify") / "run",
+    )
+    for limits in (None, (0, 20_000)):
+        (row,) = read_csv(cmtmae_mm.predict(folder, file, tmp_path / "out", range=limits))
+        assert f"{cmtmae_mm.load_model(folder, range=limits)(file).score:.4f}" == row["score"]

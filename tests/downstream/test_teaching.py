@@ -13,10 +13,14 @@ from safetensors.torch import load_file, save_file
 
 import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.auto.finetuning.labelled import read_labelled
 from cmtmae_mm.auto.finetuning.results import Scored
+from cmtmae_mm.auto.finetuning.unlabelled import read_unlabelled
 from cmtmae_mm.auto.finetuning.verdict import describe_verdict, judge
+from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.downstream.scores.tables import describe
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
+from tests.data import exports
 from tests.downstream import labelled
 from tests.downstream.tuning import SCOPES, TRAIN, VAL, WRITERS, scores
 from tests.support import assert_same_bits
@@ -67,6 +71,7 @@ def test_a_finished_model_teaches_as_it_is(tuned, encoder, cmtmae, tmp_path, poo
     kept = run / figures["verdict"]["kept"].replace("_", "-")
     assert (run / "model.safetensors").read_bytes() == (kept / "model.safetensors").read_bytes()
     assert "ms an image" in shown
+    assert ("Too few photos are held out" in shown) == (task == "classify")  # four
     assert "ms an image" in (run / "report.html").read_text()
 
     taught = [s for s in samples_in(run / "taught/labels/train.json") if "pool" in s["img_path"]]
@@ -152,6 +157,15 @@ def test_a_teacher_that_does_not_lead_is_adapted(encoder, cmtmae, tmp_path, pool
         load_file(run / "adapted-teacher/model.safetensors"),
     )
     assert torch.equal(teacher["backbone.ln1.weight"], adapted["ln1.weight"])
+
+
+def test_neither_masks_nor_a_test_split_are_taken_for_unlabelled_photos(tmp_path):
+    splits = {"train": FEW, "valid": {"v": VAL["p00"]}, "test": {"t": VAL["p01"]}}
+    root = exports.mask_folders(tmp_path / "root", splits)
+    exports.photo(root / "more/new.png")
+    request = FinetuneRequest(task="segment", encoder="", train=str(root), unlabelled=str(root))
+    photos, _ = read_unlabelled(request, read_labelled(request, tmp_path / "labels"), 99)
+    assert [Path(photo["img_path"]).name for photo in photos] == ["new.png"]
 
 
 def test_one_label_a_class_teaches_without_a_score(encoder, cmtmae, tmp_path, pool):

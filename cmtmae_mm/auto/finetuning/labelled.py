@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Labelled(NamedTuple):
     train: list[Sample]
     val: list[Sample]  # empty if there are too few to hold any out
     notes: list[str]
+    mask_values: dict[str, Any] | None = None
+    unused: tuple[Split, ...] = ()  # the data set's other splits
     val_origin: str = "held out"
 
     def fingerprint(self) -> str:
@@ -91,7 +93,7 @@ def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     task, train = TASKS[request.kind], Path(request.train)
     splits, unused = _splits(request)
     left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
-    classes, sets, notes = task.read_labels(splits, left_out.file, folder)
+    classes, sets, notes, values = task.read_labels(splits, left_out.file, folder)
     left_out.warn_of_unused()
     samples = [sample for own in sets for sample in own]
     if task.is_dense and (turned := sum(sample["turned"] for sample in samples)):
@@ -102,13 +104,15 @@ def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     notes += [f"The {name} split of {train.name} is not used." for name in unused]
     notes += describe_copies(list({sample["img_path"]: sample for sample in samples}.values()))
     if len(sets) == 1:
-        return Labelled(classes, *hold_out(sets[0], request.seed), notes)
+        return Labelled(
+            classes, *hold_out(sets[0], request.seed), notes, values, (*unused.values(),)
+        )
     origin = "in --val" if request.val else f"in the val split of {train.name}"
-    return Labelled(classes, without(*sets), sets[1], notes, origin)
+    return Labelled(classes, without(*sets), sets[1], notes, values, (*unused.values(),), origin)
 
 
-def _splits(request: FinetuneRequest) -> tuple[list[Split], list[str]]:
-    """Those of training and any validation, and the names of --train's other splits."""
+def _splits(request: FinetuneRequest) -> tuple[list[Split], dict[str, Split]]:
+    """Those of training and any validation, and --train's other splits."""
     is_dense, train = TASKS[request.kind].is_dense, Path(request.train)
     own = splits_of(train, is_dense) or {"train": Split(train)}
     if "train" not in own:
@@ -119,7 +123,7 @@ def _splits(request: FinetuneRequest) -> tuple[list[Split], list[str]]:
         chosen.append(given.get("val") or given.get("test") or Split(val))
     elif "val" in own:
         chosen.append(own.pop("val"))
-    return chosen, list(own)
+    return chosen, own
 
 
 def _hash(content: object) -> str:

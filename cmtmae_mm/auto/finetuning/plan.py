@@ -63,8 +63,8 @@ def plan(
     recipe = task.recipe(choices, epoch.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
     config = configure(request, task, choices.spec, recipe, length)
-    if tile:
-        config.tile = tile
+    recorded = {"tile": tile, "mask_values": labels.mask_values}  # in the model file
+    config.update({key: value for key, value in recorded.items() if value})
     if len(epoch.train) < FEW_STEPS * length.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
     if not val:

@@ -154,7 +154,9 @@ class TeachingFolder(FinetuneFolder):
         key, request = self.task.first_figure(), self.request
         if self.task.is_dense or not self.labels.val or len(self.photos) < FEWEST_TO_ADAPT:
             return teacher
-        if (own := teacher.scored().figures)[key] - own["error"] > alone.scored().figures[key]:
+        if (own := teacher.scored().figures)[key] - (own["error"] or 0) > alone.scored().figures[
+            key
+        ]:
             return teacher
         folder, again = self.path / TAUGHT_FOLDERS[3], self.run_in(self.path / TAUGHT_FOLDERS[4])
         if not (folder / ENCODER_FILE).exists():

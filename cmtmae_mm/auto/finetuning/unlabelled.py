@@ -1,13 +1,17 @@
 """The photos that a teacher labels."""
 
+from collections import Counter
 from pathlib import Path
 from random import Random
 
 from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.decode import DamagedImage
+from cmtmae_mm.data.digests import digest_of
+from cmtmae_mm.data.labels.photos import photos_of
 from cmtmae_mm.data.labels.samples import Sample, photo_sample
 from cmtmae_mm.data.labels.split import identities
+from cmtmae_mm.data.sources.folders import SUFFIXES, walk
 from cmtmae_mm.data.sources.photos import gather_photos, loose_paths
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
@@ -23,6 +27,20 @@ def read_unlabelled(
     scored, trained = (
         {key for s in own for key in identities(s)} for own in (labels.val, labels.train)
     )
+    for split in labels.unused:  # a test split may lack labels
+        is_folder = split.path.is_dir()
+        spared = (
+            map(split.path.joinpath, walk(split.path, Counter(), SUFFIXES))
+            if is_folder
+            else photos_of(split)
+        )
+        scored.update(
+            *(
+                identities({"img_path": str(path), "digest": digest_of(path)})
+                for path in spared
+                if path.is_file()
+            )
+        )
     photos: list[Sample] = []
     left_out = {"are scored": 0, "have labels": 0, "are damaged": 0}
     for path in Progress(paths, desc="Checking photos"):

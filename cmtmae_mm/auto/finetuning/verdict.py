@@ -42,13 +42,13 @@ def describe_verdict(figures: dict[str, Any]) -> list[str]:
         ]
     rows = [[title, *map(cell, verdict[name].values())] for name, title in NAMES.items()]
     lines = ["", table([["", HEADINGS[verdict["figure"]], "Error", "ms an image"], *rows]), ""]
-    change = f"{gain:+.1f} points, with a sampling error of {verdict['gain_error']:.1f}"
-    if gain > 2 * verdict["gain_error"]:
-        lines.append(f"The unlabelled photos helped: {change}.")
-    elif gain > 0:
-        lines.append(f"The unlabelled photos did not clearly help: {change}.")
+    error = verdict["gain_error"]
+    change = f"{gain:+.1f} points, with a sampling error of {cell(error)}"
+    if error is None:
+        lines.append(f"Too few photos are held out to judge the gain of {gain:+.1f} points.")
     else:
-        lines.append(f"The unlabelled photos did not help: {change}.")
+        word = "helped" if gain > 2 * error else f"did not {'clearly ' * (gain > 0)}help"
+        lines.append(f"The unlabelled photos {word}: {change}.")
     is_alone = verdict["kept"] == "labels_only"
     lines.append(
         f"The model is {'the one from the labels only' if is_alone else 'the taught student'}."

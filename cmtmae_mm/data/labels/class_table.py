@@ -9,7 +9,7 @@ from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
 from cmtmae_mm.data.sources.folders import SUFFIXES
 from cmtmae_mm.data.tables import DELIMITERS, Rows, read_rows
 from cmtmae_mm.data.text import path_in
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
 LABEL_HEADINGS = ("label", "labels", "class", "class name", "category", "target")
@@ -17,7 +17,7 @@ PATH_WORDS = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNOR
 SPLIT_HEADINGS = ("split", "set", "subset", "is valid")
 FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 UNLABELLED = "Unlabeled"  # Roboflow's column for the photos that have no class
-SEVERAL = "Give each photo one class, or add --multi-label."
+SEVERAL = "Add --multi-label, or give each photo one class without such marks."
 
 
 class Row(NamedTuple):
@@ -45,6 +45,8 @@ def read_class_table(file: Path, split: str | None = None) -> dict[Path, str]:
             table[path] = name
     if alike := lookalikes({name for _, name in seen.values()}):
         raise UserError(f"{file} has {alike}. Spell a class one way.")
+    if spaced := [cell for cell in cells if cells.intersection(_listed(cell, " "))]:
+        warn(f"{file} has {some(spaced)}, each taken as one class. For several, add --multi-label.")
     return table
 
 
@@ -74,9 +76,9 @@ def _separator(cells: set[str]) -> str:
 def table_rows(file: Path) -> list[Row]:
     heading, rows, paths = _body(file)
     headings = [_plain(cell) for cell in heading]
-    splits = next((column for column, name in enumerate(headings) if name in SPLIT_HEADINGS), None)
+    splits = _split_column(headings, rows)
     labels = _label_columns(file, headings, rows, {paths, splits})
-    width = max(len(heading), len(next(iter(rows.values()))))
+    width = len(heading) if len(heading) > 1 else len(next(iter(rows.values())))
     found = []
     for line, row in rows.items():
         where, cells = f"Line {line} of {file}", row + [""] * width
@@ -124,17 +126,26 @@ def _label_columns(file: Path, headings: list[str], rows: Rows, taken: set) -> l
     exact = [column for column, name in enumerate(headings) if name == "label"]
     named = [column for column, name in enumerate(headings) if name in LABEL_HEADINGS]
     filled = {column for row in rows.values() for column, cell in enumerate(row) if cell} - taken
+    flags = {column for column in filled if _column(rows, column) <= {"", *FLAGS}}
+    if not exact and len(flags) > 1 and flags == filled and max(flags) < len(headings):
+        return sorted(flags)
     for candidates in (exact, named, filled):
         if len(candidates) == 1:
             return list(candidates)
-    flags = {
-        column
-        for column in filled
-        if all("".join(row[column : column + 1]).lower() in ("", *FLAGS) for row in rows.values())
-    }
-    if not named and len(flags) > 1 and flags == filled and max(flags) < len(headings):
-        return sorted(flags)
     raise UserError(f"{file} needs one column of labels beside the paths. Head it `label`.")
+
+
+def _split_column(headings: list[str], rows: Rows) -> int | None:
+    """`set` and `subset` may mean something else."""
+    for column, name in enumerate(headings):
+        is_ambiguous = name in ("set", "subset") and not any(map(split_name, _column(rows, column)))
+        if name in SPLIT_HEADINGS and not is_ambiguous:
+            return column
+    return None
+
+
+def _column(rows: Rows, column: int) -> set[str]:
+    return {"".join(row[column : column + 1]).lower() for row in rows.values()}
 
 
 def _flagged(heading: list[str], cells: list[str], columns: list[int], where: str) -> tuple:

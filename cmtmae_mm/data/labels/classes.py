@@ -58,8 +58,10 @@ def read_multi_labels(
 
 
 def _checked(source: Path, own: set[str], classes: list[str] | None) -> list[str]:
-    if len(own) < (1 if classes else 2):
-        raise UserError(f"{source} has too few classes: {some(own) or None}. Training needs two.")
+    if not own:
+        raise UserError(f"{source} has no photo with a class. Check it, and any --exclude.")
+    if len(own) < 2 and not classes:
+        raise UserError(f"{source} has too few classes: {some(own)}. Training needs two.")
     if classes and (unknown := own - set(classes)):
         raise UserError(
             f"{source} has the class {some(unknown)}, which --train lacks. "

@@ -53,9 +53,23 @@ def _read(content: dict, file: Path) -> Annotations:
         (degrees,) = numbers([attributes.get("rotation") or 0 if is_turned else 0], where)
         found = turned_box(name, corners, degrees)._replace(ignored=crowd, mask=mask)
         objects[str(entry["image_id"])].append(found)
-    root = _photo_folder(file, [image["file_name"] for image in images.values()][:100])
+    written = {key: image["file_name"] for key, image in images.items()}
+    root = _photo_folder(file, [*written.values()][:100])
+    if not root:  # Label Studio writes the paths of its own store, and copies the photos to images/
+        short = {key: path_in(Path(), name).name for key, name in written.items()}
+        root = (
+            _photo_folder(file, [*short.values()][:100])
+            if len({*short.values()}) == len(short)
+            else None
+        )
+        if not root:
+            raise UserError(
+                f"{file} names {next(iter(written.values()), 'no photo')}, which is not beside it, "
+                "nor in the folder of its split or in images/, beside or above it."
+            )
+        written = short
     photos = [
-        Annotated(path_in(root, image["file_name"]), str(file), objects[key], _size(image, file))
+        Annotated(path_in(root, written[key]), str(file), objects[key], _size(image, file))
         for key, image in images.items()
     ]
     if twice := [path for path, n in Counter(each.photo for each in photos).items() if n > 1]:
@@ -76,7 +90,7 @@ def _mask(entry: dict, where: str) -> Any:
     return [numbers(p, where) for p in polygons if len(p) >= 6 and len(p) % 2 == 0] or None
 
 
-def _photo_folder(file: Path, names: list[str]) -> Path:
+def _photo_folder(file: Path, names: list[str]) -> Path | None:
     """The format does not say where the photos are. The usual places, most specific first."""
     here, split = file.parent, file.stem.removeprefix("instances_")
     places = [
@@ -85,9 +99,4 @@ def _photo_folder(file: Path, names: list[str]) -> Path:
         for root in (here, here.parent)
     ]
     found = {place: sum(path_in(place, name).is_file() for name in names) for place in places}
-    if not any(found.values()):
-        raise UserError(
-            f"{file} names {names[0] if names else 'no photo'}, which is not beside it, nor in a "
-            f"folder {split} or images beside or above it."
-        )
-    return max(places, key=found.__getitem__)
+    return max(places, key=found.__getitem__) if any(found.values()) else None

@@ -27,9 +27,12 @@ SHAPES = ("box", "polygon", "ellipse", "mask")
 
 
 def cvat_splits(file: Path) -> set[str]:
-    """Those of a project's export, if every image is in one."""
-    names = [split_name(image.get("subset", "")) for image in read_xml(file).findall("image")]
-    return set(filter(None, names)) if all(names) else set()
+    """Those of a project's export. A subset of another name is for training."""
+    return set(map(_split_of, read_xml(file).findall("image")))
+
+
+def _split_of(image: Element) -> str:
+    return split_name(image.get("subset", "")) or "train"
 
 
 def read_cvat(file: Path, split: str | None = None) -> Annotations:
@@ -38,7 +41,7 @@ def read_cvat(file: Path, split: str | None = None) -> Annotations:
         raise UserError(f'{file} holds the tracks of a video. Export it as "CVAT for images".')
     if root.tag != "annotations" or not (images := root.findall("image")):
         raise UserError(f"{file} is not in CVAT's format. For VOC, give the folder of its files.")
-    images = [image for image in images if split in (None, split_name(image.get("subset", "")))]
+    images = [image for image in images if split in (None, _split_of(image))]
     if others := Counter(
         shape.tag for image in images for shape in image if shape.tag not in SHAPES
     ):

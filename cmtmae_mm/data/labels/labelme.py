@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def labelme_files(folder: Path) -> list[Path]:
     """Empty if the folder's JSON files are of another kind."""
     files = [folder / name for name in walk(folder, Counter(), {".json"})]
     starts = (_start_of(file) for file in files[:: math.ceil(len(files) / FILES_TRIED) or 1])
-    return files if any(b'"shapes"' in start or b'"imagePath"' in start for start in starts) else []
+    return files if any(re.search(rb'"(shapes|imagePath)"\s*:', start) for start in starts) else []
 
 
 def read_labelme(folder: Path) -> Annotations:

@@ -24,7 +24,7 @@ def splits_of(source: Path, is_dense: bool) -> Splits:
         return {name: Split(source, name) for name in _splits_in_file(source, is_dense)}
     if (source / FOLDER_TABLE).is_file():
         return {}
-    folders = _split_folders(source)
+    folders = _split_folders(source, is_dense)
     if not is_dense:
         return folders
     described = [file for file in sorted(source.glob("data*.y*ml")) if file.suffix in YAML_SUFFIXES]
@@ -35,8 +35,8 @@ def splits_of(source: Path, is_dense: bool) -> Splits:
         (splits_of(files[0], is_dense) if len(files) == 1 else {})
         or _by_name(source.glob("annotations/instances_*.json"))
         or folders
-        or _split_folders(source / "images")
-        or (lists if {"train", "val"} <= lists.keys() else {})
+        or _split_folders(source / "images", is_dense)
+        or (lists if len(lists) > 1 else {})
     )
 
 
@@ -48,16 +48,25 @@ def _splits_in_file(file: Path, is_dense: bool) -> set[str]:
     return cvat_splits(file) if file.suffix.lower() == ".xml" else set()
 
 
-def _split_folders(root: Path) -> Splits:
-    """Without a `val`, a folder `train` among others is a class."""
+def _split_folders(root: Path, is_dense: bool) -> Splits:
+    """Without a `val`, a folder `train` among others may be a class."""
     folders = [path for path in root.glob("*/") if path.is_dir() and not is_hidden(path.name)]
     folders = [path for path in folders if not (path / WORK_FOLDER_MARK).exists()]
     splits = _by_name(folders)
-    return splits if "val" in splits or len(splits) == len(folders) else {}
+    return (
+        splits
+        if "val" in splits or (is_dense and len(splits) > 1) or len(splits) == len(folders)
+        else {}
+    )
 
 
 def _by_name(paths: Iterable[Path]) -> Splits:
     """Empty unless one is for training, and each split has one."""
     named = [(split_name(path.stem.removeprefix("instances_")), path) for path in paths]
     splits = {name: Split(path) for name, path in named if name}
-    return splits if "train" in splits and len(splits) == sum(bool(n) for n, _ in named) else {}
+    if len(splits) < sum(bool(name) for name, _ in named):
+        return {}
+    for _, path in named:
+        if path.stem == "trainval":  # VOC's
+            splits.setdefault("train", Split(path))
+    return splits if "train" in splits else {}

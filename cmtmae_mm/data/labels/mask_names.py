@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cmtmae_mm.data.labels.mask_values import TWO_CLASSES, Scheme, Survey
 from cmtmae_mm.data.labels.names import class_name, split_name
-from cmtmae_mm.data.labels.samples import IGNORED
+from cmtmae_mm.data.labels.samples import IGNORED, Known
 from cmtmae_mm.data.tables import read_rows
 from cmtmae_mm.data.text import read_lines
 from cmtmae_mm.errors import UserError, some
@@ -17,6 +17,34 @@ MOST_NAMED = 12
 
 
 def named_scheme(survey: Survey, folders: Sequence[Path]) -> Scheme:
+    tables, lists = _name_files(folders)
+    if tables:
+        return _by_table(survey, *next(iter(tables.items())))
+    return _by_list(survey, *next(iter(lists.items()))) if lists else survey.scheme()
+
+
+def scheme_for(model: Known, survey: Survey, folders: Sequence[Path]) -> Scheme:
+    """Masks with the values and names that a model was trained on mean what they meant then."""
+    tables, lists = _name_files(folders)
+    if (
+        (saved := model.mask_values)
+        and not tables
+        and all(own == model.classes for own in lists.values())
+    ):
+        numbers = dict(zip(saved["values"], saved["numbers"], strict=True))
+        if saved["by_colour"] == survey.by_colour and survey.pixels.keys() <= numbers.keys():
+            return Scheme(
+                model.classes,
+                numbers,
+                "The masks' values mean what they did in training.",
+                survey.by_colour,
+            )
+    return _renumbered(named_scheme(survey, folders), model.classes, folders[0])
+
+
+def _name_files(
+    folders: Sequence[Path],
+) -> tuple[dict[Path, dict[int, str]], dict[Path, list[str]]]:
     files = [
         file for folder in folders for place in _places(folder) for file in sorted(place.glob("*"))
     ]
@@ -28,9 +56,7 @@ def named_scheme(survey: Survey, folders: Sequence[Path]) -> Scheme:
     }
     _check_agree(tables)
     _check_agree({file: list(table.values()) for file, table in tables.items()} | lists)
-    if tables:
-        return _by_table(survey, *next(iter(tables.items())))
-    return _by_list(survey, *next(iter(lists.items()))) if lists else survey.scheme()
+    return tables, lists
 
 
 def _places(folder: Path) -> list[Path]:
@@ -101,7 +127,7 @@ def _first(names: list[str]) -> str:
     return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)
 
 
-def for_model(scheme: Scheme, classes: list[str], folder: Path) -> Scheme:
+def _renumbered(scheme: Scheme, classes: list[str], folder: Path) -> Scheme:
     """Under a model's class numbers: by name, or in their order if the masks have no names."""
     used = {scheme.classes[number] for number in scheme.numbers.values() if number != IGNORED}
     names, note = scheme.classes, scheme.note

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -26,6 +26,13 @@ class Scheme(NamedTuple):
     note: str
     by_colour: bool = False  # a palette's colours count, and not its indices
     by_rank: bool = False  # the values that occur are the classes, in rising order
+
+    def as_recorded(self) -> dict[str, Any]:
+        return {
+            "values": [*self.numbers],
+            "numbers": [*self.numbers.values()],
+            "by_colour": self.by_colour,
+        }
 
     def read(self, path: Path) -> np.ndarray:
         values, places = np.unique(

@@ -8,15 +8,22 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cmtmae_mm.data.labels.mask_names import named_scheme
+from cmtmae_mm.data.labels.mask_names import named_scheme, scheme_for
 from cmtmae_mm.data.labels.mask_pairs import find_pairs
 from cmtmae_mm.data.labels.mask_values import Scheme, Survey
-from cmtmae_mm.data.labels.samples import LeftOut, Sample, check_size, photo_sample, read_each
+from cmtmae_mm.data.labels.samples import (
+    Known,
+    LeftOut,
+    Sample,
+    check_size,
+    photo_sample,
+    read_each,
+)
 from cmtmae_mm.weights.atomic import atomic_write
 
 
 def read_masks(
-    folders: Sequence[Path], left_out: LeftOut = None
+    folders: Sequence[Path], left_out: LeftOut = None, known: Known | None = None
 ) -> tuple[Scheme, list[list[Sample]]]:
     """What the masks of all the folders mean, and each folder's samples."""
     pairs = [find_pairs(folder, left_out) for folder in folders]
@@ -25,7 +32,7 @@ def read_masks(
         sets = [read_each(own, partial(_sample, survey)) for own in pairs]
         if not survey.indices_mislead():
             break
-    return named_scheme(survey, folders), sets
+    return (scheme_for(known, survey, folders) if known else named_scheme(survey, folders)), sets
 
 
 def with_mask(sample: Sample, mask: np.ndarray, folder: Path) -> Sample:

@@ -31,7 +31,7 @@ def holds_shapes(source: Path) -> bool:
     is_yolo = "images" in source.absolute().parts[-2:] or any(source.glob("labels/**/*.txt"))
     return (
         is_yolo
-        or any(source.glob("*.json"))
+        or any([*source.glob("*.json"), *source.glob("annotations/*.json")])
         or (source / CVAT_FILE).is_file()
         or bool(labelme_files(source))
     )

@@ -36,6 +36,7 @@ class LabelSets(NamedTuple):
     classes: list[str]
     sets: list[list[Sample]]  # for training, and then any for validation
     notes: list[str]
+    mask_values: dict[str, Any] | None = None  # what they meant, as a model file records it
 
 
 class Split(NamedTuple):
@@ -45,11 +46,18 @@ class Split(NamedTuple):
     name: str | None = None  # within a file that holds several
 
 
+class Known(NamedTuple):
+    """What a finished model brings to the reading of other labels."""
+
+    classes: list[str]
+    mask_values: dict[str, Any] | None = None
+
+
 def read_sets(
-    read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, classes: list[str] | None
+    read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, known: Known | None
 ) -> LabelSets:
-    """Without `classes`, the first one gives them."""
-    classes, first = read(splits[0].path, classes, left_out, splits[0].name)
+    """The first one gives the classes, unless they are `known`."""
+    classes, first = read(splits[0].path, known and known.classes, left_out, splits[0].name)
     others = (read(path, classes, left_out, name).samples for path, name in splits[1:])
     return LabelSets(classes, [first, *others], [])
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from cmtmae_mm.data.labels.names import class_name
-from cmtmae_mm.data.labels.yolo_yaml import YAML_SUFFIXES, yaml_names
+from cmtmae_mm.data.labels.yolo_yaml import YAML_SUFFIXES, describes, yaml_names
 from cmtmae_mm.data.text import read_json_file, read_lines
 from cmtmae_mm.errors import UserError
 
@@ -20,10 +20,15 @@ def names_for(place: Path, top: Path, described_by: Path | None) -> Names:
     YAML file was given, it is the only one that counts.
     """
     below = takewhile(lambda each: not top.is_relative_to(each), [place, *place.parents])
-    lists = _lists_in([*below, top], described_by)
+    lists = _lists_in(_files_in([*below, top], described_by))
     for folder in top.parents[:2]:
-        above = _lists_in([folder], described_by)
-        lists |= {file: own for file, own in above.items() if not lists or file.stem == "data"}
+        files = _files_in([folder], described_by)
+        files = [
+            f
+            for f in files
+            if f.suffix not in YAML_SUFFIXES or f.stem == "data" or describes(f, top)
+        ]
+        lists |= _lists_in([file for file in files if not lists or file.stem == "data"])
     if described_by:
         lists[described_by] = _names_in(described_by)
     named: dict[int, tuple[str, Path]] = {}
@@ -38,10 +43,13 @@ def names_for(place: Path, top: Path, described_by: Path | None) -> Names:
     return {number: name for number, (name, _) in named.items()}
 
 
-def _lists_in(folders: list[Path], described_by: Path | None) -> dict[Path, Names]:
+def _files_in(folders: list[Path], described_by: Path | None) -> list[Path]:
     files = [file for folder in folders for file in sorted(folder.glob("[!.]*"))]
     files = [f for f in files if any(fnmatch(f.name.lower(), kind) for kind in NAME_LISTS)]
-    files = [f for f in files if f.is_file() and not (described_by and f.suffix in YAML_SUFFIXES)]
+    return [f for f in files if f.is_file() and not (described_by and f.suffix in YAML_SUFFIXES)]
+
+
+def _lists_in(files: list[Path]) -> dict[Path, Names]:
     lists = {file: names for file in files if (names := _names_in(file))}
     # Label Studio's classes.txt has the order of its notes.json, but not the numbers.
     for notes in [file for file in lists if file.name == "notes.json"]:

@@ -8,6 +8,7 @@ import yaml
 from cmtmae_mm.data.labels.names import split_name
 from cmtmae_mm.data.text import path_in
 from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.runtime.log import warn
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -31,8 +32,7 @@ def yaml_names(file: Path) -> dict[int, str]:
 def yaml_splits(file: Path, must_exist: bool = True) -> dict[str, list[Path]]:
     """The folders or lists of each split's photos.
 
-    Without `must_exist`, a split that is not found is left out. So is a test split in any case,
-    since exports name one that they lack.
+    Exports name splits that they lack, so only that for training `must_exist`.
     """
     content, splits = _content(file), {}
     for key, entry in content.items():
@@ -42,10 +42,28 @@ def yaml_splits(file: Path, must_exist: bool = True) -> dict[str, list[Path]]:
             if all(places):
                 splits[name] = list(filter(None, places))
             elif must_exist and name != "test":
-                raise UserError(f"{file} has `{key}: {entry}`, which is not found beside it.")
+                problem = f"{file} has `{key}: {entry}`, which is not found beside it"
+                if name == "train" or any(places):
+                    raise UserError(f"{problem}.")
+                warn(f"{problem}. That split is left out.")
     if must_exist and not splits:
         raise UserError(f"{file} has no `train`. Give the folder of the photos and their labels.")
     return splits
+
+
+def describes(file: Path, folder: Path) -> bool:
+    """Whether a YAML file above a folder may be about it, and not another set or program."""
+    try:
+        places = [place.resolve() for own in yaml_splits(file, False).values() for place in own]
+        content = _content(file)
+    except UserError:
+        return False
+    if "train" not in content:
+        return "names" in content and "kpt_shape" not in content
+    return any(
+        place.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(place)
+        for place in places
+    )
 
 
 def _located(file: Path, root: str, entry: str) -> Path | None:

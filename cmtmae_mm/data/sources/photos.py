@@ -20,7 +20,21 @@ def gather_photos(images: Images, exclude: Sequence[str] | None = None) -> Image
     """Where every file is named by itself, all are taken."""
     files = gather(images, exclude)
     named = all(path.suffix.lower() in SUFFIXES for path in as_paths(images))
-    return files if named else without_masks(files)
+    return files if named else without_masks(_without_mask_folders(files))
+
+
+def _without_mask_folders(files: ImageFiles) -> ImageFiles:
+    """masks/ beside images/, as `finetune segment` takes them."""
+    if b"masks/" not in files.text:
+        return files
+    roots = {f"/{name}".rpartition("/images/")[0] for name in files if "/images/" in f"/{name}"}
+    starts = tuple(f"{root}/masks/" for root in roots)
+    kept = files.taken(i for i, name in enumerate(files) if not f"/{name}".startswith(starts))
+    if count := len(files) - len(kept):
+        warn(
+            f"Left out the {count:,} files in masks/ beside images/. Name that folder to read them."
+        )
+    return kept
 
 
 def loose_paths(files: ImageFiles, what: str) -> list[Path]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.downstream.predictor import Predictor
-from cmtmae_mm.downstream.scores.sampling import error_of
+from cmtmae_mm.downstream.scores.sampling import FEWEST_PHOTOS, error_of
 from cmtmae_mm.viz.task_report import Mistake, TaskReport
 
 MISTAKES_SHOWN = 8
@@ -26,6 +26,8 @@ def evaluation_of(predictor: Predictor, samples: Sequence[Sample]) -> Evaluation
     task.keeps_scores, predictor.seconds = True, 0
     figures, confusion, errors, resampled = task.score(predictor.predictions(paths), samples)
     milliseconds, first = 1000 * predictor.seconds / len(paths), task.first_figure()
+    if len(samples) < FEWEST_PHOTOS:
+        resampled = {key: np.empty(0) for key in resampled}
     spreads = {key: error_of(values) for key, values in resampled.items()}
     worst = sorted(filter(errors.get, errors), key=lambda index: -errors[index])[:MISTAKES_SHOWN]
     mistakes = [

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-RESAMPLES = 500
+RESAMPLES, FEWEST_PHOTOS = 500, 5  # fewer photos cannot show their spread
 RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
 
 

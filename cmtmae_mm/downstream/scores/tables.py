@@ -18,9 +18,8 @@ def describe(figures: dict[str, Any], title: str = "The best epoch") -> str:
     columns = [HEADINGS.get(key, key.capitalize()) for key in next(iter(per_class.values()))]
     rows = [["Class", *columns], *([n, *map(cell, own.values())] for n, own in per_class.items())]
     lines = [f"{title}, in percent: {', '.join(overall)}"]
-    if (majority := figures.get("majority")) and (lead := figures[keys[0]] - majority) <= figures[
-        "error"
-    ]:
+    majority = figures.get("majority")
+    if majority and (lead := figures[keys[0]] - majority) <= (figures["error"] or 0):
         lines.append(
             f"That is {'not clearly' if lead > 0 else 'no'} better than always naming the "
             f"commonest class of these photos, which scores {majority:.1f}."

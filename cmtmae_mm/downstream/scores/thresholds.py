@@ -55,8 +55,10 @@ def least_scores(threshold: Threshold, classes: list[str], first: int = 0) -> di
     )
     if unknown := named.keys() - set(classes):
         raise UserError(f"--threshold names {some(unknown)}; the model has {some(classes, 8)}.")
-    if wrong := [value for value in named.values() if not 0 <= value <= 1]:
-        raise UserError(f"--threshold is {wrong[0]}; it must lie between 0 and 1.")
+    if wrong := [
+        value for value in named.values() if isinstance(value, str) or not 0 <= value <= 1
+    ]:
+        raise UserError(f"--threshold is {wrong[0]!r}; it must be a number between 0 and 1.")
     return {classes.index(name): value for name, value in named.items()}
 
 

@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.data.labels.samples import Known, Labels, LabelSets, LeftOut, Sample, Split
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.scores.thresholds import Threshold, least_scores
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices, Recipe
@@ -66,9 +66,9 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
-        """Of each split. It may write converted files to `folder`. `classes` are a model's."""
+        """Of each split. It may write converted files to `folder`."""
 
     def rebalanced(self, samples: list[Sample]) -> list[Sample]:
         """An epoch's samples, with those of rare classes repeated."""

@@ -13,7 +13,15 @@ from mmpretrain.evaluation import ConfusionMatrix
 from mmpretrain.visualization import UniversalVisualizer
 
 from cmtmae_mm.data.labels.classes import read_classes
-from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.data.labels.samples import (
+    Known,
+    Labels,
+    LabelSets,
+    LeftOut,
+    Sample,
+    Split,
+    read_sets,
+)
 from cmtmae_mm.data.tables import as_text, open_table
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Classification
@@ -42,9 +50,9 @@ class Classify(Task):
 
     @staticmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
-        return read_sets(read_classes, splits, left_out, classes)
+        return read_sets(read_classes, splits, left_out, known)
 
     def rebalanced(self, samples: list[Sample]) -> list[Sample]:
         """Beside a teacher's probabilities, a real label becomes such a row too."""

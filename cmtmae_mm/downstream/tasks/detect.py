@@ -14,7 +14,15 @@ from mmengine.structures import InstanceData
 
 from cmtmae_mm.data.labels.boxes import has_masks, read_boxes
 from cmtmae_mm.data.labels.objects import decoded
-from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.data.labels.samples import (
+    Known,
+    Labels,
+    LabelSets,
+    LeftOut,
+    Sample,
+    Split,
+    read_sets,
+)
 from cmtmae_mm.downstream.box_merging import merge_tiles
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Detection
@@ -58,9 +66,9 @@ class Detect(DenseTask):
 
     @staticmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
-        return read_sets(read_boxes, splits, left_out, classes)
+        return read_sets(read_boxes, splits, left_out, known)
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, channels, masks = choices.spec, choices.head_width, has_masks(samples)

@@ -7,7 +7,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cmtmae_mm.data.labels.classes import read_multi_labels
-from cmtmae_mm.data.labels.samples import Labels, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.data.labels.samples import (
+    Known,
+    Labels,
+    LabelSets,
+    LeftOut,
+    Sample,
+    Split,
+    read_sets,
+)
 from cmtmae_mm.downstream.results import MultiLabelClassification
 from cmtmae_mm.downstream.scores.sampling import average_precision, mean_ratio, resamples
 from cmtmae_mm.downstream.scores.thresholds import ThresholdCounts, percent
@@ -24,9 +32,9 @@ class MultiLabel(Classify):
 
     @staticmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
-        return read_sets(read_multi_labels, splits, left_out, classes)
+        return read_sets(read_multi_labels, splits, left_out, known)
 
     def rebalanced(self, samples: list[Sample]) -> list[Sample]:
         return samples

@@ -13,10 +13,9 @@ from mmengine.structures import PixelData
 from mmpretrain.evaluation import ConfusionMatrix
 
 from cmtmae_mm.data.decode import read_stored
-from cmtmae_mm.data.labels.mask_names import for_model
 from cmtmae_mm.data.labels.masks import read_masks, with_mask
 from cmtmae_mm.data.labels.painting import holds_shapes, paint_masks
-from cmtmae_mm.data.labels.samples import IGNORED, Labels, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.data.labels.samples import IGNORED, Known, Labels, LabelSets, LeftOut, Sample, Split
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Segmentation
 from cmtmae_mm.downstream.scores.sampling import mean_ratio, resamples
@@ -53,21 +52,20 @@ class Segment(DenseTask):
 
     @staticmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None = None
+        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
         kinds = [holds_shapes(split.path) for split in splits]
         if all(kinds):
-            return paint_masks(splits, left_out, folder / "masks", classes)
+            return paint_masks(splits, left_out, folder / "masks", known and known.classes)
         if any(kinds):
             raise UserError(f"Of {splits[0].path} and {splits[1].path}, only one has mask files.")
-        scheme, sets = read_masks([split.path for split in splits], left_out)
-        scheme = for_model(scheme, classes, splits[0].path) if classes else scheme
+        scheme, sets = read_masks([split.path for split in splits], left_out, known)
 
         def converted(sample: Sample) -> Sample:
             return with_mask(sample, scheme.read(Path(sample["seg_map_path"])), folder / "masks")
 
         sets = [list(map(converted, Progress(own, desc="Preparing masks"))) for own in sets]
-        return LabelSets(scheme.classes, sets, [scheme.note])
+        return LabelSets(scheme.classes, sets, [scheme.note], scheme.as_recorded())
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         (height, width), channels = choices.spec.image_size, choices.head_width

@@ -1,0 +1,35 @@
+"""The photos that labels of any task are for."""
+
+from pathlib import Path
+
+from cmtmae_mm.data.labels.class_folders import class_of, has_class_folders
+from cmtmae_mm.data.labels.class_table import table_rows
+from cmtmae_mm.data.labels.classes import FOLDER_TABLE
+from cmtmae_mm.data.labels.formats import read_annotations
+from cmtmae_mm.data.labels.mask_pairs import find_pairs, has_mask_files
+from cmtmae_mm.data.labels.names import split_name
+from cmtmae_mm.data.labels.painting import holds_shapes
+from cmtmae_mm.data.labels.samples import Split, find_photos
+from cmtmae_mm.data.labels.voc import xml_files
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+def photos_of(split: Split) -> dict[Path, str | None]:
+    """Each with its classes as a table's cell, or None if its labels are shapes or masks."""
+    path = split.path
+    if path.is_dir() and has_mask_files(path):
+        return {photo: None for photo, _ in find_pairs(path)}
+    path = path / FOLDER_TABLE if (path / FOLDER_TABLE).is_file() else path
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        cells: dict[Path, list[str]] = {}
+        for row in (row for row in table_rows(path) if split.name in (None, row.split)):
+            cells.setdefault(row.path, []).extend(
+                [row.label] if isinstance(row.label, str) else row.label
+            )
+        return {photo: ";".join(dict.fromkeys(own)) for photo, own in cells.items()}
+    if holds_shapes(path) or xml_files(path):
+        return {each.photo: None for each in read_annotations(path, None, split.name).photos}
+    files = find_photos(path)
+    has_classes = all(map(class_of, files)) if split_name(path.name) else has_class_folders(files)
+    return {files.root / name: class_of(name) if has_classes else None for name in files}
