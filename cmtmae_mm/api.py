@@ -21,7 +21,7 @@ from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.thresholds import Threshold
 from cmtmae_mm.downstream.serving import load_model
 from cmtmae_mm.downstream.tasks import task_of
-from cmtmae_mm.downstream.tiles import Tile
+from cmtmae_mm.downstream.tiling.windows import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced

@@ -40,7 +40,9 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     start = read_encoder(request.init).spec.as_standard(channels=None) if request.init else None
     given = _reading(request, start)
     listing = list_images(request.images, request.exclude, given) if request.images else None
-    reading = replace(given, bands=listing.files.reading.bands if listing else None)
+    reading = (
+        replace(given, bands=listing.files.reading.bands) if listing and given.bands else given
+    )
     start = start and widened_spec(start, reading.channels)
     choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)
     stages = [_configure(stage, request, choices, start, reading) for stage in (1, 2)]

@@ -11,7 +11,7 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
-from cmtmae_mm.downstream.tiles import checked_tile
+from cmtmae_mm.downstream.tiling.windows import checked_tile
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import cores, has_bf16
 from cmtmae_mm.runtime.gpus import check_gpus

@@ -15,7 +15,7 @@ from cmtmae_mm.downstream.output_folder import EVALUATIONS, output_folder
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.evaluation import evaluation_of
 from cmtmae_mm.downstream.scores.tables import describe, describe_thresholds
-from cmtmae_mm.downstream.tiles import Tile
+from cmtmae_mm.downstream.tiling.windows import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.viz.task_report import task_report_page
 from cmtmae_mm.weights.model_file import read_model

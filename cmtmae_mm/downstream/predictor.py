@@ -22,7 +22,7 @@ from cmtmae_mm.downstream.class_folders import as_bgr
 from cmtmae_mm.downstream.scores.thresholds import Threshold
 from cmtmae_mm.downstream.tasks import TASKS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction
-from cmtmae_mm.downstream.tiles import OFF, Tile, Window, checked_tile, windows
+from cmtmae_mm.downstream.tiling.windows import OFF, Tile, Window, checked_tile, windows
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.runtime.progress import Progress

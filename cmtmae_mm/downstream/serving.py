@@ -13,7 +13,7 @@ from cmtmae_mm.data.in_memory import as_source
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.thresholds import Threshold
-from cmtmae_mm.downstream.tiles import Tile
+from cmtmae_mm.downstream.tiling.windows import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.model_file import read_model
 from cmtmae_mm.weights.spec import ImageLoadOptions

@@ -14,7 +14,7 @@ from PIL import Image
 import cmtmae_mm
 from cmtmae_mm.data.labels.objects import decoded
 from cmtmae_mm.downstream.tasks import TASKS
-from cmtmae_mm.downstream.tiles import windows
+from cmtmae_mm.downstream.tiling.windows import windows
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from tests.downstream import labelled
 

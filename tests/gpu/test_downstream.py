@@ -160,6 +160,22 @@ def test_finetune_predict_and_export(task, data, encoder, tmp_path, cmtmae, monk
         assert cmtmae_mm.export(model, "timm", tmp_path / "timm") < 1e-4
 
 
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_select_teach_and_serve(task, data, encoder, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        TASKS[task], "on_gpu", TASKS[task].on_gpu._replace(head_width=16, patches=16)
+    )
+    labels, model = WRITERS[task](tmp_path / "labels", labelled.scenes(4)), tmp_path / "model"
+    chosen = cmtmae_mm.select(encoder, photos, 2, tmp_path / "chosen.csv")
+    options = dict(unlabelled=chosen, teacher=encoder, epochs=1, image_size=32, work_dir=model)
+    figures = cmtmae_mm.finetune(
+        task, encoder, labels, tile=64 if task == "segment" else None, **options
+    )
+    assert figures["teacher"] >= 0
+    assert next((served := cmtmae_mm.load_model(model)).network.parameters()).is_cuda
+    assert len(served(chosen)) == 2
+
+
 def test_an_encoders_commands_give_the_cpus_results(
     encoder, photos, davis, tmp_path, cmtmae, monkeypatch
 ):

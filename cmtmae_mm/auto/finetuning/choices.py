@@ -12,7 +12,7 @@ from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
-from cmtmae_mm.downstream.tiles import OFF, Size, checked_tile
+from cmtmae_mm.downstream.tiling.windows import OFF, Size, checked_tile
 from cmtmae_mm.downstream.timm_backbone import TimmBackbone
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.models.architecture import MOST_PATCHES, chosen_grid

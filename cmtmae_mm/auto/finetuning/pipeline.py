@@ -14,7 +14,7 @@ from cmtmae_mm.compat.installs import require
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.downstream.scores.tables import describe
 from cmtmae_mm.downstream.tasks import TASKS
-from cmtmae_mm.downstream.tiles import Tile
+from cmtmae_mm.downstream.tiling.windows import Tile
 from cmtmae_mm.weights.model_file import MODEL_FILE
 
 

@@ -18,7 +18,7 @@ from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.downstream.tasks import TASKS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
-from cmtmae_mm.downstream.tiles import Size, windows
+from cmtmae_mm.downstream.tiling.windows import Size, windows
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import device_name
 from cmtmae_mm.weights.model_file import find_model

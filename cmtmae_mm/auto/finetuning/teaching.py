@@ -34,7 +34,7 @@ from cmtmae_mm.auto.work_folder import read_json, write_json
 from cmtmae_mm.data.labels.samples import Labels, Sample
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import TASKS
-from cmtmae_mm.downstream.tiles import windows
+from cmtmae_mm.downstream.tiling.windows import windows
 from cmtmae_mm.viz.task_report import add_verdict
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE

@@ -132,7 +132,10 @@ def _label_columns(file: Path, headings: list[str], rows: Rows, taken: set) -> l
     for candidates in (exact, named, filled):
         if len(candidates) == 1:
             return list(candidates)
-    raise UserError(f"{file} needs one column of labels beside the paths. Head it `label`.")
+    raise UserError(
+        f"{file} needs one column of labels beside the paths. Head it `label`. Or give it only "
+        "the paths and a column of 0 and 1 for each class."
+    )
 
 
 def _split_column(headings: list[str], rows: Rows) -> int | None:

@@ -15,7 +15,7 @@ from cmtmae_mm.data.labels.samples import Known, Labels, LabelSets, LeftOut, Sam
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.scores.thresholds import Threshold, least_scores
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices, Recipe
-from cmtmae_mm.downstream.tiles import Window
+from cmtmae_mm.downstream.tiling.windows import Window
 from cmtmae_mm.viz.masks import colours
 
 DRAWN_SIDE = 640  # smaller photos leave no room for the text

@@ -3,7 +3,6 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,24 +22,20 @@ from cmtmae_mm.data.labels.samples import (
     Split,
     read_sets,
 )
-from cmtmae_mm.downstream.box_merging import merge_tiles
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Detection
 from cmtmae_mm.downstream.scores.boxes import BoxScorer, as_coco, precision_in
 from cmtmae_mm.downstream.scores.thresholds import Threshold, ThresholdCounts, percent
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, Task, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
-from cmtmae_mm.downstream.tiled_boxes import found_in, instances_in
-from cmtmae_mm.downstream.tiles import Window, tile_sample, worth_learning
+from cmtmae_mm.downstream.taught_boxes import taught_boxes
+from cmtmae_mm.downstream.tiling.boxes import instances_in, stitch_boxes
+from cmtmae_mm.downstream.tiling.windows import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.shipped import CONFIGS
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
 LEAST_SCORE = 0.05  # of the config
-TAUGHT_SCORES = (
-    0.25,
-    0.7,
-)  # a teacher's box never counts below the first, and always from the second
 
 
 class Detect(DenseTask):
@@ -154,19 +149,7 @@ class Detect(DenseTask):
         return [tile_sample(sample, tile) | {"instances": own[tile]} for tile in kept]
 
     def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
-        """Masks stay in run lengths, as `runs`."""
-        by_tile = {}
-        for tile in chain(*rows):
-            by_tile[tile] = found_in((sample := run(tile)).pred_instances, tile, rows[-1][-1][2:])
-        found = sorted(merge_tiles(rows, by_tile), key=lambda each: -each.score)
-        instances = InstanceData(
-            bboxes=torch.tensor(np.array([each.box for each in found])).float().view(-1, 4),
-            labels=torch.tensor([each.label for each in found]).long(),
-            scores=torch.tensor([each.score for each in found]),
-        )
-        if "masks" in sample.pred_instances:
-            instances.runs = np.array([each.mask for each in found], object)
-        return type(sample)(pred_instances=instances)
+        return stitch_boxes(rows, run)
 
     def decide(self, sample: Any) -> Any:
         if self.least:
@@ -189,29 +172,10 @@ class Detect(DenseTask):
     def as_labels(
         self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
     ) -> list[Sample]:
-        """Within limits, each class keeps as many boxes for a photo as the real labels have."""
         found = {each.number: list(_detections(each)) for each in predictions}
-        numbers, scores = list(map(real.classes.index, self.classes)), defaultdict(list)
-        for each in chain(*found.values()):
-            scores[each["label"]].append(each["score"])
-        counts = Counter(each["bbox_label"] for s in real.samples for each in s["instances"])
-        least = {}
-        for label, own in scores.items():
-            wanted = round(counts[numbers[label]] * len(found) / len(real.samples))
-            least[label] = np.clip(min(sorted(own)[::-1][:wanted], default=1), *TAUGHT_SCORES)
-        keys = {"bbox": "box"} | ({"mask": "mask"} if has_masks(real.samples) else {})
         return [
-            photos[number]
-            | {
-                "instances": [
-                    {key: each[name] for key, name in keys.items()}
-                    | {"bbox_label": numbers[each["label"]], "ignore_flag": 0}
-                    for each in own
-                    if each["score"] >= least[each["label"]]
-                    and min(np.subtract(each["box"][2:], each["box"][:2])) >= 1
-                ]
-            }
-            for number, own in found.items()
+            photos[number] | {"instances": own}
+            for number, own in taught_boxes(found, self.classes, real).items()
         ]
 
     def write(

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from mmengine.structures import PixelData
 from mmpretrain.evaluation import ConfusionMatrix
 
@@ -28,12 +27,13 @@ from cmtmae_mm.downstream.scores.thresholds import (
 )
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, font_size, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
-from cmtmae_mm.downstream.tiles import Window, tile_sample, worth_learning
+from cmtmae_mm.downstream.tiling.masks import stitch_masks
+from cmtmae_mm.downstream.tiling.windows import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.viz.masks import palette_image
 
-MASKS_MEASURED, MOST_KEPT = 100, 2**27  # the second counts a tiled photo's probabilities
+MASKS_MEASURED = 100
 
 
 class Segment(DenseTask):
@@ -122,25 +122,7 @@ class Segment(DenseTask):
         return [with_mask(tile_sample(sample, tile), tile.of(mask), folder) for tile in kept]
 
     def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
-        """Each tile's probabilities fade out to its edges. One row of tiles is held at a time."""
-        *_, width, height = rows[-1][-1]
-        mask, classes = torch.zeros(1, height, width, dtype=torch.uint8), len(self.classes)
-        keeps = self.keeps_scores and classes * mask.numel() <= MOST_KEPT
-        carried, kept = torch.zeros(classes, 0, width), []
-        for row, end in zip(rows, [*(row[0].top for row in rows[1:]), height], strict=True):
-            top = row[0].top
-            strip = F.pad(carried, (0, 0, 0, row[0].bottom - top - carried.shape[1]))
-            for tile in row:
-                own = (sample := run(tile)).seg_logits.data.softmax(0)
-                down, across = (
-                    torch.bartlett_window(n + 2, False)[1:-1] ** 2 for n in own.shape[1:]
-                )
-                strip[..., tile.left : tile.right] += own * down[:, None] * across
-            done, carried = strip.tensor_split([end - top], dim=1)
-            mask[0, top:end] = decide(done := done / done.sum(0), self.least)[0]
-            kept += [done.log().half()] if keeps else []
-        logits = {"seg_logits": PixelData(data=torch.cat(kept, 1))} if keeps else {}
-        return type(sample)(pred_sem_seg=PixelData(data=mask), **logits)
+        return stitch_masks(rows, run, len(self.classes), self.least, self.keeps_scores)
 
     def decide(self, sample: Any) -> Any:
         if self.least and "seg_logits" in sample:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cmtmae_mm.downstream.tiles import Window
+from cmtmae_mm.downstream.tiling.windows import Window
 
 EDGE = 0.01  # of a tile's side; a box that ends this near to it may go on
 SAME = 0.5  # the IoU of two views of one object, in the part that both tiles show

@@ -1,13 +1,17 @@
 """Boxes and their masks, from a photo to its tiles and back."""
 
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
+from mmengine.structures import InstanceData
 
 from cmtmae_mm.data.labels.objects import decoded, painted
 from cmtmae_mm.data.labels.samples import Sample
-from cmtmae_mm.downstream.box_merging import Found
-from cmtmae_mm.downstream.tiles import Window
+from cmtmae_mm.downstream.tiling.merging import Found, merge_tiles
+from cmtmae_mm.downstream.tiling.windows import Window
 
 FEWEST_SEEN = 0.3  # of a box; less of it is neither an object nor background
 
@@ -41,7 +45,23 @@ def _mask_in(mask: Any, tile: Window) -> Any:
     return painted("", patch, 0, 0, patch.shape[::-1]).mask
 
 
-def found_in(instances: Any, tile: Window, size: tuple[int, int]) -> list[Found]:
+def stitch_boxes(rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
+    """Masks stay in run lengths, as `runs`."""
+    by_tile = {}
+    for tile in chain(*rows):
+        by_tile[tile] = _found_in((sample := run(tile)).pred_instances, tile, rows[-1][-1][2:])
+    found = sorted(merge_tiles(rows, by_tile), key=lambda each: -each.score)
+    instances = InstanceData(
+        bboxes=torch.tensor(np.array([each.box for each in found])).float().view(-1, 4),
+        labels=torch.tensor([each.label for each in found]).long(),
+        scores=torch.tensor([each.score for each in found]),
+    )
+    if "masks" in sample.pred_instances:
+        instances.runs = np.array([each.mask for each in found], object)
+    return type(sample)(pred_instances=instances)
+
+
+def _found_in(instances: Any, tile: Window, size: tuple[int, int]) -> list[Found]:
     """A tile's predictions, in a photo of this width and height."""
     from pycocotools.mask import frPyObjects
 

@@ -1,0 +1,1 @@
+"""Learning and predicting in the tiles of a large photo."""
