@@ -82,7 +82,7 @@ class FinetuneRequest(Request):
 
     @property
     def kind(self) -> str:
-        """Its name in `TASKS`."""
+        """Its name in `KINDS`."""
         return "multi-label" if self.multi_label else self.task
 
     def check(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from cmtmae_mm.data.bands import Samples
-from cmtmae_mm.data.decode import Member, Source
+from cmtmae_mm.data.decode import AS_STORED, Member, Source
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
@@ -39,7 +39,7 @@ class InMemory:
         return self.images[index]
 
 
-def each_image(images: Any, reading: ImageLoadOptions) -> Iterator[Source]:
+def each_image(images: Any, reading: ImageLoadOptions = AS_STORED) -> Iterator[Source]:
     """From any IMAGES, or from one or several paths, PIL images or arrays."""
     if isinstance(images, str | PathLike):
         yield from gather_photos(Path(images)).sources()

@@ -38,7 +38,7 @@ def evaluate(
     predictor = Predictor(saved := read_model(model), tile=tile).on_device()
     kept = output_folder(Path(output), EVALUATIONS) if output else nullcontext()
     with TemporaryDirectory() as scratch, kept as folder:
-        _, (samples,), notes = _read(
+        _, (samples,), notes, _ = _read(
             predictor, Path(labels).expanduser(), split, exclude, Path(scratch)
         )
         predictor.reading, _ = reading_for(

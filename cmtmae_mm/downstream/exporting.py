@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.downstream.detector_graph import DetectorGraph
 from cmtmae_mm.downstream.predictor import Predictor
-from cmtmae_mm.downstream.tasks import TASKS, Detect, MultiLabel
+from cmtmae_mm.downstream.tasks import KINDS, Detect, MultiLabel
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.log import warn
@@ -144,7 +144,7 @@ def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path) -> f
 
 def _describe(predictor: Predictor, inputs: dict[str, Any], folder: Path) -> None:
     task, saved = predictor.task, predictor.saved
-    name = next(name for name, kind in TASKS.items() if kind is type(task))
+    name = next(name for name, kind in KINDS.items() if kind is type(task))
     content = {"task": name, "classes": saved.classes, "input": {"tile": saved.tile, **inputs}}
     write_json(folder / PIPELINE_FILE, content | {"output": OUTPUTS[name]})
     write_json(folder / "config.json", labels_config(saved.classes))

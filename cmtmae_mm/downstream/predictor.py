@@ -20,7 +20,7 @@ from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.downstream.class_folders import as_bgr
 from cmtmae_mm.downstream.scores.thresholds import Threshold
-from cmtmae_mm.downstream.tasks import TASKS, task_of
+from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction
 from cmtmae_mm.downstream.tiling.windows import OFF, Tile, Window, checked_tile, windows
 from cmtmae_mm.errors import UserError, some
@@ -40,7 +40,7 @@ SHARED_TYPES = {
     *("CMTMAEViT", "WindowedViT", "TimmBackbone", "SimplePyramid", "LN2d", "GN", "BN", "SyncBN"),
     *("CrossEntropyLoss", "Resize", "ResizeBands", "BandsPreprocessor"),
 }
-KNOWN_TYPES = SHARED_TYPES.union(*({*task.models, *task.types} for task in TASKS.values()))
+KNOWN_TYPES = SHARED_TYPES.union(*({*task.models, *task.types} for task in KINDS.values()))
 
 
 class Predictor:

@@ -74,7 +74,7 @@ def configure(
         "val_dataloader": loader([load, *recipe.val], False),
         "test_dataloader": loader(test_pipeline, False),
         "test_pipeline": test_pipeline,
-        "val_evaluator": recipe.evaluator,
+        "val_evaluator": recipe.val_evaluator or recipe.evaluator,
         "test_evaluator": recipe.evaluator,
         "train_cfg": {"by_epoch": True, "max_epochs": length.epochs, "val_interval": interval},
         "val_cfg": {},

@@ -15,7 +15,7 @@ from cmtmae_mm.data.labels.masks import with_mask
 from cmtmae_mm.data.labels.samples import IGNORED, Sample, Split
 from cmtmae_mm.data.labels.split import describe_copies, hold_out, without
 from cmtmae_mm.data.sources.excluded import Excluded
-from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import write_text
 
@@ -90,7 +90,7 @@ def renumbered(samples: list[Sample], old: list[str], new: list[str], masks: Pat
 
 def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
     """`folder` gets any labels that are converted."""
-    task, train = TASKS[request.kind], Path(request.train)
+    task, train = KINDS[request.kind], Path(request.train)
     splits, unused = _splits(request)
     left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
     classes, sets, notes, values = task.read_labels(splits, left_out.file, folder)
@@ -113,7 +113,7 @@ def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
 
 def _splits(request: FinetuneRequest) -> tuple[list[Split], dict[str, Split]]:
     """Those of training and any validation, and --train's other splits."""
-    is_dense, train = TASKS[request.kind].is_dense, Path(request.train)
+    is_dense, train = KINDS[request.kind].is_dense, Path(request.train)
     own = splits_of(train, is_dense) or {"train": Split(train)}
     if "train" not in own:
         raise UserError(f"{train} has only the splits {', '.join(own)}, and none for training.")

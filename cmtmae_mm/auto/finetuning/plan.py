@@ -15,7 +15,7 @@ from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import classes_in
 from cmtmae_mm.data.ranges import reading_for
-from cmtmae_mm.downstream.tasks import TASKS, task_of
+from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
 from cmtmae_mm.downstream.tiling.windows import Size, windows
@@ -43,7 +43,7 @@ def plan(
     teacher_budget: Budget | None = None,
 ) -> Plan:
     """`masks` gets those of tiles. `taught` has a teacher's labels, and a budget plans one."""
-    task = TASKS[request.kind](labels.classes)
+    task = KINDS[request.kind](labels.classes)
     budget = teacher_budget or budget_of(task)
     if taught:
         budget = budget._replace(

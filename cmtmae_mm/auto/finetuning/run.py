@@ -12,7 +12,7 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.finetuning.results import Scored, score_and_report
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.auto.work_folder import read_json, write_json
-from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.finetune import BEST_FILE
 from cmtmae_mm.engine.launch import train
@@ -52,7 +52,7 @@ class Run:
         self.save(load_config(self.config), Labelled.read(self.path / "labels", self.masks))
 
     def train(self) -> None:
-        with DefaultScope.overwrite_default_scope(TASKS[self.request.kind].scope):  # for the run
+        with DefaultScope.overwrite_default_scope(KINDS[self.request.kind].scope):  # for the run
             train(self.config, self.request.devices)
 
     def finish(self, labels: Labelled) -> None:

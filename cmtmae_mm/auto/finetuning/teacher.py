@@ -17,7 +17,7 @@ from cmtmae_mm.data.labels.boxes import has_masks
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import classes_in
 from cmtmae_mm.downstream.predictor import Predictor
-from cmtmae_mm.downstream.tasks import TASKS, task_of
+from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.recipe import Budget
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.evaluation.probes import fit_logistic
@@ -38,7 +38,7 @@ def finished_teacher(request: FinetuneRequest, labels: Labelled) -> TaskModel | 
     """None for an ENCODER."""
     if not (model := find_model(source := teacher_of(request))):
         return None
-    if task_of(model.model) is not TASKS[request.kind]:
+    if task_of(model.model) is not KINDS[request.kind]:
         raise UserError(
             f"The teacher {source} is a model of another task.\n"
             "To teach with its backbone, write that out with `cmtmae export --encoder-only`."
@@ -54,7 +54,7 @@ def finished_teacher(request: FinetuneRequest, labels: Labelled) -> TaskModel | 
 
 def plan_teacher(request: FinetuneRequest, labels: Labelled, masks: Path, unlabelled: int) -> Plan:
     """Of `request.encoder`. The options that size the student are not the teacher's."""
-    task = TASKS[request.kind](labels.classes)
+    task = KINDS[request.kind](labels.classes)
     spec = read_start(request.encoder).spec.as_standard(channels=None)
     photos = unlabelled + len(labels.train) + len(labels.val)
     budget = budget_of(task)._replace(frozen=1, work=math.inf)

@@ -33,7 +33,7 @@ from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.work_folder import read_json, write_json
 from cmtmae_mm.data.labels.samples import Labels, Sample
 from cmtmae_mm.downstream.predictor import Predictor
-from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.downstream.tiling.windows import windows
 from cmtmae_mm.viz.task_report import add_verdict
 from cmtmae_mm.weights.atomic import write_text
@@ -54,7 +54,7 @@ class TeachingFolder(FinetuneFolder):
         return self.run_in(self.path / TAUGHT_FOLDERS[0])
 
     def read_inputs(self) -> dict[str, str]:
-        facts, self.task = super().read_inputs(), TASKS[self.request.kind]
+        facts, self.task = super().read_inputs(), KINDS[self.request.kind]
         self.most = (MOST_DENSE_PHOTOS if self.task.is_dense else MOST_PHOTOS)[
             torch.cuda.is_available()
         ]

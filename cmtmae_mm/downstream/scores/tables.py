@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cmtmae_mm.downstream.tasks import TASKS
+from cmtmae_mm.downstream.tasks import KINDS
 
-HEADINGS = {key: heading for task in TASKS.values() for key, heading in task.headings.items()}
+HEADINGS = {key: heading for task in KINDS.values() for key, heading in task.headings.items()}
 NO_SCORE = "There is no score: the labels are too few to hold any out, so all were trained on."
 SHOWN_THRESHOLDS = (0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 

@@ -8,12 +8,8 @@ from cmtmae_mm.downstream.tasks.detect import Detect
 from cmtmae_mm.downstream.tasks.multi_label import HEAD, MultiLabel
 from cmtmae_mm.downstream.tasks.segment import Segment
 
-TASKS: dict[str, type[Task]] = {
-    "classify": Classify,
-    "segment": Segment,
-    "detect": Detect,
-    "multi-label": MultiLabel,
-}
+TASKS: dict[str, type[Task]] = {"classify": Classify, "segment": Segment, "detect": Detect}
+KINDS = TASKS | {"multi-label": MultiLabel}  # which is `classify` with an option
 
 
 def task_of(model: dict[str, Any]) -> type[Task] | None:

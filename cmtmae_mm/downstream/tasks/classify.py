@@ -94,10 +94,11 @@ class Classify(Task):
             model,
             [larger, crop, FLIP, pack],
             [{"type": "Resize", "scale": (width, height), **SMOOTH}, pack],
-            {"type": "SingleLabelMetric", "items": ["recall"], "num_classes": classes},
+            {"type": "Accuracy"},
             {"metric": "single-label/recall", "name": "balanced"},
             "UniversalVisualizer",
             {"type": "VisualizationHook"},
+            {"type": "SingleLabelMetric", "items": ["recall"], "num_classes": classes},
         )
 
     def decide(self, sample: Any) -> Any:

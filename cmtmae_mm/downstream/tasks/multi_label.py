@@ -45,7 +45,9 @@ class MultiLabel(Classify):
         recipe.model["head"] |= {"type": HEAD, "loss": loss}
         recipe.model["data_preprocessor"]["to_onehot"] = True
         best = {"metric": "multi-label/mAP", "name": "mAP"}
-        return recipe._replace(evaluator={"type": "AveragePrecision"}, best=best)
+        return recipe._replace(
+            evaluator={"type": "AveragePrecision"}, best=best, val_evaluator=None
+        )
 
     def decide(self, sample: Any) -> Any:
         ranked = sample.pred_score.argsort(descending=True)

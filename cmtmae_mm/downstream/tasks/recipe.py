@@ -69,3 +69,4 @@ class Recipe(NamedTuple):
     best: dict[str, Any]  # `FinetuneHook`'s options
     visualizer: str
     visualization_hook: dict[str, Any]
+    val_evaluator: dict[str, Any] | None = None  # where another figure chooses the epoch
