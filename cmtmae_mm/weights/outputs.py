@@ -61,5 +61,5 @@ def check_replaceable(path: Path, command: str) -> None:
         replaceable = False
     if not replaceable:
         raise UserError(
-            f"{path} exists, and `{command}` did not write what it holds. Choose another name."
+            f"{path} exists, and `{command}` did not write it as it is. Choose another name."
         )

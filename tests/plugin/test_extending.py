@@ -367,8 +367,7 @@ def test_five_channels_train_and_load_again(clip, photos, tmp_path):
     assert_close(encoder.backbone.encode_visible(images, every_patch), encoder(images))
     with pytest.raises(UserError, match="takes 5 channels, and the images have 3"):
         cmtmae_mm.embed(encoder, photos)
-    with pytest.raises(UserError, match="needs an RGB encoder"):
-        cmtmae_mm.export(encoder, "timm", tmp_path / "timm")
+    assert cmtmae_mm.export(encoder, "timm", tmp_path / "timm") < 1e-4
 
 
 def test_parts_that_differ_in_their_channels_are_refused(clip):
