@@ -1,4 +1,4 @@
-"""Measures tiles, on BCCD's photos pasted into large canvases. docs/finetuning.md has the results.
+"""Measures tiles, on BCCD's photos pasted into large canvases.
 
 python tools/large_images.py BCCD --work-dir D
 """
