@@ -1,6 +1,7 @@
 """What the downstream configs need beyond stock OpenMMLab. Nothing here imports mmdet or mmseg."""
 
 from cmtmae_mm.downstream.class_folders import ClassFolders, LoadAsDisplayed
+from cmtmae_mm.downstream.fair_loss import LogitAdjustedLoss
 from cmtmae_mm.downstream.many_bands import ResizeBands
 from cmtmae_mm.downstream.pyramid import SimplePyramid
 from cmtmae_mm.downstream.timm_backbone import TimmBackbone
@@ -9,6 +10,7 @@ from cmtmae_mm.downstream.windowed_vit import WindowedViT
 __all__ = [
     "ClassFolders",
     "LoadAsDisplayed",
+    "LogitAdjustedLoss",
     "ResizeBands",
     "SimplePyramid",
     "TimmBackbone",

@@ -19,6 +19,7 @@ from sklearn import metrics
 
 import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.downstream import LogitAdjustedLoss
 from cmtmae_mm.downstream.scores import boxes as box_scores
 from cmtmae_mm.downstream.scores.sampling import average_precision
 from cmtmae_mm.downstream.tasks import TASKS
@@ -142,10 +143,13 @@ def test_a_segmenters_threshold_gives_the_recall_that_was_shown(tuned):
         )
 
 
-def test_rare_classes_are_shown_more_often():
-    samples = [{"gt_label": 0}] * 64 + [{"gt_label": 1}] * 8 + [{"gt_label": 2}] * 64
-    epoch = TASKS["classify"](list("abc")).rebalanced(samples)
-    assert np.bincount([sample["gt_label"] for sample in epoch]).tolist() == [64, 32, 64]
+def test_a_rare_class_gains_the_root_of_its_rarity_in_odds_and_five_times_at_most():
+    """Logits that have seen no photo settle at the classes' shares, times that gain."""
+    labels = torch.tensor([0] * 400 + [1] * 100 + [2] * 4)
+    loss = LogitAdjustedLoss([400, 100, 4], label_smooth_val=0.0)
+    logits = torch.tensor([400.0, 100 * 2, 4 * 5]).log().requires_grad_()
+    loss(logits.expand(len(labels), -1), labels).backward()
+    assert logits.grad.abs().max() < 1e-6
 
 
 def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_path):

@@ -57,7 +57,7 @@ def plan(
         _in_tiles(task, own, tile, masks)
         for own in ([*labels.train * repeats, *taught], labels.val)
     )
-    epoch = labels._replace(train=task.rebalanced(train), val=val)
+    epoch = labels._replace(train=task.for_training(train), val=val)
     _check_shapes(epoch, choices)
     length = choose_length(request, choices, budget, len(epoch.train), len(val))
     recipe = task.recipe(choices, epoch.train)

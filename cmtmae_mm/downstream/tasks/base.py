@@ -70,8 +70,8 @@ class Task(ABC):
     ) -> LabelSets:
         """Of each split. It may write converted files to `folder`."""
 
-    def rebalanced(self, samples: list[Sample]) -> list[Sample]:
-        """An epoch's samples, with those of rare classes repeated."""
+    def for_training(self, samples: list[Sample]) -> list[Sample]:
+        """Real samples and a teacher's, in a form that lets them share a batch."""
         return samples
 
     @abstractmethod

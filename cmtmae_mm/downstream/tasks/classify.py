@@ -31,8 +31,6 @@ from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 
 TABLE = "predictions.csv"
-# A class that is n times rarer than the commonest is shown n ** FAIRNESS times as often.
-FAIRNESS, MOST_REPEATS = 2 / 3, 20
 MOST_SOFT = 200  # classes; with more, only the teacher's choice is stored
 
 
@@ -41,7 +39,7 @@ class Classify(Task):
     types: ClassVar = {
         *("GlobalAveragePooling", "ClsBatchNormNeck", "LinearClsHead", "LabelSmoothLoss"),
         *("TruncNormal", "Mixup", "CutMix", "ResizeEdge", "CenterCrop", "PackInputs"),
-        "ClsDataPreprocessor",
+        *("ClsDataPreprocessor", "LogitAdjustedLoss"),
     }
     lr = 3e-5  # it trains more of its blocks than the others, in larger batches
     on_cpu, on_gpu = Budget(64, 1 / 4, 16, 1000, 45e12, taught=0.5), Budget(256, 0, 32, 3000)
@@ -54,18 +52,12 @@ class Classify(Task):
     ) -> LabelSets:
         return read_sets(read_classes, splits, left_out, known)
 
-    def rebalanced(self, samples: list[Sample]) -> list[Sample]:
+    def for_training(self, samples: list[Sample]) -> list[Sample]:
         """Beside a teacher's probabilities, a real label becomes such a row too."""
         if any("gt_score" in sample for sample in samples):
             rows = np.eye(len(self.classes)).tolist()
             samples = [{"gt_score": rows[sample["gt_label"]]} | sample for sample in samples]
-        counts, seen, epoch = Counter(s["gt_label"] for s in samples), Counter[int](), []
-        commonest = max(counts.values())
-        for sample in samples:
-            share = min(MOST_REPEATS, (commonest / counts[label := sample["gt_label"]]) ** FAIRNESS)
-            epoch += [sample] * (round((seen[label] + 1) * share) - round(seen[label] * share))
-            seen[label] += 1
-        return epoch
+        return samples
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         spec, classes = choices.spec, len(self.classes)
@@ -82,7 +74,7 @@ class Classify(Task):
                 "type": "LinearClsHead",
                 "num_classes": classes,
                 "in_channels": spec.width,
-                "loss": {"type": "LabelSmoothLoss", "label_smooth_val": 0.1, "mode": "original"},
+                "loss": self._loss(samples),
                 "init_cfg": {"type": "TruncNormal", "layer": "Linear", "std": 2e-5},
             },
         }
@@ -100,6 +92,11 @@ class Classify(Task):
             {"type": "VisualizationHook"},
             {"type": "SingleLabelMetric", "items": ["recall"], "num_classes": classes},
         )
+
+    def _loss(self, samples: list[Sample]) -> dict:
+        found = Counter(sample["gt_label"] for sample in samples)
+        counts = [found[label] for label in range(len(self.classes))]
+        return {"type": "LogitAdjustedLoss", "counts": counts, "label_smooth_val": 0.1}
 
     def decide(self, sample: Any) -> Any:
         label, is_chosen = decide(sample.pred_score, self.least)

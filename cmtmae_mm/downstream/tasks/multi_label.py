@@ -36,13 +36,12 @@ class MultiLabel(Classify):
     ) -> LabelSets:
         return read_sets(read_multi_labels, splits, left_out, known)
 
-    def rebalanced(self, samples: list[Sample]) -> list[Sample]:
-        return samples
+    def _loss(self, samples: list[Sample]) -> dict:
+        return {"type": "CrossEntropyLoss", "use_sigmoid": True}
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
         recipe = super().recipe(choices, samples)
-        loss = {"type": "CrossEntropyLoss", "use_sigmoid": True}
-        recipe.model["head"] |= {"type": HEAD, "loss": loss}
+        recipe.model["head"]["type"] = HEAD
         recipe.model["data_preprocessor"]["to_onehot"] = True
         best = {"metric": "multi-label/mAP", "name": "mAP"}
         return recipe._replace(
