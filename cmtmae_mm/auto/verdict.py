@@ -1,7 +1,6 @@
 """Was the run worth it? k-NN on the held-out images, for the start, the teacher and the result."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,23 +9,17 @@ from mmengine.config import Config
 from mmpretrain.registry import MODELS
 from torch import Tensor
 
-from cmtmae_mm.data.fits import fitted_batches
-from cmtmae_mm.data.labels.class_folders import classes_of, has_class_folders, labels_of
-from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.auto.held_out import HeldOut, best
+from cmtmae_mm.data.labels.class_folders import has_class_folders
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.evaluation.features import Features, collect, features_by, stream_features
-from cmtmae_mm.evaluation.probes import Labelled, knn_guesses, standardised
-from cmtmae_mm.models import Teacher
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.models.parts import build_part
-from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
 from cmtmae_mm.weights.starts import widened
 
-CPU_IMAGES, GPU_IMAGES = 1000, 5000
 FIGURES = ("majority", "start", "teacher", "result", "error")
 UNLABELLED = (
     "Without labels, the report can show that the loss fell and that the features did not "
@@ -48,59 +41,27 @@ class Verdict(NamedTuple):
     fit: str | None = None  # `whole`, if that did better than the usual crop
 
 
-class Scored(NamedTuple):
-    """Leave-one-out k-NN of one set of features."""
-
-    correct: Tensor
-    labels: Tensor
-    form: str  # as saved, or standardised
-    fit: str | None
-
-
 def judge(
     folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None = None
 ) -> Verdict:
     """For the work folder of both stages, whose stage 1 has the config `first`."""
     if not val or not has_class_folders(files := gather(val, exclude)):
         return Verdict(list(UNLABELLED))
-    classes = classes_of(files)
-    files = files.spread(GPU_IMAGES if torch.cuda.is_available() else CPU_IMAGES)
-
-    def best(features: Features, fit: str | None = None) -> Scored:
-        """The plain features come first, and so win a tie."""
-        plain = Labelled(features.values.cpu(), torch.tensor(labels_of(features.names, classes)))
-        forms = {"as saved": plain, "standardised": standardised(plain)[0]}
-        found = (
-            Scored(knn_guesses(own) == own.labels, own.labels, form, fit)
-            for form, own in forms.items()
-        )
-        return max(found, key=_percent)
-
-    def by_fit(encoder: Encoder) -> list[Scored]:
-        """The usual crop comes first, likewise."""
-        encoder.spec, found = replace(encoder.spec, reading=spec.reading), []
-        for fit in (None, "whole"):
-            fitted = files.read_with(replace(spec.reading, fit=fit))
-            found.append(best(collect(stream_features(encoder.to(best_device()), fitted)), fit))
-        return found
-
-    def score(encoder: Encoder) -> Scored:
-        return max(by_fit(encoder), key=_percent)
-
     spec = (encoder := load_encoder(folder / "stage2")).spec
-    cropped, whole = by_fit(encoder)
-    share, count = _percent(result := max(cropped, whole, key=_percent)), len(result.correct)
+    held_out = HeldOut(files, spec, first.optim_wrapper.get("precision", "fp32"))
+    result = best(fits := held_out.by_fit(encoder, "The result"))
+    share, count = result.percent, len(result.correct)
     try:
-        start = score(_start(first, init, spec))
+        start = best(held_out.by_fit(_start(first, init, spec), "The start"))
         teacher = build_part("target_generator", first.model.target_generator, grid=spec.grid)
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
         return Verdict([f"k-NN is {share:.1f}%, {result.form}."], result=share, fit=result.fit)
-    frozen = best(_teacher_features(teacher, files.read_with(replace(spec.reading, fit="crop"))))
+    frozen = held_out.of_teacher(teacher)
     figures = {
         "majority": 100 * int(result.labels.bincount().max()) / count,
-        "start": _percent(start),
-        "teacher": _percent(frozen),
+        "start": start.percent,
+        "teacher": frozen.percent,
         "result": share,
         "error": math.sqrt(share * (100 - share) / count),
     }
@@ -113,15 +74,18 @@ def judge(
         f"  {figures['teacher']:5.1f}%  the teacher, {teacher.name}, at {large} px, {frozen.form}",
         f"  {share:5.1f}%  the result, at {own} px, {result.form}",
         "Each is scored as saved and with standardised channels, and has the better figure.",
-        f"The result has {_percent(cropped):.1f}% with the centre crop and "
-        f"{_percent(whole):.1f}% with the whole image, and records the better.",
-        compare(result.correct, start.correct),
     ]
+    if len(fits) > 1:
+        lines.append(
+            f"The result has {fits[0].percent:.1f}% with the centre crop and "
+            f"{fits[1].percent:.1f}% with the whole image, and records the better."
+        )
+    lines.append(compare(result.correct, start.correct))
     if share < figures["start"]:
         halfway = folder / "stage1" / ENCODER_FILE
         saved = {init: figures["start"]} if init else {}
         saved |= {
-            str(halfway): _percent(score(load_encoder(halfway))),
+            str(halfway): best(held_out.by_fit(load_encoder(halfway), "Stage 1")).percent,
             str(folder / ENCODER_FILE): share,
         }
         winner = max(saved, key=saved.__getitem__)
@@ -147,17 +111,3 @@ def _start(first: Config, init: str | None, spec: EncoderSpec) -> Encoder:
         torch.manual_seed(first.randomness.seed)
         backbone = MODELS.build(first.model.backbone)
     return Encoder(EncoderWeights(spec, backbone.state_dict()))
-
-
-def _teacher_features(teacher: Teacher, files: ImageFiles) -> Features:
-    def network(images: Tensor) -> Tensor:
-        return (
-            teacher(images[:, : teacher.in_channels].to(device) / 255).all_features()[:, 1:].mean(1)
-        )
-
-    teacher.to(device := best_device())
-    return collect(features_by(network, fitted_batches(files, teacher.img_size, batch_size=16)))
-
-
-def _percent(scored: Scored) -> float:
-    return 100 * int(scored.correct.sum()) / len(scored.correct)

@@ -47,8 +47,21 @@ def features_by(
         yield Features(names, torch.stack([own.mean(0) for own in values.split(counts)]), seen)
 
 
+def features_of(
+    network: Callable[[Tensor], Tensor],
+    files: ImageFiles | InMemory,
+    size: tuple[int, int],
+    label: str,
+) -> Iterator[Features]:
+    """As `features_by`, from the files and with a progress bar."""
+    with Progress(desc=label, total=len(files)) as progress:
+        for batch in features_by(network, fitted_batches(files, size, BATCH)):
+            yield batch
+            progress.update(len(batch.names))
+
+
 def stream_features(
-    encoder: Encoder, files: ImageFiles | InMemory, pool: str = "mean"
+    encoder: Encoder, files: ImageFiles | InMemory, pool: str = "mean", label: str = "Features"
 ) -> Iterator[Features]:
     """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
 
@@ -59,11 +72,9 @@ def stream_features(
     if isinstance(files, ImageFiles):
         files = files.read_with(encoder.spec.reading.overridden(files.reading))
     cut = 0
-    with Progress(desc="Features", total=len(files)) as progress:
-        for batch in features_by(network, fitted_batches(files, encoder.spec.image_size, BATCH)):
-            yield batch
-            cut += sum(share < MOSTLY_CUT for share in batch.seen)
-            progress.update(len(batch.names))
+    for batch in features_of(network, files, encoder.spec.image_size, label):
+        yield batch
+        cut += sum(share < MOSTLY_CUT for share in batch.seen)
     if cut:
         warn(
             f"The centre crop leaves out most of {cut:,} of the {len(files):,} images. "

@@ -48,7 +48,8 @@ class ProbeScores(NamedTuple):
 
 def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
     classes = shared_classes(train, val)
-    features = [collect(stream_features(encoder, each)) for each in (train, val)]
+    named = {"Training images": train, "Scored images": val}
+    features = [collect(stream_features(encoder, own, label=name)) for name, own in named.items()]
     sets = [with_labels(each, classes) for each in features]
     guesses, labels = (knn_guesses(*sets), linear_guesses(*sets)), sets[1].labels
     per_class = {
