@@ -20,6 +20,8 @@ DEVELOPMENT = [
     "mypy",
     "build",
     "tensorboard",
+    "nbclient",  # with ipykernel, it runs the notebook
+    "ipykernel",
 ]
 
 setup(
