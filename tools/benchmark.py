@@ -14,7 +14,7 @@ import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
 
 # isort: split
 import torch
-from bench import loaders, quality, serving, steps, timing
+from bench import embedding, loaders, quality, serving, steps, timing
 from bench.setting import Setting, prepare
 
 from cmtmae_mm.runtime.devices import cores, cpu_has_bf16
@@ -36,6 +36,7 @@ GROUPS: dict[str, dict[str, Any]] = {
     "loader": {"stock_loader": loaders.stock, "loader": loaders.ours},
     "large": {"stock_large_photos": loaders.stock_large, "large_photos": loaders.ours_large},
     "serving": {"network": serving.network, "load_model": serving.call},
+    "embedding": {"timm_loop": embedding.plain, "embed": embedding.ours},
 }
 BASELINES = {
     "paper": "plain",
@@ -47,11 +48,13 @@ BASELINES = {
     "large_photos": "stock_large_photos",
     "bf16": "paper",
     "load_model": "network",
+    "embed": "timm_loop",
 }
 LOADED = {
     "loader": loaders.BATCH_SIZE,
     "large": loaders.LARGE_PHOTOS,
     "serving": serving.CALLS,
+    "embedding": embedding.IMAGES,
 }  # images in one step
 
 

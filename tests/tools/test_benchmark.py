@@ -5,7 +5,7 @@ import pytest
 import torch
 from bench import loaders
 from bench.plain import PlainStage2
-from bench.quality import curves, minutes_to
+from bench.quality import curves, minutes_to, speedup_over
 from bench.timing import Result
 from torch.testing import assert_close
 
@@ -57,3 +57,10 @@ def test_the_time_to_a_quality_lies_between_the_runs_around_it():
     found = curves({run: dict(minutes=m, knn=knn) for run, (m, knn) in scores.items()})
     assert found == {"fast": [(2, 60), (4, 70)], "fast --seed 1": [(3, 99)]}
     assert [minutes_to(knn, found["fast"]) for knn in (50, 65, 70, 71)] == [2, 3, 4, None]
+
+
+def test_the_speed_up_is_taken_at_the_peers_best_run():
+    scores = {"fast --epochs 4": (4, 70), "fast --epochs 2": (2, 60)}
+    scores |= {"lightly --epochs 9 --lr 1": (45, 40), "lightly --epochs 6": (30, 65)}
+    runs = {run: dict(minutes=m, knn=knn) for run, (m, knn) in scores.items()}
+    assert (speedup_over("lightly", runs), speedup_over("released", runs)) == (10, None)

@@ -23,6 +23,7 @@ def main() -> None:
     for name in ("images", "teacher", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--epochs", type=int, required=True)
+    parser.add_argument("--lr", type=float, default=1e-3)
     given = parser.parse_args()
     student = timm.create_model(ARCHITECTURE, num_classes=0, **STUDENT)
     lightly_train.pretrain(
@@ -37,7 +38,7 @@ def main() -> None:
         epochs=given.epochs,
         batch_size=64,
         optim="adamw",
-        optim_args={"lr": 1e-3},
+        optim_args={"lr": given.lr},
         transform_args={"image_size": (SIZE, SIZE)},
     )
     inputs = {key: student.pretrained_cfg[key] for key in ("first_conv", "classifier")}

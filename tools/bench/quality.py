@@ -18,10 +18,7 @@ from matplotlib.figure import Figure
 from cmtmae_mm import export, load_encoder
 from cmtmae_mm.weights.atomic import write_text
 
-RUNS = (
-    *("released --epochs 6", "fast --epochs 2", "fast --epochs 3", "fast --epochs 6"),
-    *("paper --epochs 2", "paper --epochs 6", "lightly --epochs 1", "lightly --epochs 3"),
-)
+RUNS = ("fast --epochs 0.5", "fast --epochs 1", "fast --epochs 3", "lightly --epochs 6")
 CONTENDERS = ("fast", "paper", "released", "lightly")
 
 
@@ -40,9 +37,21 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         report["runs"][run] = _train_and_probe(run, data, folder / "quality-run", arguments)
         write_text(file, json.dumps(report, indent=1))
     plot(report["runs"], folder / "quality.png")
-    ours, before = (curves(report["runs"]).get(name) for name in ("fast", "released"))
-    minutes = ours and before and minutes_to(before[-1][1], ours)
-    return report | {"time_ratio": minutes / before[-1][0] if minutes and before else None}
+    over = {name: speedup_over(name, report["runs"]) for name in ("lightly", "released")}
+    return report | {
+        "speedup": over["lightly"],
+        "time_ratio": over["released"] and 1 / over["released"],
+    }
+
+
+def speedup_over(name: str, runs: dict[str, dict]) -> float | None:
+    """The minutes of that contender's best run, over those that `fast` needs for its k-NN."""
+    theirs = [result for run, result in runs.items() if run.split()[0] == name]
+    if not theirs or not (ours := curves(runs).get("fast")):
+        return None
+    best = max(theirs, key=lambda result: result["knn"])
+    minutes = minutes_to(best["knn"], ours)
+    return minutes and best["minutes"] / minutes
 
 
 def _missing(name: str, arguments: Namespace) -> str | None:
@@ -113,5 +122,7 @@ def print_table(report: dict[str, Any]) -> None:
     print(f"{'':40}{'Minutes':>8}{'k-NN':>7}{'Linear':>8}")
     for run, result in report["runs"].items():
         print(f"{run:40}" + "{minutes:8.1f}{knn:7.1f}{linear:8.1f}".format_map(result))
+    if speedup := report["speedup"]:
+        print(f"\nfast reaches lightly-train's best k-NN {speedup:.1f} times as soon.")
     if ratio := report["time_ratio"]:
         print(f"\nfast reaches the release's k-NN in {ratio:.2f} of its time.")

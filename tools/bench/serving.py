@@ -1,14 +1,12 @@
 """A `load_model` call on a JPEG file, and the bare network's forward pass."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import cmtmae_mm
-from bench.setting import Setting, Work
+from bench.setting import Setting, Work, repeated
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.runtime.devices import best_device
 from cmtmae_mm.weights.encoder_file import write_encoder
@@ -21,7 +19,7 @@ CALLS = 16  # in a step
 def _classifier(setting: Setting) -> Path:
     """A ViT-S/14 with `finetune`'s default sizes. Its weights do not matter."""
     if not (folder := setting.scratch / "classifier").exists():
-        for index, photo in enumerate(_photos(setting)[:2]):
+        for index, photo in enumerate(setting.photos(2)):
             (own := folder / "labelled" / str(index)).mkdir(parents=True)
             shutil.copy(photo, own)
         vit, start = CMTMAEViT("deit-small", 224, 14), folder / "start.safetensors"
@@ -30,27 +28,13 @@ def _classifier(setting: Setting) -> Path:
     return folder
 
 
-def _photos(setting: Setting) -> list[Path]:
-    return sorted(setting.images.rglob("*.[jJ][pP]*[gG]"))[:CALLS]
-
-
-def _repeated(call: Callable[[int], Any]) -> Work:
-    def work(step_done: Callable[[], None]) -> None:
-        while True:
-            for index in range(CALLS):
-                call(index)
-            step_done()
-
-    return work
-
-
 def network(setting: Setting) -> Work:
     model, spec = cmtmae_mm.load_model(folder := _classifier(setting)), read_model(folder).spec
     assert spec
     images = torch.randn(1, 3, *spec.image_size, device=best_device())
-    return _repeated(torch.no_grad()(lambda _: model.network(images).cpu()))
+    return repeated(torch.no_grad()(lambda: [model.network(images).cpu() for _ in range(CALLS)]))
 
 
 def call(setting: Setting) -> Work:
-    model, photos = cmtmae_mm.load_model(_classifier(setting)), _photos(setting)
-    return _repeated(lambda index: model(photos[index % len(photos)]))
+    model, photos = cmtmae_mm.load_model(_classifier(setting)), setting.photos(CALLS)
+    return repeated(lambda: [model(photo) for photo in photos])

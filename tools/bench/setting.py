@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,15 @@ PHOTO_SIZE, PHOTO_COUNT = (500, 375), 56  # ImageNet's commonest size
 Work = Callable[[Callable[[], None]], None]
 
 
+def repeated(step: Callable[[], object]) -> Work:
+    def work(step_done: Callable[[], None]) -> None:
+        while True:
+            step()
+            step_done()
+
+    return work
+
+
 class Setting(NamedTuple):
     scratch: Path
     images: Path
@@ -31,6 +41,10 @@ class Setting(NamedTuple):
     @property
     def teacher_file(self) -> Path:
         return self.scratch / "clip" / "open_clip_pytorch_model.bin"
+
+    def photos(self, count: int) -> list[Path]:
+        """JPEG files, repeated if there are too few."""
+        return list(islice(cycle(sorted(self.images.rglob("*.[jJ][pP]*[gG]"))), count))
 
 
 def prepare(setting: Setting) -> None:

@@ -14,7 +14,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from bench.plain import PlainStage2, normalise
-from bench.setting import Setting, Work
+from bench.setting import Setting, Work, repeated
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
@@ -25,15 +25,6 @@ from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD
 
 def _pixels(count: int) -> Tensor:
     return torch.randint(256, (count, 3, 224, 224), dtype=torch.uint8, device=best_device())
-
-
-def _repeat(step: Callable[[], None]) -> Work:
-    def work(step_done: Callable[[], None]) -> None:
-        while True:
-            step()
-            step_done()
-
-    return work
 
 
 def _eager(model: nn.Module, loss: Callable[[Tensor], Tensor], setting: Setting) -> Callable:
@@ -59,7 +50,7 @@ def plain(setting: Setting) -> Work:
         train()
         model.update_average()
 
-    return _repeat(step)
+    return repeated(step)
 
 
 def _stock(setting: Setting, **config: Any) -> Work:
@@ -70,7 +61,7 @@ def _stock(setting: Setting, **config: Any) -> Work:
     def loss(pixels: Tensor) -> Tensor:
         return model.loss(normalise(pixels, IMAGENET_MEAN, IMAGENET_STD), None)["loss"]
 
-    return _repeat(_eager(model, loss, setting))
+    return repeated(_eager(model, loss, setting))
 
 
 def stock_mae(setting: Setting) -> Work:
@@ -123,7 +114,7 @@ def ours(name: str, setting: Setting, precision: str | None = None) -> Work:
         if model.momentum_encoder:
             model.momentum_encoder.update(model.backbone)
 
-    return _repeat(step)
+    return repeated(step)
 
 
 def _stored(runner: Any, pixels: Tensor, options: dict) -> Iterator[dict]:
