@@ -10,7 +10,7 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto import adapting
 from cmtmae_mm.auto.request import PretrainRequest
-from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SIZES, shipped_config
+from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SHORT_STAGE, SIZES, is_tuned, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
@@ -30,8 +30,8 @@ class Choices(NamedTuple):
     backbone: dict[str, Any]
     batch: int  # images in a step, over all devices
     accumulation: int
-    epochs: float  # of both stages
-    steps: int  # of one stage
+    epochs: tuple[float, ...]  # of each stage
+    steps: tuple[int, ...]
     crops_per_image: int | None
     precision: str
 
@@ -68,10 +68,12 @@ def choose(
     accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))
     epoch_images = batch * StepSampler(images, batch, 1, 0).steps_per_epoch
     epochs = request.epochs or max(1, min(most_epochs, round(seen / epoch_images)))
-    steps = StepSampler(images, batch, epochs / 2, 0).steps
+    second = SHORT_STAGE if is_tuned(size, recipe) else 1 / 2
+    lengths = epochs * (1 - second), epochs * second
+    steps = tuple(StepSampler(images, batch, length, 0).steps for length in lengths)
     room = min(STORE_BYTES, shutil.disk_usage(work_dir).free // 2)
-    crops = _choose_crops(images, 2 * steps * batch, patches, room) if recipe == "adapt" else None
-    sizes = backbone, batch, accumulation, epochs, steps
+    crops = _choose_crops(images, sum(steps) * batch, patches, room) if recipe == "adapt" else None
+    sizes = backbone, batch, accumulation, lengths, steps
     return Choices(recipe, found, images, name, *sizes, crops, precision)
 
 

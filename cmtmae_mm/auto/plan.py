@@ -11,7 +11,7 @@ from mmengine.config import Config
 from cmtmae_mm.auto.adapting import MIN_WARMUP_STEPS, WARMUP, teacher_scale
 from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
 from cmtmae_mm.auto.request import PretrainRequest
-from cmtmae_mm.auto.sizes import SIZES, shipped_config
+from cmtmae_mm.auto.sizes import SIZES, is_tuned, shipped_config
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
@@ -46,7 +46,7 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     start = start and widened_spec(start, reading.channels)
     choices = choose(request, start, len(listing.files if listing else sample_photos()), work_dir)
     stages = [_configure(stage, request, choices, start, reading) for stage in (1, 2)]
-    stages[0].default_hooks.progress.later_steps = choices.steps
+    stages[0].default_hooks.progress.later_steps = choices.steps[1]
     summary = _summarise(request, choices, stages)
     if reading.channels != 3:
         seen = ", ".join(map(str, reading.bands[:3]))
@@ -70,9 +70,11 @@ def _configure(
     start: EncoderSpec | None,
     reading: ImageLoadOptions,
 ) -> Config:
-    config, steps = shipped_config(SIZES[choices.model], stage, choices.recipe), choices.steps
-    # Short runs need a larger share to get past AdamW's first noisy steps.
-    warmup = max(config.param_scheduler.warmup, min(0.2, 50 / steps))
+    size, steps = SIZES[choices.model], choices.steps[stage - 1]
+    config = shipped_config(size, stage, choices.recipe)
+    # Short runs need a larger share to get past the optimiser's first noisy steps.
+    noisy_steps = 10 if is_tuned(size, choices.recipe) else 50
+    warmup = max(config.param_scheduler.warmup, min(0.2, noisy_steps / steps))
     is_auto = not request.precision and choices.precision == auto_precision()
     config.merge_from_dict(
         {
@@ -84,7 +86,7 @@ def _configure(
             "train_dataloader.dataset.crops_per_image": choices.crops_per_image,
             "optim_wrapper.accumulative_counts": choices.accumulation,
             "param_scheduler.warmup": round(warmup, 4),
-            "train_cfg.max_epochs": choices.epochs / 2,
+            "train_cfg.max_epochs": choices.epochs[stage - 1],
             "train_cfg.log_interval": max(1, min(20, steps // 20)),
             "default_hooks.monitor.val_root": request.val,
             "default_hooks.monitor.times": max(1, min(10, steps // STEPS_A_MEASUREMENT)),
@@ -105,7 +107,7 @@ def _configure(
         store.gib = request.store_gib or min(store.gib, round(host_memory() / 2 / GIB, 1))
         if choices.model == "mini":  # whose teacher costs many steps
             store.times_seen = max(
-                store.times_seen, min(TIMES_SEEN_PER_CROP, int(choices.epochs / 2))
+                store.times_seen, min(TIMES_SEEN_PER_CROP, int(sum(choices.epochs) / 2))
             )
     if request.teacher:
         model.target_generator = teacher_config(request.teacher)
@@ -137,7 +139,9 @@ def _adapt(config: Config, request: PretrainRequest, choices: Choices, start: En
     model.target_generator.scale = teacher_scale(grid, None if request.teacher else start)
     config.param_scheduler.warmup = WARMUP
     # AdamW's first steps move every weight by the whole learning rate.
-    config.optim_wrapper.optimizer.lr *= min(1, max(1, WARMUP * choices.steps) / MIN_WARMUP_STEPS)
+    config.optim_wrapper.optimizer.lr *= min(
+        1, max(1, WARMUP * choices.steps[0]) / MIN_WARMUP_STEPS
+    )
     if choices.images < choices.found:
         config.train_dataloader.dataset.max_images = choices.images
     if not torch.cuda.is_available():  # measuring would take as long as training
@@ -154,8 +158,8 @@ def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config])
         "Device": f"{request.devices} x {device_name()}, {choices.precision}, "
         f"{loader_workers(request.devices)} loader workers each",
         "Batch": f"{choices.batch} images a step, accumulation {choices.accumulation}",
-        "Length": f"{choices.epochs:g} epochs of {choices.images:,} images, "
-        f"as two stages of {choices.steps:,} steps",
+        "Length": f"{sum(choices.epochs):g} epochs of {choices.images:,} images, "
+        f"as stages of {choices.steps[0]:,} and {choices.steps[1]:,} steps",
         "Schedule": f"warm-up {warmups} of the stages, momentum {momentum}",
     }
     if choices.crops_per_image:
@@ -163,7 +167,7 @@ def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config])
             f"{choices.crops_per_image} fixed for each image, so the teacher's outputs are reused"
         )
     if store := stages[0].train_cfg.get("store"):
-        crops = 2 * math.ceil(choices.steps / store.times_seen) * choices.batch
+        crops = sum(math.ceil(steps / store.times_seen) for steps in choices.steps) * choices.batch
         lines["Crops"] = f"{crops:,} in all, each seen {store.times_seen} times"
         if crops < 2 * choices.images:
             lines["Crops"] += "; some images are not seen"

@@ -24,6 +24,12 @@ SIZES = {
 }
 RECIPES = ("paper", "fast", "adapt")
 DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/study.md
+SHORT_STAGE, SHORT_STAGE_LR = 1 / 8, 1 / 4  # a tuned stage 2's share of the steps, and of the rate
+
+
+def is_tuned(size: Size, recipe: str) -> bool:
+    """Only `mini` has been trained often enough for that."""
+    return recipe == "fast" and size.config == "mini"
 
 
 def shipped_config(size: Size, stage: int, recipe: str) -> Config:
@@ -31,6 +37,9 @@ def shipped_config(size: Size, stage: int, recipe: str) -> Config:
     if recipe == "fast":
         fast = Config.fromfile(CONFIGS / "_base_/fast.py")
         config.merge_from_dict(fast.fast_mini if size.config == "mini" else fast.fast_recipe)
+    if is_tuned(size, recipe):
+        config.merge_from_dict(fast.tuned_mini)
+        config.optim_wrapper.optimizer.lr *= 1 if stage == 1 else SHORT_STAGE_LR
     if recipe == "adapt":
         config.merge_from_dict(Config.fromfile(CONFIGS / "_base_/adapt.py").adapt)
     return config

@@ -13,6 +13,7 @@ from cmtmae_mm.engine.hooks.progress import ProgressHook
 from cmtmae_mm.engine.hooks.setup import SetupHook
 from cmtmae_mm.engine.hooks.teacher_store import TeacherStoreHook
 from cmtmae_mm.engine.hooks.trial import TrialHook
+from cmtmae_mm.engine.hooks.whiten import WhitenHook
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.layer_decay import LayerDecayConstructor
 from cmtmae_mm.engine.optim.muon import MuonAdamW
@@ -44,4 +45,5 @@ __all__ = [
     "WarmupCosineLR",
     "WarmupLinearLR",
     "WarmupStepLR",
+    "WhitenHook",
 ]

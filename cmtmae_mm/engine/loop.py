@@ -21,6 +21,7 @@ from cmtmae_mm.engine.rank_sync import RankSync
 from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.engine.step_loader import StepLoader
 from cmtmae_mm.errors import Interrupted, UserError, check_keys
+from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.runtime.signals import StopRequest
 from cmtmae_mm.weights.checkpoints import Record
 
@@ -76,7 +77,9 @@ class PretrainLoop(EpochBasedTrainLoop):
         self._start_interval()
 
     def _build_store(self, options: dict) -> RollingStore:
-        check_keys("train_cfg.store", options, ("times_seen", "steps", "gib"))
+        check_keys("train_cfg.store", options, ("times_seen", "steps", "gib", "mirror"))
+        if options.get("mirror") and not getattr(self.dataset, "flip", True):
+            raise UserError("dataset.flip is off, so set train_cfg.store.mirror=False too.")
         if not getattr(self.sampler, "drop_last", True):
             raise UserError(
                 "train_cfg.store needs full steps. Set train_dataloader.drop_last=True."
@@ -131,7 +134,8 @@ class PretrainLoop(EpochBasedTrainLoop):
             first, last = window * windows.length, windows.loading_steps
             loaded = length if turn else position
         self._stream = self._cleanup.enter_context(closing(self.dataloader.stream(first, last)))
-        for position in range(loaded):
+        quiet = not loaded or self.runner.rank > 0
+        for position in Progress(range(loaded), desc="Refilling the store, step", disable=quiet):
             self._fill(cast(RollingStore, self.store), position, next(self._stream))
 
     def _fill(self, store: RollingStore, position: int, batch: Batch) -> None:

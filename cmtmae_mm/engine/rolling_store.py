@@ -12,7 +12,7 @@ from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.models.tokens import resize, with_class_token
 from cmtmae_mm.runtime.devices import GIB, host_memory
 from cmtmae_mm.runtime.workers import local_processes
 
@@ -31,6 +31,7 @@ class RollingStore:
         times_seen: How often each crop is shown.
         steps: The most steps of new crops in a window.
         gib: The most memory, summed over the ranks. It may shorten the window.
+        mirror: Show each crop mirrored in every other round, with its outputs mirrored too.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class RollingStore:
         times_seen: int = 4,
         steps: int = 16,
         gib: float = 32,
+        mirror: bool = False,
     ) -> None:
         if not all(isinstance(count, int) and count >= 1 for count in (times_seen, steps)):
             raise UserError("train_cfg.store's times_seen and steps must be whole numbers from 1.")
@@ -54,6 +56,7 @@ class RollingStore:
         self.windows = Windows(sampler.steps, length, times_seen, sampler.step_size, sampler.seed)
         self.own_gib = length * step_gib / sampler.world_size
         self.momentum = copy.deepcopy(self.model.momentum_encoder)  # as when the window began
+        self.mirror = mirror
         self._tensors: dict[str, list[Tensor]] = {}
 
     def summary(self) -> str:
@@ -97,7 +100,16 @@ class RollingStore:
             name: [each.flatten(0, 1).index_select(0, rows) for each in values]
             for name, values in self._tensors.items()
         }
-        return {**batch, "inputs": batch["inputs"][0].permute(0, 3, 1, 2)}
+        pixels = batch.pop("inputs")[0]
+        if self.mirror and self.windows.place(step).round % 2:
+            pixels = pixels.flip(2)
+            batch = {name: self._mirrored(*outputs) for name, outputs in batch.items()}
+        return {**batch, "inputs": pixels.permute(0, 3, 1, 2)}
+
+    def _mirrored(self, attention: Tensor, features: Tensor) -> list[Tensor]:
+        patches = torch.arange(attention.shape[-1], device=attention.device)
+        order = patches.view(self.model.backbone.grid).flip(1).flatten()
+        return [attention.index_select(2, order), features.index_select(1, with_class_token(order))]
 
     def _outputs(self, batch: Batch) -> dict[str, list[Tensor]]:
         model, preprocessor = self.model, self.model.data_preprocessor

@@ -37,6 +37,7 @@ PHRASES = {
     "images_per_step": "the images per step",
     "times_seen": "the store's times_seen",
     "window_steps": "the steps in the store's window",
+    "mirror": "the store's mirror",
     "seed": "the seed",
     "images_per_iteration": "the images per iteration",
     "accumulation": "the accumulation",
@@ -58,6 +59,7 @@ def run_settings(runner: "PretrainRunner") -> Settings:
         "max_epochs": loop.sampler.epochs,
         "times_seen": loop.store and loop.store.windows.times_seen,
         "window_steps": loop.store and loop.store.windows.length,
+        "mirror": (loop.store and loop.store.mirror) or None,  # as where older files lack it
         "seed": runner.cfg.get("randomness", {}).get("seed"),
         **_flatten(_sections(runner)),
     }

@@ -23,13 +23,14 @@ from cmtmae_mm.models.encoder import load_encoder_into
 from cmtmae_mm.models.head import CMTMAEHead
 from cmtmae_mm.models.masker import Mask, Masker
 from cmtmae_mm.models.momentum import MomentumEncoder
-from cmtmae_mm.models.parts import build_part, build_preprocessor, is_ours, plain
+from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.models.stage1 import load_stage1
 from cmtmae_mm.models.student import Student
+from cmtmae_mm.models.teacher_centre import TeacherCentre
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.teachers import Teacher
-from cmtmae_mm.models.terms import LossTerm, Step
+from cmtmae_mm.models.terms import LossTerm, Step, VisibleTerm
 from cmtmae_mm.models.tokens import resize, with_class_token
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import new_record
@@ -57,6 +58,8 @@ class CMTMAE(BaseSelfSupervisor):
     Args:
         target_generator: The teacher.
         rgb_first: Of more than three channels, an RGB teacher sees the first three.
+        centre_teacher: Subtract the teacher's mean class token and mean patch token from its
+            targets. A runner measures them before the first step.
         alpha: The momentum encoder's share of the mask and the loss in stage 2.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
         stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
@@ -87,6 +90,7 @@ class CMTMAE(BaseSelfSupervisor):
         init_cfg: dict | list[dict] | None = None,
         stage1_from: str | None = None,
         rgb_first: bool = False,
+        centre_teacher: bool = False,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
@@ -111,6 +115,9 @@ class CMTMAE(BaseSelfSupervisor):
         self.rgb_first = rgb_first
         if "teacher" in sources or (guided and self.mask_alpha < 1):
             self.target_generator = self._build_teacher(target_generator)
+        self.teacher_centre: TeacherCentre | None = None
+        if centre_teacher and "teacher" in sources and self.target_generator:
+            self.teacher_centre = TeacherCentre(self.target_generator.width)
         self.momentum_encoder: MomentumEncoder | None = None
         if "momentum" in sources or (guided and self.mask_alpha > 0):
             self.momentum_encoder = build_part(
@@ -147,7 +154,7 @@ class CMTMAE(BaseSelfSupervisor):
         if unknown := [name for name, width in targets.items() if not width]:
             raise UserError(f"The loss term {unknown[0]} needs a `source`, or its own `width`.")
         supplied: dict[str, Any] = {"embed_dim": student.embed_dims, "targets": targets}
-        if not all(is_ours(self.head.terms[name]) for name in on_encoder):
+        if set(on_encoder) - {VisibleTerm.name}:
             supplied["on_encoder"] = on_encoder  # which a subclass of a release does not take
         return build_part("neck", config, grid=student.grid, **supplied)
 
@@ -229,7 +236,9 @@ class CMTMAE(BaseSelfSupervisor):
         features: dict[tuple, Tensor] = {}
         for source, output in outputs.items():
             if own := {(source, kind): rows[kind] for kind in rows if (source, kind) in wanted}:
-                found = output.features(torch.cat([*own.values()], dim=1))
+                found = output.features(tokens := torch.cat([*own.values()], dim=1))
+                if source == "teacher" and self.teacher_centre:
+                    found = self.teacher_centre(found, tokens)
                 parts = found.split([each.shape[1] for each in own.values()], dim=1)
                 features |= dict(zip(own, parts, strict=True))
         step = partial(Step, images, self.backbone.patch_size, mask)
@@ -294,7 +303,8 @@ class CMTMAE(BaseSelfSupervisor):
         """Takes stage 1's student and decoder, and makes the momentum copy."""
         names = (*state, *self.state_dict())  # the two stages may differ in their terms
         heads = tuple(name for name in names if re.match(r"neck\.\w+_pred\.", name))
-        line = load_strictly(self, state, source, ("momentum_encoder.", "head.terms.", *heads))
+        optional = "momentum_encoder.", "head.terms.", "teacher_centre.", *heads
+        line = load_strictly(self, state, source, optional)
         if self.momentum_encoder:
             self.momentum_encoder.reset(self.backbone)
         return line

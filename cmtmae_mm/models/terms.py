@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch.nn.functional as F
+from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
@@ -95,6 +96,16 @@ class VisibleTerm(LossTerm):
     def reduce(self, errors: Tensor) -> Tensor:
         """The class token counts as much as all the patches."""
         return (errors[:, 0].mean() + errors[:, 1:].mean()) / 2
+
+
+@MODELS.register_module()
+class PooledTerm(LossTerm):
+    """The teacher's class token from the mean of the visible patches, which is what probes read."""
+
+    name, source, tokens = "pooled", "teacher", "visible"
+
+    def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return super().errors(prediction[:, 1:].mean(1, keepdim=True), target[:, :1])
 
 
 class PixelTerm(LossTerm):

@@ -42,9 +42,7 @@ CHARTS = (
         "Correlation of the teacher's and the student's attention maps, from -1 to 1.",
         {"attention_agreement": "agreement"},
     ),
-    Chart(
-        "Learning rate", "A warm-up, then a cosine fall, in each stage.", {"lr": "learning rate"}
-    ),
+    Chart("Learning rate", "A warm-up, then a fall, in each stage.", {"lr": "learning rate"}),
     Chart("Images per second", "Over all processes.", {"images_per_second": "speed"}),
     Chart(
         "Share of time waiting for data",

@@ -12,6 +12,23 @@ fast_mini = dict(
     train_cfg=dict(store=dict(times_seen=8, steps=50, gib=2)),
     optim_wrapper=dict(optimizer=dict(type="MuonAdamW", lr=3e-3, ns_steps=3)),
 )
+# What `cmtmae pretrain` adds to that. Stage 1 then has most of the steps.
+tuned_mini = dict(
+    model=dict(
+        centre_teacher=True,
+        target_generator=dict(scale=0.75),
+        head=dict(terms=[dict(type="PooledTerm")]),
+        masker=dict(predicted=1 / 6),
+        neck=dict(decoder_depth=1),
+    ),
+    train_cfg=dict(store=dict(mirror=True)),
+    default_hooks=dict(whiten=dict(type="WhitenHook")),
+    optim_wrapper=dict(
+        optimizer=dict(lr=6e-3),
+        paramwise_cfg=dict(custom_keys={"patch_embed.projection.weight": dict(muon=True)}),
+    ),
+    param_scheduler=dict(type="WarmupLinearLR", warmup=0.05),
+)
 
 # The model's part as first released, for configs that inherit it.
 _four_masks = dict(head=dict(visible_weight=1.0), masker=dict(masks_per_image=4, predicted=1 / 3))

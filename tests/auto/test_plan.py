@@ -75,3 +75,10 @@ def test_a_cpu_with_bf16_gets_it_by_name(planned, monkeypatch, has_bf16, precisi
     monkeypatch.setattr("cmtmae_mm.runtime.devices.cpu_has_bf16", lambda: has_bf16)
     assert planned(1000, "fast")[0].optim_wrapper.precision == precision
     assert auto_precision() == "fp32"
+
+
+def test_minis_fast_recipe_has_a_short_and_gentle_stage_2(planned):
+    first, second = planned(9600, "fast")
+    assert (first.train_cfg.max_epochs, second.train_cfg.max_epochs) == (8.75, 1.25)
+    assert second.optim_wrapper.optimizer.lr == first.optim_wrapper.optimizer.lr / 4
+    assert [config.train_cfg.max_epochs for config in planned(9600, "paper")] == [5, 5]

@@ -110,6 +110,31 @@ def test_it_resumes_exactly_from_any_place_in_a_window(config, unbroken, tmp_pat
     assert_same_bits(final_state(tmp_path), unbroken[0].bare_model.state_dict())
 
 
+def test_every_other_round_is_mirrored_with_its_outputs(config, tmp_path):
+    options = {"train_cfg.store.mirror": True, "train_cfg.store.steps": 1}
+    train(config(tmp_path, **options), batches := Batches())
+    first, second, third = batches.seen[:3]
+    assert torch.equal(second["inputs"], first["inputs"].flip(3))
+    assert torch.equal(third["inputs"], first["inputs"])
+    for name in ("teacher", "momentum"):
+        (maps, tokens), (mirrored_maps, mirrored) = first[name], second[name]
+        assert torch.equal(mirrored_maps.view(-1, 4, 4), maps.view(-1, 4, 4).flip(2))
+        assert torch.equal(mirrored[:, [0, 1, 6]], tokens[:, [0, 4, 7]])
+    with pytest.raises(UserError, match="mirror was True"):
+        train(config(tmp_path, **options | {"train_cfg.store.mirror": False}))
+    with pytest.raises(UserError, match="flip is off"):
+        train(config(tmp_path / "new", **options, **{"train_dataloader.dataset.flip": False}))
+
+
+def test_a_resumed_run_shows_the_progress_of_its_refill(config, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.runtime.progress.FIRST_PAUSE", 0)
+    with pytest.raises(Interrupted):
+        train(config(tmp_path), stop_at(4))
+    assert "Refilling" not in capsys.readouterr().err
+    train(config(tmp_path))
+    assert "Refilling the store, step 0/2" in capsys.readouterr().err
+
+
 def test_the_budget_shortens_the_window_and_holds(config, unbroken, tmp_path):
     def gib(runner):
         kept = runner.train_loop.store._tensors.values()

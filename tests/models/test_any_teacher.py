@@ -6,6 +6,7 @@ from mmpretrain.registry import MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import load_encoder
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CLIPTeacher, ViTTeacher
 from cmtmae_mm.models.teachers.general import GeneralTower
 from cmtmae_mm.models.teachers.names import teacher_config
@@ -103,6 +104,19 @@ def test_a_teacher_at_twice_the_resolution_is_averaged_back(clip):
     assert_close(pooled.attention[..., 4], fine.attention[..., cell].sum(-1))
     assert_close(pooled.all_features()[:, 5], fine.all_features()[:, 1 + cell].mean(1))
     assert_close(pooled.all_features()[:, 0], fine.all_features()[:, 0])
+
+
+def test_a_teacher_at_half_the_resolution_is_interpolated(clip):
+    pixels = torch.rand(2, 3, 32, 48)
+    coarse = CLIPTeacher((2, 3), pretrained=str(clip))(pixels)
+    spread = CLIPTeacher((4, 6), pretrained=str(clip), scale=0.5)(pixels)
+    small, large = coarse.all_features(), spread.all_features()
+    assert_close(large[:, :2], small[:, :2])  # the class token and a corner
+    assert_close(large[:, 2], 0.75 * small[:, 1] + 0.25 * small[:, 2])
+    assert_close(spread.attention.sum(-1), coarse.attention.sum(-1))
+    for scale in (0, 1.5, "2"):
+        with pytest.raises(UserError, match="scale is"):
+            CLIPTeacher((4, 6), pretrained=str(clip), scale=scale)
 
 
 def test_the_features_setting_leaves_the_map_alone(tmp_path):

@@ -8,7 +8,6 @@ from mmengine.config import Config
 from ablation.arms import ARMS, Training, stage1_owner
 from cmtmae_mm.auto.plan import momentum_for, plan
 from cmtmae_mm.auto.request import PretrainRequest
-from cmtmae_mm.auto.sizes import SIZES, shipped_config
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.config import CONFIGS, load_config
@@ -42,9 +41,8 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
         if training.recipe != "adapt":  # whose defaults are what is studied
             config.train_dataloader.dataset.crops_per_image = training.crops or study.crops or None
         if training.recipe == "fast":  # its loss alone, on the other arms' crops and optimiser
-            paper = shipped_config(SIZES[study.model], 1, "paper").optim_wrapper.optimizer
-            config.optim_wrapper.optimizer = {**paper, "lr": paper.lr * training.lr}
-            del config.train_cfg.store
+            config.model.head.visible_weight = 1.0
+            config.model.masker.setdefault("predicted", 1 / 3)
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")
     return [first, second]
@@ -55,7 +53,7 @@ def _planned(training: Training, seed: int, study: Namespace, images: Path) -> l
     request = PretrainRequest(
         images=str(images),
         model=None if study.init else study.model,
-        recipe=training.recipe,
+        recipe="paper" if training.recipe == "fast" else training.recipe,
         teacher=study.teacher,
         epochs=study.epochs and study.epochs * training.length,
         batch_size=study.batch_size and round(study.batch_size * training.batch),

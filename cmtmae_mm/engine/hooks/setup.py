@@ -1,21 +1,26 @@
 """What `CMTMAE` needs from any runner. The model registers this hook itself."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
+import torch
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
+from torch import Tensor
 
 from cmtmae_mm.data.pipelines import channel_orders, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.models import CMTMAE, TeacherOutput
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.stage1 import find_stage1, load_stage1
 from cmtmae_mm.runtime.compiling import compiling_failure
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
+
+FIRST_CROPS = 64
 
 
 def stage1_source(config: Any, own: str | None) -> str | None:
@@ -53,11 +58,32 @@ class SetupHook(Hook):
         if files := getattr(runner.train_dataloader.dataset, "files", None):
             model.backbone.note_inputs(reading=getattr(files, "reading", None))
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
+        _measure_centre(model, runner.train_dataloader)
         if model.is_compiled and (cause := compiling_failure(model.device)):
             warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
             model.set_compiled(False)
         if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
             runner.register_hook(MomentumHook())
+
+
+def first_inputs(model: CMTMAE, batches: Iterable[dict]) -> Tensor:
+    """This rank's first crops, normalised."""
+    crops: list[Tensor] = []
+    for batch in batches:
+        crops += model.data_preprocessor(batch)["inputs"][: FIRST_CROPS - len(crops)]
+        if len(crops) == FIRST_CROPS:
+            break
+    return torch.stack(crops)
+
+
+@torch.no_grad()
+def _measure_centre(model: CMTMAE, batches: Iterable[dict]) -> None:
+    """Unless a checkpoint has brought it."""
+    if not model.teacher_centre or model.teacher_centre.is_measured:
+        return
+    with torch.compiler.set_stance("force_eager"):
+        teacher = cast(TeacherOutput, model.ask_teacher(first_inputs(model, batches)))
+        model.teacher_centre.measure(teacher.all_features())
 
 
 def _as_list(value: Any) -> list:

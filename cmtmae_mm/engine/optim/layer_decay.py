@@ -28,7 +28,8 @@ class LayerDecayConstructor:
     and positions get no weight decay.
 
     `custom_keys` is mmengine's: the longest key within a parameter's name gives its `lr_mult` and
-    `decay_mult`. Without a `decay_mult`, the rule above holds.
+    `decay_mult`. Without a `decay_mult`, the rule above holds. `muon` says whether `MuonAdamW`
+    orthogonalises it, which by default holds for the blocks' matrices.
     """
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
@@ -37,7 +38,7 @@ class LayerDecayConstructor:
         self.config, self.layer_decay = optim_wrapper_cfg, options.get("layer_decay", 1.0)
         self.custom_keys = options.get("custom_keys", {})
         for key, multipliers in self.custom_keys.items():
-            check_keys(f"custom_keys[{key!r}]", multipliers, ["lr_mult", "decay_mult"])
+            check_keys(f"custom_keys[{key!r}]", multipliers, ["lr_mult", "decay_mult", "muon"])
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
         groups, inner = defaultdict(list), unwrapped(model)
@@ -53,7 +54,10 @@ class LayerDecayConstructor:
                 matching = sorted(key for key in self.custom_keys if key in name)
                 custom = self.custom_keys[max(matching, key=len)] if matching else {}
                 lr_mult = self.layer_decay ** (depths - 1 - depth) * custom.get("lr_mult", 1)
-                muon = takes_muon and parameter.ndim == 2 and any(b in name for b in BLOCKS)
+                is_block_matrix = parameter.ndim == 2 and any(b in name for b in BLOCKS)
+                muon = takes_muon and custom.get("muon", is_block_matrix)
+                if custom.get("muon") and not (takes_muon and parameter.ndim > 1):
+                    raise UserError(f"muon=True for {name[1:]} needs MuonAdamW and a matrix.")
                 groups[lr_mult, custom.get("decay_mult", float(decays)), muon].append(parameter)
 
         optimizer["params"] = [

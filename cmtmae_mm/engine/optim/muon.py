@@ -64,8 +64,9 @@ class MuonAdamW(torch.optim.AdamW):
         average = before.lerp(gradients, 1 - self.momentum)
         direction = gradients.lerp_(average, self.momentum)
         change = torch.stack(matrices).mul_(-lr * weight_decay)
-        scale = lr * ADAMW_RMS * max(change.shape[1:]) ** 0.5
-        change.sub_(orthogonalise(direction, self.ns_steps, self.dtype), alpha=scale)
+        direction = orthogonalise(direction.flatten(2), self.ns_steps, self.dtype)
+        scale = lr * ADAMW_RMS * max(direction.shape[1:]) ** 0.5
+        change.sub_(direction.reshape_as(change), alpha=scale)
         if (skip := getattr(self, "found_inf", None)) is not None:  # as the fused AdamW does
             average, change = torch.where(skip > 0, before, average), change.where(skip == 0, 0)
         torch._foreach_copy_(buffers, average.unbind())

@@ -31,7 +31,7 @@ class CLIPTeacher(PretrainedTeacher):
         pretrained: str = "openai",
         quick_gelu: bool | None = None,
         features: str = "projection",
-        scale: int = 1,
+        scale: float = 1,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:

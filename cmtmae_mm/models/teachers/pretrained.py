@@ -1,5 +1,6 @@
 """A teacher from a public model or an encoder file."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,18 +29,28 @@ class PretrainedTeacher(Teacher):
     Args:
         features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
             straight from the last `block`.
-        scale: See the image this many times as large, and average the outputs back to `grid`.
+        scale: See the image this many times as large, and average the outputs back to `grid`. With
+            a fraction below 1, see it smaller, and interpolate them.
     """
 
     def __init__(
-        self, name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str, scale: int
+        self,
+        name: str,
+        source: PublicModel | EncoderWeights,
+        grid: Grid,
+        features: str,
+        scale: float,
     ) -> None:
         check_choice("target_generator.features", features, ("projection", "norm", "block"))
-        if not isinstance(scale, int) or scale < 1:
-            raise UserError(f"target_generator.scale is {scale}; it must be a whole number from 1.")
+        if not (isinstance(scale, int | float) and scale > 0 and (scale < 1 or scale % 1 == 0)):
+            raise UserError(
+                f"target_generator.scale is {scale}; it must be a whole number from 1, or a "
+                "fraction between 0 and 1."
+            )
+        self.own_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
         inputs = source if isinstance(source, PublicModel) else source.spec
         fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
-        tower = _tower(name, source, (scale * grid[0], scale * grid[1]), features)
+        tower = _tower(name, source, self.own_grid, features)
         super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
         self.features, self.grid, self.scale = features, grid, scale
         self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
@@ -63,16 +74,18 @@ class PretrainedTeacher(Teacher):
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
         output = self.tower(self.normalise(resize(images, self.img_size)))
-        if self.scale == 1:
+        if self.own_grid == tuple(self.grid):
             return output
         tokens = output.all_features()
-        features = torch.cat([tokens[:, :1], self._pool(tokens[:, 1:].mT).mT], dim=1)
-        return TeacherOutput.of(self._pool(output.attention) * self.scale**2, features)
+        features = torch.cat([tokens[:, :1], self._on_grid(tokens[:, 1:].mT).mT], dim=1)
+        area = math.prod(self.own_grid) / math.prod(self.grid)
+        return TeacherOutput.of(self._on_grid(output.attention) * area, features)
 
-    def _pool(self, values: Tensor) -> Tensor:
-        return F.avg_pool2d(
-            values.unflatten(2, (self.scale * self.grid[0], -1)), self.scale
-        ).flatten(2)
+    def _on_grid(self, values: Tensor) -> Tensor:
+        maps = values.unflatten(2, self.own_grid)
+        if self.scale < 1:
+            return F.interpolate(maps, tuple(self.grid), mode="bilinear").flatten(2)
+        return F.avg_pool2d(maps, int(self.scale)).flatten(2)
 
 
 def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> Any:

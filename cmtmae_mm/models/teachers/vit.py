@@ -16,7 +16,7 @@ class ViTTeacher(PretrainedTeacher):
             (`facebook/dinov2-small`), or any other ENCODER.
     """
 
-    def __init__(self, grid: Grid, name: str, features: str = "norm", scale: int = 1) -> None:
+    def __init__(self, grid: Grid, name: str, features: str = "norm", scale: float = 1) -> None:
         public = public_name(name)
         source = read_public(public) if public else read_encoder(name)
         super().__init__(name, source, grid, features, scale)

@@ -1,0 +1,29 @@
+"""Centring the teacher's targets. What all images share would otherwise dominate each cosine."""
+
+import torch
+from mmengine.dist import all_reduce
+from torch import Tensor, nn
+
+
+class TeacherCentre(nn.Module):
+    """The mean class token and the mean patch token. Checkpoints hold them."""
+
+    means: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("means", torch.zeros(2, width))
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.means.any())
+
+    def measure(self, features: Tensor) -> None:
+        """From all tokens of some images, (B, 1 + N, D), on every rank."""
+        by_token = features.float().mean(0)
+        self.means.copy_(torch.stack([by_token[0], by_token[1:].mean(0)]))
+        all_reduce(self.means, "mean")
+
+    def forward(self, features: Tensor, rows: Tensor) -> Tensor:
+        """`features` (B, K, D) are those of the token rows (B, K)."""
+        return features - self.means[rows.clamp_max(1)]

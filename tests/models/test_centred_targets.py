@@ -1,0 +1,56 @@
+"""`centre_teacher` and `PooledTerm`, which `mini`'s fast recipe uses."""
+
+import open_clip
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.models.from_checkpoint import load_model
+from tests.models import reference
+from tests.support import assert_same_bits, final_state, make_model, run_config, stop_at, train
+
+TERMS = [dict(type="PooledTerm", weight=0.5)]
+TUNED = {"model.centre_teacher": True, "model.head.terms": TERMS}
+
+
+def teacher_tokens(clip, pixels):
+    visual = open_clip.create_model(f"local-dir:{clip}").visual
+    return reference.open_clip_outputs(visual, pixels / 255)[0].double()
+
+
+def test_the_loss_equals_the_equations(clip):
+    model = make_model(clip, centre_teacher=True, head=dict(visible_weight=1, terms=TERMS))
+    pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
+    inputs = model.data_preprocessor({"inputs": pixels})["inputs"]
+    model.teacher_centre.measure(model.ask_teacher(inputs).all_features())
+    with model.fixed_masks():
+        mask = model.predict_masked(inputs).mask
+    with model.fixed_masks():
+        total = sum(model.loss(inputs).values())
+
+    f_t, w = teacher_tokens(clip, pixels), {k: v.double() for k, v in model.state_dict().items()}
+    f_t[:, 0] -= f_t[:, 0].mean(0)
+    f_t[:, 1:] -= f_t[:, 1:].mean((0, 1))
+    expected = 0
+    for image, tokens, visible, hidden in zip(inputs.double(), f_t, *mask, strict=True):
+        latent = reference.norm(w, "backbone.ln1", reference.vit(w, "backbone", image, visible)[0])
+        pooled = reference.linear(w, "neck.pooled_pred", latent[1:].mean(0))
+        expected += reference.loss(w, image, tokens, visible, hidden, 0, 1) / 3
+        expected += 0.5 * reference.distance(pooled, tokens[0]) / 3
+    assert_close(total.double(), expected, rtol=1e-4, atol=0)
+
+
+def test_the_centre_is_that_of_the_first_crops_and_outlasts_the_stage(clip, photos, tmp_path):
+    runner = train(run_config(clip, photos, tmp_path, 1, TUNED))
+    tokens = teacher_tokens(clip, torch.cat([batch["inputs"] for batch in runner.train_dataloader]))
+    means = torch.stack([tokens[:, 0].mean(0), tokens[:, 1:].mean((0, 1))]).float()
+    assert_close(runner.bare_model.teacher_centre.means, means, atol=1e-4, rtol=0)
+    train(run_config(clip, photos, tmp_path, 2, TUNED))
+    later = load_model(tmp_path / "stage2").teacher_centre.means
+    assert torch.equal(later, runner.bare_model.teacher_centre.means)
+
+    with pytest.raises(Interrupted):
+        train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED), stop_at(3))
+    train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED))
+    assert_same_bits(final_state(tmp_path / "stopped/stage1"), final_state(tmp_path / "stage1"))
