@@ -19,7 +19,7 @@ from cmtmae_mm.weights.spec import EncoderSpec
 
 CPU_MEMORY = 4 * GIB
 STORE_BYTES = 20 * GIB
-TIMES_SEEN_PER_CROP = 16  # more crops gained nothing in docs/study.md
+TIMES_SEEN_PER_CROP = 16  # more crops gained nothing in a trial on 1,000 photos
 
 
 class Choices(NamedTuple):

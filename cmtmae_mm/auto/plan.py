@@ -109,7 +109,7 @@ def _configure(
             store.times_seen = max(
                 store.times_seen, min(TIMES_SEEN_PER_CROP, int(sum(choices.epochs) / 2))
             )
-    if request.teacher:
+    if request.teacher and request.teacher != model.target_generator.get("name"):
         model.target_generator = teacher_config(request.teacher)
     if start and choices.recipe == "adapt":
         _adapt(config, request, choices, start)
@@ -168,7 +168,7 @@ def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config])
         )
     if store := stages[0].train_cfg.get("store"):
         crops = sum(math.ceil(steps / store.times_seen) for steps in choices.steps) * choices.batch
-        lines["Crops"] = f"{crops:,} in all, each seen {store.times_seen} times"
+        lines["Crops"] = f"{crops:,} in all, each seen up to {store.times_seen} times"
         if crops < 2 * choices.images:
             lines["Crops"] += "; some images are not seen"
     if choices.images < choices.found:

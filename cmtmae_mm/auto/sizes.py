@@ -23,7 +23,7 @@ SIZES = {
     "large": Size("l", 1024, 73, 9, 4096, 100_000_000),
 }
 RECIPES = ("paper", "fast", "adapt")
-DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/study.md
+DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/performance.md
 SHORT_STAGE, SHORT_STAGE_LR = 1 / 8, 1 / 4  # a tuned stage 2's share of the steps, and of the rate
 
 

@@ -88,7 +88,7 @@ def judge(
             str(halfway): best(held_out.by_fit(load_encoder(halfway), "Stage 1")).percent,
             str(folder / ENCODER_FILE): share,
         }
-        winner = max(saved, key=saved.__getitem__)
+        winner = max(reversed(saved), key=saved.__getitem__)
         lines.append(f"The best saved encoder is {winner}, with {saved[winner]:.1f}%.")
     return Verdict(lines, **figures, fit=result.fit)
 

@@ -62,7 +62,7 @@ class RollingStore:
     def summary(self) -> str:
         windows = self.windows
         return (
-            f"Storing {windows.length * windows.step_size:,} crops at a time, each seen "
+            f"Storing {windows.length * windows.step_size:,} crops at a time, each seen up to "
             f"{windows.times_seen} times, in {self.own_gib:.2g} GiB for each process"
         )
 

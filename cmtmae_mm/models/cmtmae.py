@@ -59,7 +59,7 @@ class CMTMAE(BaseSelfSupervisor):
         target_generator: The teacher.
         rgb_first: Of more than three channels, an RGB teacher sees the first three.
         centre_teacher: Subtract the teacher's mean class token and mean patch token from its
-            targets. A runner measures them before the first step.
+            targets. They are measured on a stage's first crops.
         alpha: The momentum encoder's share of the mask and the loss in stage 2.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
         stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
@@ -238,6 +238,8 @@ class CMTMAE(BaseSelfSupervisor):
             if own := {(source, kind): rows[kind] for kind in rows if (source, kind) in wanted}:
                 found = output.features(tokens := torch.cat([*own.values()], dim=1))
                 if source == "teacher" and self.teacher_centre:
+                    if not self.teacher_centre.is_measured:  # in a loop without a runner
+                        self.teacher_centre.measure(output.all_features())
                     found = self.teacher_centre(found, tokens)
                 parts = found.split([each.shape[1] for each in own.values()], dim=1)
                 features |= dict(zip(own, parts, strict=True))
@@ -271,9 +273,10 @@ class CMTMAE(BaseSelfSupervisor):
 
     @property
     def input_size(self) -> tuple[int, int]:
-        """The size to crop at: the student's or the teacher's, whichever is larger."""
-        teacher = self.target_generator
-        return max(self.backbone.img_size, teacher.img_size if teacher else (0, 0))
+        """The size to crop at: the student's, enlarged to cover the teacher's."""
+        (height, width), teacher = self.backbone.img_size, self.target_generator
+        scale = max(1, teacher.img_size[0] / height, teacher.img_size[1] / width) if teacher else 1
+        return round(scale * height), round(scale * width)
 
     def set_teacher_precision(self, bf16: bool) -> None:
         if bf16 and self.target_generator:

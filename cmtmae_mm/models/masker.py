@@ -1,5 +1,7 @@
 """Masking: from attention maps to visible and hidden patches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +65,15 @@ class Masker(nn.Module):
         Draw from torch's global generator, which is seeded at each step.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def predicting_all(self) -> Iterator[None]:
+        """Lifts `predicted`, for a picture of every hidden patch."""
+        usual, self.hidden = self.hidden, self.patches - self.visible
+        try:
+            yield
+        finally:
+            self.hidden = usual
 
     def to_map(self, attention: Tensor) -> Tensor:
         """Per-head attention (B, H, N) as one map (B, N)."""

@@ -20,7 +20,7 @@ GREY = 0.82
 def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     """`images` is uint8 (B, 3, height, width) at the model's input size."""
     inputs = model.data_preprocessor({"inputs": images})["inputs"]
-    with model.fixed_masks():
+    with model.fixed_masks(), model.masker.predicting_all():
         masked = model.predict_masked(inputs)
     own = resize(inputs, model.backbone.img_size)
     height, width = model.backbone.img_size

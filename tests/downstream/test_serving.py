@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from sklearn import metrics
 
 import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.auto.finetuning.results import _at_chance
 from cmtmae_mm.downstream import LogitAdjustedLoss
 from cmtmae_mm.downstream.scores import boxes as box_scores
 from cmtmae_mm.downstream.scores.sampling import average_precision
@@ -150,6 +152,22 @@ def test_a_rare_class_gains_the_root_of_its_rarity_in_odds_and_five_times_at_mos
     logits = torch.tensor([400.0, 100 * 2, 4 * 5]).log().requires_grad_()
     loss(logits.expand(len(labels), -1), labels).backward()
     assert logits.grad.abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("loss", "confusion", "warns"),
+    [
+        (0.2, None, False),
+        (0.31, None, True),
+        (0.31, [[19, 0], [1, 0]], True),
+        (0.31, [[19, 0], [0, 1]], False),
+    ],
+)
+def test_a_rare_class_does_not_make_a_good_model_look_like_chance(loss, confusion, warns):
+    """At 95:5, the smoothed loss is 0.199 for a perfect model and 0.314 for a blind one."""
+    samples = [{"gt_label": 0}] * 95 + [{"gt_label": 1}] * 5
+    labels = SimpleNamespace(classes=["good", "bad"], train=samples)
+    assert bool(_at_chance(confusion and torch.tensor(confusion), labels, loss)) == warns
 
 
 def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_path):

@@ -8,7 +8,15 @@ from torch.testing import assert_close
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models.from_checkpoint import load_model
 from tests.models import reference
-from tests.support import assert_same_bits, final_state, make_model, run_config, stop_at, train
+from tests.support import (
+    ARCH,
+    assert_same_bits,
+    final_state,
+    make_model,
+    run_config,
+    stop_at,
+    train,
+)
 
 TERMS = [dict(type="PooledTerm", weight=0.5)]
 TUNED = {"model.centre_teacher": True, "model.head.terms": TERMS}
@@ -23,7 +31,6 @@ def test_the_loss_equals_the_equations(clip):
     model = make_model(clip, centre_teacher=True, head=dict(visible_weight=1, terms=TERMS))
     pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
     inputs = model.data_preprocessor({"inputs": pixels})["inputs"]
-    model.teacher_centre.measure(model.ask_teacher(inputs).all_features())
     with model.fixed_masks():
         mask = model.predict_masked(inputs).mask
     with model.fixed_masks():
@@ -41,16 +48,28 @@ def test_the_loss_equals_the_equations(clip):
     assert_close(total.double(), expected, rtol=1e-4, atol=0)
 
 
-def test_the_centre_is_that_of_the_first_crops_and_outlasts_the_stage(clip, photos, tmp_path):
+def test_the_centre_is_that_of_the_first_crops_of_each_stage(clip, photos, tmp_path):
     runner = train(run_config(clip, photos, tmp_path, 1, TUNED))
     tokens = teacher_tokens(clip, torch.cat([batch["inputs"] for batch in runner.train_dataloader]))
     means = torch.stack([tokens[:, 0].mean(0), tokens[:, 1:].mean((0, 1))]).float()
     assert_close(runner.bare_model.teacher_centre.means, means, atol=1e-4, rtol=0)
-    train(run_config(clip, photos, tmp_path, 2, TUNED))
-    later = load_model(tmp_path / "stage2").teacher_centre.means
-    assert torch.equal(later, runner.bare_model.teacher_centre.means)
+    train(run_config(clip, photos, tmp_path, 2, TUNED | {"train_dataloader.dataset.area": (1, 1)}))
+    later = load_model(tmp_path / "stage2").teacher_centre
+    assert later.is_measured and not torch.allclose(later.means, means, atol=1e-3)
 
     with pytest.raises(Interrupted):
         train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED), stop_at(3))
     train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED))
     assert_same_bits(final_state(tmp_path / "stopped/stage1"), final_state(tmp_path / "stage1"))
+
+
+def test_crops_keep_the_students_shape_whatever_the_teachers_grid(clip):
+    teacher = dict(type="CLIPTeacher", pretrained=str(clip), scale=0.75)
+    model = make_model(
+        clip, backbone=dict(arch=ARCH, img_size=(16, 48), patch_size=4), target_generator=teacher
+    )
+    assert (model.target_generator.img_size, model.input_size) == ((24, 72), (24, 72))
+    model = make_model(
+        clip, backbone=dict(arch=ARCH, img_size=(8, 24), patch_size=4), target_generator=teacher
+    )
+    assert (model.target_generator.img_size, model.input_size) == ((16, 32), (16, 48))

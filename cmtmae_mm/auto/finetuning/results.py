@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.evaluation import evaluation_of
 from cmtmae_mm.downstream.scores.tables import describe
+from cmtmae_mm.downstream.tasks.classify import SMOOTHING
 from cmtmae_mm.engine.hooks.finetune import HISTORY_FILE
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.viz.task_report import TaskReport, write_task_report
@@ -46,9 +48,13 @@ def score_and_report(model: TaskModel, labels: Labelled, report: Path, flips: bo
 
 def _at_chance(confusion: Tensor | None, labels: Labelled, loss: float) -> str | None:
     counts = Counter(n for sample in labels.train if isinstance(n := sample.get("gt_label"), int))
-    shares = [count / len(labels.train) for count in counts.values()]
-    if len(shares) > 1 and loss > -0.95 * sum(share * math.log(share) for share in shares):
-        return "Training ended at chance."
+    classes = len(labels.classes)
+    recall = 0 if confusion is None else (confusion.diagonal() / confusion.sum(1)).nanmean()
+    if len(counts) > 1 and recall < (2 / classes + 1) / 3:  # a third of the way from chance
+        guessing = _least_loss([counts[label] / len(labels.train) for label in range(classes)])
+        knowing = _least_loss([label == 0 for label in range(classes)])
+        if loss > knowing + 0.9 * (guessing - knowing):
+            return "Training ended at chance."
     if confusion is None:
         return None
     own = confusion[: len(labels.classes), : len(labels.classes)]
@@ -56,3 +62,9 @@ def _at_chance(confusion: Tensor | None, labels: Labelled, loss: float) -> str |
     pairs = ((3 * swapped > 2 * right) & (swapped + right >= FEWEST_JUDGED)).triu(1).nonzero()
     names = [labels.classes[label] for label in pairs[:1].flatten()]
     return f"The model cannot tell {names[0]} from {names[1]}." if names else None
+
+
+def _least_loss(shares: Sequence[float]) -> float:
+    """Of one answer for labels in these shares: the entropy of their smoothed mean."""
+    smoothed = [(1 - SMOOTHING) * share + SMOOTHING / len(shares) for share in shares]
+    return -sum(share * math.log(share) for share in smoothed)

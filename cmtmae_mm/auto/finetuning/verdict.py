@@ -45,7 +45,7 @@ def describe_verdict(figures: dict[str, Any]) -> list[str]:
     error = verdict["gain_error"]
     change = f"{gain:+.1f} points, with a sampling error of {cell(error)}"
     if error is None:
-        lines.append(f"Too few photos are held out to judge the gain of {gain:+.1f} points.")
+        lines.append(f"Too few photos are held out to judge the change of {gain:+.1f} points.")
     else:
         word = "helped" if gain > 2 * error else f"did not {'clearly ' * (gain > 0)}help"
         lines.append(f"The unlabelled photos {word}: {change}.")
@@ -57,6 +57,6 @@ def describe_verdict(figures: dict[str, Any]) -> list[str]:
         lines.append("The teacher was first adapted to the photos, which raised its score.")
     if figures["teacher"] <= figures["labels_only"]:
         lines.append(
-            "The teacher does not lead on these photos. More labels, or another --teacher, may."
+            "The teacher does not lead on these photos. Try more labels, or another --teacher."
         )
     return lines

@@ -31,6 +31,7 @@ from cmtmae_mm.downstream.tasks.base import Prediction, Scores, Task, font_size
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 
 TABLE = "predictions.csv"
+SMOOTHING = 0.1  # of the labels
 MOST_SOFT = 200  # classes; with more, only the teacher's choice is stored
 
 
@@ -96,7 +97,7 @@ class Classify(Task):
     def _loss(self, samples: list[Sample]) -> dict:
         found = Counter(sample["gt_label"] for sample in samples)
         counts = [found[label] for label in range(len(self.classes))]
-        return {"type": "LogitAdjustedLoss", "counts": counts, "label_smooth_val": 0.1}
+        return {"type": "LogitAdjustedLoss", "counts": counts, "label_smooth_val": SMOOTHING}
 
     def decide(self, sample: Any) -> Any:
         label, is_chosen = decide(sample.pred_score, self.least)

@@ -58,7 +58,8 @@ class SetupHook(Hook):
         if files := getattr(runner.train_dataloader.dataset, "files", None):
             model.backbone.note_inputs(reading=getattr(files, "reading", None))
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
-        _measure_centre(model, runner.train_dataloader)
+        if runner.iter == 0:  # stage 1's centre may be of another teacher, or other images
+            _measure_centre(model, runner.train_dataloader)
         if model.is_compiled and (cause := compiling_failure(model.device)):
             warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
             model.set_compiled(False)
@@ -78,8 +79,7 @@ def first_inputs(model: CMTMAE, batches: Iterable[dict]) -> Tensor:
 
 @torch.no_grad()
 def _measure_centre(model: CMTMAE, batches: Iterable[dict]) -> None:
-    """Unless a checkpoint has brought it."""
-    if not model.teacher_centre or model.teacher_centre.is_measured:
+    if not model.teacher_centre:
         return
     with torch.compiler.set_stance("force_eager"):
         teacher = cast(TeacherOutput, model.ask_teacher(first_inputs(model, batches)))
