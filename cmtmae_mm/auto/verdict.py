@@ -85,10 +85,10 @@ def judge(
         halfway = folder / "stage1" / ENCODER_FILE
         saved = {init: figures["start"]} if init else {}
         saved |= {
+            str(folder / ENCODER_FILE): share,  # which wins a tie with stage 1
             str(halfway): best(held_out.by_fit(load_encoder(halfway), "Stage 1")).percent,
-            str(folder / ENCODER_FILE): share,
         }
-        winner = max(reversed(saved), key=saved.__getitem__)
+        winner = max(saved, key=saved.__getitem__)
         lines.append(f"The best saved encoder is {winner}, with {saved[winner]:.1f}%.")
     return Verdict(lines, **figures, fit=result.fit)
 

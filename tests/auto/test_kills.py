@@ -13,7 +13,7 @@ import pytest
 from tests.support import assert_same_bits, final_state, run
 
 KILLS = int(os.environ.get("CMTMAE_KILLS", 3))
-# The real command, saving after every step.
+# The real command, saving after every step, and with stages of equal length.
 COMMAND = """
 import sys
 from cmtmae_mm.cli import main
@@ -21,7 +21,9 @@ from cmtmae_mm.auto import pipeline
 
 def plan(*arguments, original=pipeline.plan):
     chosen = original(*arguments)
+    epochs = sum(config.train_cfg.max_epochs for config in chosen.stages)
     for config in chosen.stages:
+        config.train_cfg.max_epochs = epochs / 2
         config.default_hooks.checkpoint.minutes = 0
     return chosen
 

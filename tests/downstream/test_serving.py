@@ -154,20 +154,12 @@ def test_a_rare_class_gains_the_root_of_its_rarity_in_odds_and_five_times_at_mos
     assert logits.grad.abs().max() < 1e-6
 
 
-@pytest.mark.parametrize(
-    ("loss", "confusion", "warns"),
-    [
-        (0.2, None, False),
-        (0.31, None, True),
-        (0.31, [[19, 0], [1, 0]], True),
-        (0.31, [[19, 0], [0, 1]], False),
-    ],
-)
-def test_a_rare_class_does_not_make_a_good_model_look_like_chance(loss, confusion, warns):
+@pytest.mark.parametrize(("loss", "warns"), [(0.2, False), (0.31, True)])
+def test_a_rare_class_does_not_make_a_good_model_look_like_chance(loss, warns):
     """At 95:5, the smoothed loss is 0.199 for a perfect model and 0.314 for a blind one."""
     samples = [{"gt_label": 0}] * 95 + [{"gt_label": 1}] * 5
     labels = SimpleNamespace(classes=["good", "bad"], train=samples)
-    assert bool(_at_chance(confusion and torch.tensor(confusion), labels, loss)) == warns
+    assert bool(_at_chance(None, labels, loss)) == warns
 
 
 def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_path):

@@ -49,8 +49,7 @@ def score_and_report(model: TaskModel, labels: Labelled, report: Path, flips: bo
 def _at_chance(confusion: Tensor | None, labels: Labelled, loss: float) -> str | None:
     counts = Counter(n for sample in labels.train if isinstance(n := sample.get("gt_label"), int))
     classes = len(labels.classes)
-    recall = 0 if confusion is None else (confusion.diagonal() / confusion.sum(1)).nanmean()
-    if len(counts) > 1 and recall < (2 / classes + 1) / 3:  # a third of the way from chance
+    if len(counts) > 1:
         guessing = _least_loss([counts[label] / len(labels.train) for label in range(classes)])
         knowing = _least_loss([label == 0 for label in range(classes)])
         if loss > knowing + 0.9 * (guessing - knowing):
