@@ -2,7 +2,8 @@
 
     python tools/few_labels.py DATA --work-dir D [CASE ...]
 
-DATA holds imagenette, elpv, bccd and DAVIS. Each case is one command with its default options.
+DATA holds imagenette, elpv, bccd and DAVIS. Each case is one command. It has the default
+options, except for the input size on Imagenette.
 Results are added to D/results.json as they come, and a stopped case resumes.
 """
 
