@@ -18,7 +18,10 @@ from matplotlib.figure import Figure
 from cmtmae_mm import export, load_encoder
 from cmtmae_mm.weights.atomic import write_text
 
-RUNS = ("fast --epochs 0.5", "fast --epochs 1", "fast --epochs 3", "lightly --epochs 6")
+RUNS = (
+    *(f"fast --epochs {epochs}" for epochs in (0.25, 1, 2, 3, 5)),
+    *(f"lightly --epochs {epochs}" for epochs in (1, 4, 14)),
+)
 CONTENDERS = ("fast", "paper", "released", "lightly")
 
 
