@@ -1,5 +1,6 @@
 """An output may replace only an earlier output of its own kind."""
 
+import csv
 import json
 import os
 import zipfile
@@ -14,6 +15,7 @@ from cmtmae_mm.errors import UserError
 SOFTWARE = "cmtmae_mm"  # in the pictures that `show` writes
 SELECTION_TITLE = "Photos to label"
 FEATURE_KEYS = {"features", "paths"}, {"features", "paths", "encoder", "image_size", "grid", "pool"}
+_PARSERS_ERRORS = (csv.Error, zipfile.BadZipFile, Image.DecompressionBombError)
 
 
 def _is_features(path: Path) -> bool:
@@ -36,10 +38,11 @@ def _is_metrics(path: Path) -> bool:
 
 def _is_selection(path: Path) -> bool:
     """Its page, or its table while no label is filled in."""
-    heading, *rows = path.read_text(encoding="utf-8-sig").splitlines()
-    if path.suffix == ".html":
-        return f"<title>{SELECTION_TITLE}</title>" in rows
-    return heading == "path,label" and all(row.endswith(",") for row in rows)
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        if path.suffix == ".html":
+            return f"<title>{SELECTION_TITLE}</title>" in file.read().splitlines()
+        heading, *rows = csv.reader(file)
+    return heading == ["path", "label"] and all(row[1:] == [""] for row in rows)
 
 
 KINDS: dict[str, Callable[[Path], bool]] = {
@@ -57,7 +60,7 @@ def check_replaceable(path: Path, command: str) -> None:
         return
     try:  # a device or a pipe has no size either
         replaceable = path.is_file() and (not path.stat().st_size or KINDS[command](path))
-    except (OSError, ValueError, AttributeError, zipfile.BadZipFile, Image.DecompressionBombError):
+    except (OSError, ValueError, AttributeError, *_PARSERS_ERRORS):
         replaceable = False
     if not replaceable:
         raise UserError(

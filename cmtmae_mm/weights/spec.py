@@ -14,6 +14,7 @@ CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
 USUAL_HEAD_WIDTH = 64
 FITS = ("crop", "whole", "tiles")
 BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
+BY_FILE = "file"  # each file has the range that its own values suggest
 ALL_BANDS = "all"
 TIMM_BACKBONE = "TimmBackbone"
 ONLY_FINETUNE = (
@@ -74,7 +75,7 @@ class ImageLoadOptions:
             raise UserError(f"--bands is {self.bands}; give `all`, or bands counted from 1.")
         if is_listed and len(self.bands) == 2:  # as RGB, which every start takes
             object.__setattr__(self, "bands", (*self.bands, self.bands[1]))
-        if self.range not in (None, BY_TYPE) and not _is_range(self.range):
+        if self.range not in (None, BY_TYPE, BY_FILE) and not _is_range(self.range):
             raise UserError(f"--range is {self.range}; give LOW:HIGH, with LOW below HIGH.")
         if self.fit is not None:
             check_choice("--fit", self.fit, FITS)
