@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cmtmae_mm.runtime.kernels import attend
 from cmtmae_mm.weights.positions import Grid
 
 
@@ -28,14 +29,12 @@ def relative_attention(
     def widen(base: Tensor, extra: Tensor) -> Tensor:
         # Fused kernels want one width for q, k and v, and a multiple of 8.
         extra = F.pad(extra.to(base), (0, -(width + rows + columns) % 8, 0, 0, leading, 0))
-        return torch.cat([base, extra.expand(batch, -1, heads, -1)], dim=-1).transpose(1, 2)
+        return torch.cat([base, extra.expand(batch, -1, heads, -1)], dim=-1)
 
     q = widen(q * width**-0.5, torch.cat([by_row, by_column], dim=-1).flatten(1, 2))
     k = widen(k, place[None, :, None])
-    v = F.pad(v, (0, q.shape[-1] - width)).transpose(1, 2)
-    return (
-        F.scaled_dot_product_attention(q, k, v, scale=1.0)[..., :width].transpose(1, 2).flatten(2)
-    )
+    v = F.pad(v, (0, q.shape[-1] - width))
+    return attend(q, k, v, scale=1.0)[..., :width].flatten(2)
 
 
 def _by_offset(table: Tensor, size: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.downstream.relative_attention import relative_attention
 from cmtmae_mm.models.backbone import CMTMAEViT
-from cmtmae_mm.models.blocks import finish_block, run_blocks, split_heads
+from cmtmae_mm.models.blocks import run_blocks
 from cmtmae_mm.weights.positions import Grid
 
 
@@ -44,11 +44,11 @@ class WindowedViT(CMTMAEViT):
 
 def _windowed_block(block: Any, grid: Grid, x: Tensor) -> Tensor:
     def attention(tokens: Tensor, grid: Grid) -> Tensor:
-        qkv = split_heads(block.attn.qkv(tokens), block.attn.num_heads)
+        qkv = block.attn.split_heads(tokens)
         return relative_attention(qkv, grid, (block.rel_pos_rows, block.rel_pos_columns))
 
     if not (size := block.window_size):
-        return finish_block(block, x, attention(block.ln1(x), grid))
+        return block.finish(x, attention(block.ln1(x), grid))
     rows, columns = grid
     prefix, patches = x.tensor_split([x.shape[1] - rows * columns], dim=1)
     padded = F.pad(
@@ -57,4 +57,4 @@ def _windowed_block(block: Any, grid: Grid, x: Tensor) -> Tensor:
     windows = padded.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
     mixed = attention(windows.flatten(3, 4).flatten(0, 2), (size, size))
     mixed = mixed.reshape(windows.shape).transpose(2, 3).reshape(padded.shape)[:, :rows, :columns]
-    return torch.cat([prefix, finish_block(block, patches, mixed.flatten(1, 2))], dim=1)
+    return torch.cat([prefix, block.finish(patches, mixed.flatten(1, 2))], dim=1)

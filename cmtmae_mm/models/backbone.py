@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from mmengine.utils import to_2tuple
 from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
@@ -14,12 +13,14 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of
-from cmtmae_mm.models.blocks import begin_block, finish_block, init_like_mae, run_blocks
+from cmtmae_mm.models.blocks import adopt_blocks, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
 from cmtmae_mm.models.variant import apply_variant
+from cmtmae_mm.runtime.compiling import compilable
+from cmtmae_mm.runtime.kernels import linear
 from cmtmae_mm.weights.checkpoints import Record
 from cmtmae_mm.weights.encoder_file import without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
@@ -81,6 +82,7 @@ class CMTMAEViT(Student, MAEViT):
             patch_cfg={"in_channels": in_channels},
             init_cfg=init_cfg,
         )
+        adopt_blocks(self.layers)
         self.patch_size, self.in_channels, self.with_cp = patch_size, in_channels, with_cp
         self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
@@ -115,26 +117,22 @@ class CMTMAEViT(Student, MAEViT):
         return tuple(outputs)
 
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        patches = take(patchify(images, self.patch_size), visible)
-        x = self._embed(patches, take(self._patch_positions(self.grid), visible))
-        return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
+        x = run_blocks(self.layers, self._embed(images, visible), self.with_cp)
+        return without_registers(self.ln1(x), self.variant)
 
     def encode_with_placeholders(self, images: Tensor, mask: Mask, token: Tensor) -> Tensor:
-        positions = self._patch_positions(self.grid)
-        patches = take(patchify(images, self.patch_size), mask.visible)
-        seen = self._embed(patches, take(positions, mask.visible))
-        x = torch.cat([seen, self.pre_norm(token + take(positions, mask.hidden))], dim=1)
+        placeholders = token + take(self._patch_positions(self.grid), mask.hidden)
+        x = torch.cat([self._embed(images, mask.visible), self.pre_norm(placeholders)], dim=1)
         return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
 
     def forward_with_attention(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
         *blocks, last = self.layers
-        x = self._embed(patchify(images, self.patch_size), self._patch_positions(self.grid))
-        x = run_blocks(blocks, x, self.with_cp)
+        x = run_blocks(blocks, self._embed(images), self.with_cp)
 
         def finish(rows: Tensor, mixed: Tensor) -> Tensor:
-            return head(finish_block(last, rows, mixed))
+            return head(last.finish(rows, mixed))
 
-        return last_block_output(x, begin_block(last, x), finish, self.variant)
+        return last_block_output(x, last.begin(x), finish, self.variant)
 
     guide = forward_with_attention  # its released name
 
@@ -148,10 +146,15 @@ class CMTMAEViT(Student, MAEViT):
         own = self.variant.position_grid or self.grid
         return resize_positions(table, own, grid, self.variant.antialias)
 
-    def _embed(self, patches: Tensor, positions: Tensor) -> Tensor:
+    @compilable
+    def _embed(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
+        """The first block's input, for the `visible` patches or for all."""
+        patches, positions = patchify(images, self.patch_size), self._patch_positions(self.grid)
+        if visible is not None:
+            patches, positions = take(patches, visible), take(positions, visible)
         conv = self.patch_embed.projection
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._with_prefix(F.linear(patches, weight, conv.bias) + positions)
+        return self._with_prefix(linear(patches, weight, conv.bias) + positions)
 
     def _with_prefix(self, x: Tensor) -> Tensor:
         prefix = [self.cls_token + self.pos_embed[:, :1]] if self.variant.class_token else []

@@ -1,33 +1,87 @@
-"""Running mmpretrain's transformer block, whole or for some tokens only."""
+"""The one transformer block, which runs whole or for some tokens only."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-
-def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """(B, T, 3 * D) to queries, keys and values, each (B, T, H, D / H)."""
-    return qkv.unflatten(-1, (3, heads, -1)).unbind(2)
+from cmtmae_mm.runtime.compiling import compilable
+from cmtmae_mm.runtime.kernels import attend, use_fast_linears
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Fused attention on the layout of `split_heads`, giving (B, queries, D)."""
-    mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    return mixed.transpose(1, 2).flatten(2)
+class Attention(nn.Module):
+    """Self-attention with the layers of mmpretrain's, under its names."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.num_heads, self.head_dims = stock.num_heads, stock.head_dims
+        self.qkv, self.proj = stock.qkv, stock.proj
+        self.out_drop, self.gamma1 = stock.out_drop, stock.gamma1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.merge_heads(attend(*self.split_heads(x)))
+
+    def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """From tokens (B, T, D) to queries, keys and values, each (B, T, H, D / H)."""
+        return self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
+
+    def merge_heads(self, mixed: Tensor) -> Tensor:
+        """From the heads' outputs (B, T, H, D / H) to what the block adds to its tokens."""
+        return self.out_drop(self.gamma1(self.proj(mixed.flatten(2))))
 
 
-def begin_block(block: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """A block up to its attention: the queries, keys and values."""
-    return split_heads(block.attn.qkv(block.ln1(x)), block.attn.num_heads)
+class FeedForward(nn.Module):
+    """The MLP with the layers of mmcv's `FFN`, under its names and with its arguments."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.layers, self.dropout_layer = stock.layers, stock.dropout_layer
+        self.gamma2 = stock.gamma2
+
+    def forward(self, x: Tensor, identity: Tensor | None = None) -> Tensor:
+        change = self.dropout_layer(self.gamma2(self.layers(x)))
+        return (x if identity is None else identity) + change
 
 
-def finish_block(block: Any, x: Tensor, mixed: Tensor) -> Tensor:
-    """The rest of a block, which treats each token alone."""
-    x = x + block.attn.out_drop(block.attn.gamma1(block.attn.proj(mixed)))
-    return block.ffn(block.ln2(x), identity=x)
+class Block(nn.Module):
+    """Takes over the layers of mmpretrain's `TransformerEncoderLayer`, so checkpoints fit both."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.ln1 = stock.ln1
+        self.attn = Attention(stock.attn)
+        self.ln2 = stock.ln2
+        self.ffn = FeedForward(stock.ffn)
+        use_fast_linears(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.ln1(x))
+        return self.ffn(self.ln2(x), identity=x)
+
+    @compilable
+    def begin(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The queries, keys and values of all tokens."""
+        return self.attn.split_heads(self.ln1(x))
+
+    @compilable
+    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
+        """The rest of the block for any tokens `x`, given their attention output."""
+        x = x + self.attn.merge_heads(mixed)
+        return self.ffn(self.ln2(x), identity=x)
+
+    @compilable
+    def prompted(self, x: Tensor, prompt: Tensor) -> Tensor:
+        """The block for `x` alone. The `prompt` tokens are further keys and values, as they are."""
+        q, k, v = self.attn.split_heads(torch.cat([prompt, self.ln1(x)], dim=1))
+        return self.finish(x, attend(q[:, prompt.shape[1] :], k, v))
+
+
+def adopt_blocks(layers: nn.ModuleList) -> None:
+    """Puts a `Block` in the place of each of mmpretrain's."""
+    for index, stock in enumerate(layers):
+        layers[index] = Block(stock)
 
 
 def run_blocks(blocks: Iterable[Callable[[Tensor], Tensor]], x: Tensor, with_cp: bool) -> Tensor:

@@ -7,9 +7,10 @@ from mmpretrain.models import MAEPretrainDecoder
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.models.blocks import attend, begin_block, finish_block, init_like_mae, run_blocks
+from cmtmae_mm.models.blocks import adopt_blocks, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.tokens import take, with_class_token
+from cmtmae_mm.runtime.kernels import attend, use_fast_linears
 from cmtmae_mm.weights.positions import Grid, sincos_positions
 
 
@@ -57,6 +58,8 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         for target, width in targets.items():
             source_width = embed_dim if target in on_encoder else decoder_embed_dim
             self.add_module(head_name(target), nn.Linear(source_width, width))
+        adopt_blocks(self.decoder_blocks)
+        use_fast_linears(self)
         init_like_mae(self)
         nn.init.normal_(self.mask_token, std=0.02)
         self.decoder_pos_embed.data.copy_(sincos_positions(grid, decoder_embed_dim))
@@ -79,9 +82,9 @@ class CMTMAEDecoder(MAEPretrainDecoder):
         unseen = placeholders + take(positions, mask.hidden + 1)
         *blocks, last = self.decoder_blocks
         x = run_blocks(blocks, torch.cat([seen, unseen], dim=1), self.with_cp)
-        q, k, v = begin_block(last, x)
+        q, k, v = last.begin(x)
         hidden = slice(seen.shape[1], None)
-        x = self.decoder_norm(finish_block(last, x[:, hidden], attend(q[:, hidden], k, v)))
+        x = self.decoder_norm(last.finish(x[:, hidden], attend(q[:, hidden], k, v)))
         return {
             target: self.head(target)(latent if target in self.on_encoder else x)
             for target in self.targets

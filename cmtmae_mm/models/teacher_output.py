@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.blocks import attend
 from cmtmae_mm.models.tokens import take, without_registers
+from cmtmae_mm.runtime.kernels import attend
 from cmtmae_mm.weights.spec import Variant
 
 

@@ -21,8 +21,10 @@ def patchify(images: Tensor, patch_size: int) -> Tensor:
 
 def take(tokens: Tensor, rows: Tensor) -> Tensor:
     """Rows (B * R, K) of tokens (B, T, D), as (B * R, K, D). An image's R masks are adjacent."""
-    index = rows.reshape(len(tokens), -1, 1).expand(-1, -1, tokens.shape[-1])
-    return tokens.gather(1, index).view(*rows.shape, -1)
+    images, length, width = tokens.shape
+    first_rows = length * torch.arange(images, device=rows.device)
+    index = rows.reshape(images, -1) + first_rows[:, None]
+    return tokens.flatten(0, 1).index_select(0, index.flatten()).view(*rows.shape, width)
 
 
 def with_class_token(patches: Tensor) -> Tensor:

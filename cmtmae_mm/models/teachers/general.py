@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.tokens import without_registers
+from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights.positions import Grid, resize_positions
 from cmtmae_mm.weights.public.model import PublicModel
 from cmtmae_mm.weights.spec import Variant
@@ -60,6 +61,7 @@ class GeneralTower(nn.Module):
     def __init__(self, model: PublicModel, grid: Grid, features: str) -> None:
         super().__init__()
         self.network, self.patches = model.network.eval(), grid[0] * grid[1]
+        use_fast_linears(self.network)
         self.is_timm = hasattr(self.network, "forward_features")
         if features == "block" and not self.is_timm:
             raise UserError(f"{model.name} gives no `block` features. Take the default, `norm`.")

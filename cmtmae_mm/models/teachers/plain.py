@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.variant import QUICK_GELU_SLOPE
+from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import EncoderWeights
@@ -38,6 +39,7 @@ class PlainTower(CMTMAEViT):
         self.head = nn.Sequential(
             nn.Identity() if features == "block" else self.ln1, projection or nn.Identity()
         )
+        use_fast_linears(self.head)
         self.width: int = getattr(self.head[1], "out_features", spec.width)
 
     @property
