@@ -9,6 +9,7 @@ from typing import Any
 
 from cmtmae_mm.data.labels.layouts import splits_of
 from cmtmae_mm.data.labels.samples import Known, LabelSets, Split
+from cmtmae_mm.data.labels.trained import TrainedPhotos
 from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.output_folder import EVALUATIONS, output_folder
@@ -38,13 +39,24 @@ def evaluate(
     predictor = Predictor(saved := read_model(model), tile=tile).on_device()
     kept = output_folder(Path(output), EVALUATIONS) if output else nullcontext()
     with TemporaryDirectory() as scratch, kept as folder:
-        _, (samples,), notes, _ = _read(
-            predictor, Path(labels).expanduser(), split, exclude, Path(scratch)
-        )
+        found = _read(predictor, Path(labels).expanduser(), split, exclude, Path(scratch))
+        labelled, notes = found.sets[0], found.notes
+        samples = TrainedPhotos.of_model(saved).new_among(labelled, saved.classes)
+        if not samples:
+            raise UserError(
+                f"The model was trained on all {len(labelled):,} of these photos, so none is left "
+                "to score. Give labels of photos that are new to it."
+            )
         predictor.reading, _ = reading_for(
             [Path(s["img_path"]) for s in samples], saved.reading, given
         )
         figures, _, milliseconds, report = evaluation_of(predictor, samples)
+        if trained := len(labelled) - len(samples):
+            figures["left_out"] = trained
+            notes.append(
+                f"Left out {trained:,} of the {len(labelled):,} photos: "
+                "the model was trained on them."
+            )
         title = f"On {len(samples):,} photos at {milliseconds:.0f} ms each"
         text = f"{describe(figures, title)}\n\n{describe_thresholds(figures['thresholds'])}"
         print(*notes, text, sep="\n")

@@ -70,9 +70,7 @@ def _curves(history: list[dict[str, float]]) -> str:
         f"<figure><h3>{title}</h3>{svg(_curve(history, key), title)}</figure>"
         for key, title in shown.items()
     )
-    note = "The epoch was chosen on the photos that are scored, which flatters its scores a little."
     return f"""<h2>Curves</h2>
-<p class="note">{note * ("score" in shown)}</p>
 <div class="charts">{curves}</div>"""
 
 

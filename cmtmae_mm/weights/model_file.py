@@ -13,6 +13,7 @@ from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 from cmtmae_mm.weights.tensor_files import write_safetensors
 
 MODEL_FILE = "model.safetensors"
+RECORDED = ("tile", "mask_values", "photo_sizes")  # optional entries, which come from the config
 
 
 class TaskModel(NamedTuple):
@@ -24,6 +25,9 @@ class TaskModel(NamedTuple):
     spec: EncoderSpec | None = None  # of its backbone, unless it is a config's checkpoint
     tile: tuple[int, int] | None = None  # the height and width in a photo that one input shows
     mask_values: dict[str, Any] | None = None  # what they meant in its training masks
+    # The `median` and the `largest` height and width of its training photos.
+    photo_sizes: dict[str, tuple[int, int]] | None = None
+    trained_on: str | None = None  # its `TrainedPhotos`, packed
 
     @property
     def reading(self) -> ImageLoadOptions:
@@ -38,10 +42,9 @@ def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
-    task = {"classes": metainfo["classes"], "palette": metainfo.get("palette")}
-    task |= _essentials(config) | {
-        key: config[key] for key in ("tile", "mask_values") if config.get(key)
-    }
+    task = {key: metainfo.get(key) for key in ("classes", "palette", "trained_on")}
+    task |= _essentials(config)
+    task |= {key: config[key] for key in RECORDED if config.get(key)}
     reading = replace(reading_in(task["pipeline"]), fit="whole")
     encoder = replace(Checkpoint(path, state).record.encoder, reading=reading)
     write_safetensors(path, state, new_record(encoder, task=task))
@@ -69,19 +72,22 @@ def find_model(source: str | Path) -> TaskModel | None:
     if saved.stored_record and (task := _with_tuples(saved.record.task)):
         classes = list(task["classes"])
         parts = classes, task["model"], task["pipeline"], saved.state, saved.path
-        return TaskModel(*parts, saved.record.encoder, task.get("tile"), task.get("mask_values"))
+        optional = {key: task.get(key) for key in (*RECORDED, "trained_on")}
+        return TaskModel(*parts, saved.record.encoder, **optional)
     config = _parse_config(saved.meta.get("cfg", ""))
     has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
     is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})
     if not (has_head and is_tested and "backbone" in config.get("model", {})):
         return None
-    classes = list(saved.meta.get("dataset_meta", {}).get("classes", ()))
+    metainfo = saved.meta.get("dataset_meta", {})
     return TaskModel(
-        classes,
+        list(metainfo.get("classes", ())),
         **_essentials(config),
         state=saved.state,
         source=saved.path,
         tile=config.get("tile"),
+        photo_sizes=config.get("photo_sizes"),
+        trained_on=metainfo.get("trained_on"),
     )
 
 

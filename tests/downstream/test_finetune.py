@@ -55,7 +55,7 @@ def test_a_segmenters_scores_follow_from_its_masks(tuned, cmtmae, tmp_path):
     assert scores(root)["per_class"]["foreground"]["iou"] == pytest.approx(ious[1])
     assert ious[1] > 60
     history = json.loads((root / "run/training/history.json").read_text())
-    assert max(row.get("score", 0) for row in history) == pytest.approx(np.mean(ious), abs=0.01)
+    assert history[-1]["score"] == pytest.approx(np.mean(ious), abs=0.01)
 
 
 def test_a_detectors_scores_follow_from_its_boxes(tuned, cmtmae, tmp_path):
@@ -155,12 +155,13 @@ def test_a_missing_extra_gets_its_install_line(refused, monkeypatch, tmp_path):
 
 def test_two_devices_score_the_whole_set(encoder, tmp_path):
     pytest.importorskip("mmdet")
-    labels = labelled.as_coco(tmp_path, TRAIN)
-    command = "finetune", "detect", encoder, "--train", labels, "--val", labels, "--epochs", 2
+    labels = labelled.as_coco(tmp_path / "train", TRAIN)
+    val = labelled.as_coco(tmp_path / "val", labelled.scenes(12, seed=1))
+    command = "finetune", "detect", encoder, "--train", labels, "--val", val, "--epochs", 2
     options = "--work-dir", tmp_path / "run", "--devices", 2, "--image-size", 56, "--json"
     figures = json.loads(run(sys.executable, "-m", "cmtmae_mm", *command, *options))
     history = json.loads((tmp_path / "run/training/history.json").read_text())
-    assert figures["ap"] == pytest.approx(max(row["score"] for row in history), abs=0.1)
+    assert figures["ap"] == pytest.approx(history[-1]["score"], abs=0.1)
 
 
 @pytest.mark.parametrize("task", WRITERS)

@@ -169,6 +169,7 @@ def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_pa
         parts = [("blue $", [64, 0, 80, 64]), ("=red", box)]
         image = labelled.draw([part for part, has in zip(parts, shown, strict=True) if has])
         labelled.save(image, tmp_path / f"in/{index:02}.png", dpi=(1, 1 + index))
+        labelled.save(image, tmp_path / f"learn/{index:02}.png", dpi=(2, 1 + index))
         names = ", ".join(name for name, has in zip(("blue", "red"), shown, strict=True) if has)
         cells.append(f'in/{index:02}.png,"{names}"')
         columns.append(f"in/{index:02}.png;{shown[0]};{shown[1]}")
@@ -180,7 +181,7 @@ def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_pa
         "classify",
         encoder,
         "--train",
-        tables[0],
+        labelled.write(tmp_path / "learn.csv", "\n".join(cells).replace("in/", "learn/")),
         "--val",
         tables[1],
         "--work-dir",

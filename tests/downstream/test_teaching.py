@@ -67,7 +67,7 @@ def test_a_finished_model_teaches_as_it_is(tuned, encoder, cmtmae, tmp_path, poo
     assert "10 of 15 photos; left out 4 that are scored, 1 that have labels" in shown
     figures, key = json.loads((run / "scores.json").read_text()), FIGURES[task]
     assert figures["teacher"] == scores(tuned(task))[key]
-    assert figures[key] == max(figures["labels_only"], figures["verdict"]["taught"]["score"])
+    assert figures[key] == figures["verdict"][figures["verdict"]["kept"]]["score"]
     kept = run / figures["verdict"]["kept"].replace("_", "-")
     assert (run / "model.safetensors").read_bytes() == (kept / "model.safetensors").read_bytes()
     assert "ms an image" in shown
@@ -186,16 +186,21 @@ def test_one_label_a_class_teaches_without_a_score(encoder, cmtmae, tmp_path, po
 
 
 @pytest.mark.parametrize(
-    ("taught", "said"),
-    [(70, "photos helped: +10.0"), (61, "not clearly help"), (55, "did not help")],
+    ("taught", "reported", "said"),
+    [
+        (70, 70, "photos helped: +10.0"),
+        (61, 61, "not clearly help"),
+        (59, 59, "did not help"),  # luck does not choose the model
+        (55, 60, "labels only, which is clearly better"),
+    ],
 )
-def test_the_verdict_weighs_the_gain_against_its_paired_error(taught, said):
+def test_the_verdict_weighs_the_gain_against_its_paired_error(taught, reported, said):
     def scored(score, noise):
         return Scored({"top1": score, "error": 9.0}, [score - noise, score + noise], 1.0)
 
     models = {"labels_only": scored(60, 9), "teacher": scored(90, 9), "taught": scored(taught, 10)}
     _, figures = judge(models, "top1")
-    assert (figures["top1"], figures["verdict"]["gain_error"]) == (max(60, taught), 1)
+    assert (figures["top1"], figures["verdict"]["gain_error"]) == (reported, 1)
     assert said in "".join(describe_verdict(figures))
 
 

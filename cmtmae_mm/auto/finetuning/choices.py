@@ -117,6 +117,13 @@ def _trial(spec: EncoderSpec) -> tuple[tuple[tuple[int, int], ...], float]:
     return tuple(zip(channels, strides, strict=True)), counter.get_total_flops() / 2
 
 
+def photo_sizes(samples: list[Sample]) -> dict[str, Size]:
+    """The height and width of the median photo and of the largest one."""
+    height, width = _median_size(samples)
+    largest = max(((sample["height"], sample["width"]) for sample in samples), key=math.prod)
+    return {"median": (round(height), round(width)), "largest": largest}
+
+
 def _median_size(samples: list[Sample]) -> tuple[float, float]:
     height, width = (statistics.median(s[side] for s in samples) for side in ("height", "width"))
     return height, width

@@ -92,7 +92,7 @@ def configure(
             "checkpoint": {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 2},
             "visualization": recipe.visualization_hook,
         },
-        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.best}],
+        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.curve}],
         "visualizer": {"type": recipe.visualizer, "vis_backends": [{"type": "LocalVisBackend"}]},
         "find_unused_parameters": not classifies,  # a batch may have no objects
         "env_cfg": {"dist_cfg": {"backend": "nccl"}, "tf32": True},

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ from cmtmae_mm.auto.work_folder import read_json
 from cmtmae_mm.data.decode import read_stored
 from cmtmae_mm.data.labels.layouts import splits_of
 from cmtmae_mm.data.labels.masks import with_mask
-from cmtmae_mm.data.labels.samples import IGNORED, Sample, Split
-from cmtmae_mm.data.labels.split import describe_copies, hold_out, without
+from cmtmae_mm.data.labels.samples import IGNORED, Known, Sample, Split
+from cmtmae_mm.data.labels.split import describe_copies, has_labels, hold_out, kept_apart
+from cmtmae_mm.data.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import write_text
+
+TRAINED_BEFORE = "the start or the teacher was trained on them"
 
 
 class Labelled(NamedTuple):
@@ -28,6 +32,7 @@ class Labelled(NamedTuple):
     mask_values: dict[str, Any] | None = None
     unused: tuple[Split, ...] = ()  # the data set's other splits
     val_origin: str = "held out"
+    inherited: TrainedPhotos = NO_PHOTOS  # those that the model learns from its start or teacher
 
     def fingerprint(self) -> str:
         """It leaves out where the work folder is, and the photos' bytes."""
@@ -42,9 +47,12 @@ class Labelled(NamedTuple):
         return _hash([sample["digest"] for sample in (*self.train, *self.val)])
 
     def write(self, folder: Path) -> None:
-        """As OpenMMLab's standard annotation files."""
-        metainfo = {"classes": self.classes}
+        """Writes OpenMMLab's annotation files, whose `metainfo` goes into the model file."""
+        trained = self.inherited | TrainedPhotos.of_samples(self.train, self.classes)
         for split, samples in (("train", self.train), ("val", self.val)):
+            metainfo: dict[str, Any] = {"classes": self.classes}
+            if split == "train":
+                metainfo["trained_on"] = trained.packed()
             numbered = [{**sample, "img_id": index} for index, sample in enumerate(samples)]
             content = {"metainfo": metainfo, "data_list": numbered}
             write_text(folder / f"{split}.json", json.dumps(content))
@@ -53,8 +61,13 @@ class Labelled(NamedTuple):
     def read(cls, folder: Path, masks: Path) -> "Labelled":
         """What `write` left, in a work folder that may have moved."""
         train, val = (read_json(folder / f"{split}.json") for split in ("train", "val"))
-        sets = (with_masks_in(own["data_list"], masks) for own in (train, val))
-        return cls(train["metainfo"]["classes"], next(sets), next(sets), [])
+        return cls(
+            classes=train["metainfo"]["classes"],
+            train=with_masks_in(train["data_list"], masks),
+            val=with_masks_in(val["data_list"], masks),
+            notes=[],
+            inherited=TrainedPhotos.unpacked(train["metainfo"].get("trained_on", "")),
+        )
 
 
 def with_masks_in(samples: list[Sample], folder: Path) -> list[Sample]:
@@ -88,12 +101,20 @@ def renumbered(samples: list[Sample], old: list[str], new: list[str], masks: Pat
     return samples if old == new else list(map(changed, samples))
 
 
-def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
-    """`folder` gets any labels that are converted."""
+def read_labelled(
+    request: FinetuneRequest,
+    folder: Path,
+    trained_before: TrainedPhotos = NO_PHOTOS,
+    known: Known | None = None,
+) -> Labelled:
+    """Reads the labels, and splits them so that no photo of `trained_before` is scored.
+
+    `folder` gets any labels that are converted. With `known`, they get the meaning that it has.
+    """
     task, train = KINDS[request.kind], Path(request.train)
     splits, unused = _splits(request)
     left_out = Excluded(request.exclude or (), train if train.is_dir() else train.parent)
-    classes, sets, notes, values = task.read_labels(splits, left_out.file, folder)
+    classes, sets, notes, values = task.read_labels(splits, left_out.file, folder, known)
     left_out.warn_of_unused()
     samples = [sample for own in sets for sample in own]
     if task.is_dense and (turned := sum(sample["turned"] for sample in samples)):
@@ -103,12 +124,35 @@ def read_labelled(request: FinetuneRequest, folder: Path) -> Labelled:
         )
     notes += [f"The {name} split of {train.name} is not used." for name in unused]
     notes += describe_copies(list({sample["img_path"]: sample for sample in samples}.values()))
-    if len(sets) == 1:
-        return Labelled(
-            classes, *hold_out(sets[0], request.seed), notes, values, (*unused.values(),)
-        )
-    origin = "in --val" if request.val else f"in the val split of {train.name}"
-    return Labelled(classes, without(*sets), sets[1], notes, values, (*unused.values(),), origin)
+    labels = Labelled(classes, sets[0], [], notes, values, tuple(unused.values()))
+    if len(sets) > 1:
+        origin = "in --val" if request.val else f"in the val split of {train.name}"
+        labels = _with_val(labels, sets[1], origin, trained_before)
+    return labels if labels.val else _with_held_out(labels, request.seed, trained_before)
+
+
+def _with_val(
+    labels: Labelled, given: list[Sample], origin: str, trained_before: TrainedPhotos
+) -> Labelled:
+    """Adds those of the given photos that can be scored, which may be none."""
+    notes = list(labels.notes)
+    new = trained_before.new_among(given, labels.classes)
+    if count := len(given) - len(new):
+        notes.append(f"Left out {count:,} of the {len(given):,} photos {origin}: {TRAINED_BEFORE}.")
+    train, val = kept_apart(labels.train, new)
+    if len(val) < len(given) and not has_labels(val):
+        notes.append(f"No labelled photo {origin} is new, so some of --train are held out instead.")
+        return labels._replace(notes=notes)
+    return labels._replace(train=train, val=val, notes=notes, val_origin=origin)
+
+
+def _with_held_out(labels: Labelled, seed: int, trained_before: TrainedPhotos) -> Labelled:
+    is_trained = partial(trained_before.holds, classes=labels.classes)
+    notes = list(labels.notes)
+    if count := sum(map(is_trained, labels.train)):
+        notes.append(f"{count:,} photos cannot be held out: {TRAINED_BEFORE}.")
+    train, val = hold_out(labels.train, seed, is_trained)
+    return labels._replace(train=train, val=val, notes=notes)
 
 
 def _splits(request: FinetuneRequest) -> tuple[list[Split], dict[str, Split]]:

@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from mmengine.config import Config
 
-from cmtmae_mm.auto.finetuning.choices import budget_of, choose, choose_length, choose_scale
+from cmtmae_mm.auto.finetuning.choices import (
+    budget_of,
+    choose,
+    choose_length,
+    choose_scale,
+    photo_sizes,
+)
 from cmtmae_mm.auto.finetuning.configure import configure
 from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.request import FinetuneRequest
@@ -63,8 +69,9 @@ def plan(
     recipe = task.recipe(choices, epoch.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
     config = configure(request, task, choices.spec, recipe, length)
-    recorded = {"tile": tile, "mask_values": labels.mask_values}  # in the model file
-    config.update({key: value for key, value in recorded.items() if value})
+    sizes = photo_sizes(labels.train) if task.is_dense else None
+    recorded = {"tile": tile, "mask_values": labels.mask_values, "photo_sizes": sizes}
+    config.update({key: value for key, value in recorded.items() if value})  # for the model file
     if len(epoch.train) < FEW_STEPS * length.batch:  # saving would take much of the time
         config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
     if not val:

@@ -1,4 +1,4 @@
-"""Scores a run's best epoch, and writes its report."""
+"""Scores a run's model, and writes its report."""
 
 import json
 import math
@@ -17,7 +17,6 @@ from cmtmae_mm.downstream.tasks.classify import SMOOTHING
 from cmtmae_mm.engine.hooks.finetune import HISTORY_FILE
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.viz.task_report import TaskReport, write_task_report
-from cmtmae_mm.weights.model_file import TaskModel
 
 FEWEST_JUDGED = 20
 
@@ -28,11 +27,8 @@ class Scored(NamedTuple):
     milliseconds: float | None
 
 
-def score_and_report(model: TaskModel, labels: Labelled, report: Path, flips: bool) -> Scored:
-    predictor, file = (
-        Predictor(model, trusted=True).on_device(),
-        model.source.with_name(HISTORY_FILE),
-    )
+def score_and_report(predictor: Predictor, labels: Labelled, report: Path, flips: bool) -> Scored:
+    file = predictor.saved.source.with_name(HISTORY_FILE)
     history = json.loads(file.read_bytes()) if file.exists() else []
     scored = Scored({predictor.task.first_figure(): None, "per_class": {}, "error": None}, [], None)
     content = TaskReport("", [], [])

@@ -16,6 +16,7 @@ from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.boxes import has_masks
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import classes_in
+from cmtmae_mm.data.labels.trained import TrainedPhotos
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.recipe import Budget
@@ -92,7 +93,10 @@ def fit_linear_teacher(
     """Writes a classifier whose head is logistic regression on the frozen features."""
     with DefaultScope.overwrite_default_scope("mmpretrain"):
         (model := MODELS.build(config.model)).init_weights()
-    metainfo = {"classes": classes}
+    metainfo = {
+        "classes": classes,
+        "trained_on": TrainedPhotos.of_samples(samples, classes).packed(),
+    }
     write_model(path, config.to_dict(), metainfo, model.state_dict())
     predictor, rows = Predictor(read_model(path), trusted=True).on_device(), list[Any]()
     predictor.model.head.fc.register_forward_pre_hook(lambda _, inputs: rows.extend(inputs[0]))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ from cmtmae_mm.auto.finetuning.teacher import (
     teacher_of,
 )
 from cmtmae_mm.auto.finetuning.unlabelled import read_unlabelled
-from cmtmae_mm.auto.finetuning.verdict import describe_verdict, judge
+from cmtmae_mm.auto.finetuning.verdict import describe_verdict, is_clearly_worse, judge
 from cmtmae_mm.auto.pipeline import PretrainFolder
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.work_folder import read_json, write_json
@@ -46,12 +47,21 @@ MOST_PHOTOS, MOST_DENSE_PHOTOS = (5_000, 100_000), (400, 20_000)
 FEWEST_TO_ADAPT = 200
 
 
+class AdaptingFolder(PretrainFolder):
+    """Adapts the teacher, within a work folder that may move."""
+
+    def compare(self, saved: dict[str, Any]) -> None:
+        """A begun run has its own list of images, under the name that photos.txt had then."""
+        self.request.images = saved["images"]
+        super().compare(saved)
+
+
 class TeachingFolder(FinetuneFolder):
-    """Each model has a folder of its own. The better student is then copied to the top."""
+    """Each model has a folder of its own. The student that is kept is then copied to the top."""
 
     @property
     def first_run(self) -> Run:
-        return self.run_in(self.path / TAUGHT_FOLDERS[0])
+        return self.run_in(self.path / TAUGHT_FOLDERS[0], self.request.encoder)
 
     def read_inputs(self) -> dict[str, str]:
         facts, self.task = super().read_inputs(), KINDS[self.request.kind]
@@ -82,7 +92,9 @@ class TeachingFolder(FinetuneFolder):
         """Each run is taken up in its turn."""
 
     def finish(self) -> None:
-        alone, teacher, taught = (self.run_in(self.path / name) for name in TAUGHT_FOLDERS[:3])
+        alone, teacher = self.first_run, self.run_in(self.path / TAUGHT_FOLDERS[1])
+        sources = self.request.encoder, teacher_of(self.request)
+        taught = self.run_in(self.path / TAUGHT_FOLDERS[2], *sources)
         self._complete(alone, "The student, on the labels only", super().plan)
         model = finished_teacher(self.request, self.labels)
         if model:
@@ -137,7 +149,11 @@ class TeachingFolder(FinetuneFolder):
         if not (run.path / SCORED_FILE).exists():
             val = renumbered(self.labels.val, self.labels.classes, model.classes, run.masks)
             labels = Labelled(model.classes, [], val, [])
-            run.keep(score_and_report(model, labels, run.path / REPORT_FILE, flips=False))
+            run.keep(
+                score_and_report(
+                    Predictor(model).on_device(), labels, run.path / REPORT_FILE, flips=False
+                )
+            )
 
     def _fit(self, run: Run, encoder: str) -> None:
         if self.task.is_dense:
@@ -146,32 +162,34 @@ class TeachingFolder(FinetuneFolder):
             config, epoch, summary = self._plan_teacher(encoder)
             print("\nThe teacher", summary.splitlines()[0], sep="\n", flush=True)
             run.save(config, epoch)
-            fit_linear_teacher(config, epoch.train, self.labels.classes, run.best)
+            fit_linear_teacher(config, epoch.train, self.labels.classes, run.last)
             run.finish(self.labels)
 
     def _adapted(self, teacher: Run, alone: Run) -> Run:
-        """A classifier that does not lead is adapted to the photos, and the better one teaches."""
-        key, request = self.task.first_figure(), self.request
+        """The run that teaches. A classifier that does not lead is adapted to the photos first."""
         if self.task.is_dense or not self.labels.val or len(self.photos) < FEWEST_TO_ADAPT:
             return teacher
-        if (own := teacher.scored().figures)[key] - (own["error"] or 0) > alone.scored().figures[
-            key
-        ]:
+        figure, plain = self.task.first_figure(), teacher.scored()
+        lead = plain.figures[figure] - alone.scored().figures[figure]
+        if lead > (plain.figures["error"] or 0):
             return teacher
-        folder, again = self.path / TAUGHT_FOLDERS[3], self.run_in(self.path / TAUGHT_FOLDERS[4])
-        if not (folder / ENCODER_FILE).exists():
-            print("\nThe teacher does not lead, so it is adapted to the photos.", flush=True)
-            paths = sorted(
-                os.path.realpath(s["img_path"]) for s in (*self.photos, *self.labels.train)
-            )
-            write_text(photos := teacher.path / "photos.txt", "\n".join(paths))
-            options = {key: getattr(request, key) for key in ("devices", "seed", "bands", "range")}
-            adapting = PretrainRequest(
-                images=str(photos), init=teacher_of(request), recipe="adapt", **options
-            )
-            PretrainFolder(folder, adapting, compile=True).run()
-        self._fit(again, str(folder / ENCODER_FILE))
-        return max(teacher, again, key=lambda run: run.scored().figures[key])
+        encoder = self.path / TAUGHT_FOLDERS[3] / ENCODER_FILE
+        if not encoder.exists():
+            self._adapt(encoder.parent, teacher.path / "photos.txt")
+        adapted = self.run_in(self.path / TAUGHT_FOLDERS[4])
+        self._fit(adapted, str(encoder))
+        return teacher if is_clearly_worse(adapted.scored(), plain, figure) else adapted
+
+    def _adapt(self, folder: Path, photo_list: Path) -> None:
+        print("\nThe teacher does not lead, so it is adapted to the photos.", flush=True)
+        samples = *self.photos, *self.labels.train
+        paths = sorted(os.path.realpath(sample["img_path"]) for sample in samples)
+        write_text(photo_list, "\n".join(paths))
+        shared = {key: getattr(self.request, key) for key in ("devices", "seed", "bands", "range")}
+        request = PretrainRequest(
+            images=str(photo_list), init=teacher_of(self.request), recipe="adapt", **shared
+        )
+        AdaptingFolder(folder, request, compile=True).run()
 
     def _answer(self, model: TaskModel) -> None:
         predictor, photos = Predictor(model, trusted=True).on_device(), self.photos

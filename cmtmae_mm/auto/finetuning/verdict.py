@@ -11,6 +11,16 @@ from cmtmae_mm.downstream.scores.tables import HEADINGS, cell, table
 NAMES = {"labels_only": "Labels only", "teacher": "The teacher", "taught": "The taught student"}
 
 
+def is_clearly_worse(model: Scored, other: Scored, figure: str) -> bool:
+    """Whether it trails by more than twice the paired sampling error.
+
+    Only such a gap may choose between two models. To take whichever is ahead would pick the one
+    that was lucky on the held-out photos, and flatter its score.
+    """
+    error = error_of(np.subtract(model.resampled, other.resampled))
+    return error is not None and other.figures[figure] - model.figures[figure] > 2 * error
+
+
 def judge(models: dict[str, Scored], figure: str) -> tuple[str, dict[str, Any]]:
     """The student to keep, and its figures with the verdict. `models` are by NAMES."""
     alone, taught = models["labels_only"], models["taught"]
@@ -24,7 +34,7 @@ def judge(models: dict[str, Scored], figure: str) -> tuple[str, dict[str, Any]]:
         for name, own in models.items()
     }
     gain = None if scores["taught"] is None else scores["taught"] - scores["labels_only"]
-    kept = "labels_only" if gain and gain < 0 else "taught"
+    kept = "labels_only" if is_clearly_worse(taught, alone, figure) else "taught"
     error = error_of(np.subtract(taught.resampled, alone.resampled))
     verdict = {**rows, "figure": figure, "gain": gain, "gain_error": error, "kept": kept}
     others = {name: scores[name] for name in ("labels_only", "teacher")}
@@ -49,12 +59,12 @@ def describe_verdict(figures: dict[str, Any]) -> list[str]:
     else:
         word = "helped" if gain > 2 * error else f"did not {'clearly ' * (gain > 0)}help"
         lines.append(f"The unlabelled photos {word}: {change}.")
-    is_alone = verdict["kept"] == "labels_only"
-    lines.append(
-        f"The model is {'the one from the labels only' if is_alone else 'the taught student'}."
-    )
+    if verdict["kept"] == "labels_only":
+        lines.append("The model is the one from the labels only, which is clearly better.")
+    else:
+        lines.append("The model is the taught student.")
     if verdict.get("adapted"):
-        lines.append("The teacher was first adapted to the photos, which raised its score.")
+        lines.append("The teacher was first adapted to the photos.")
     if figures["teacher"] <= figures["labels_only"]:
         lines.append(
             "The teacher does not lead on these photos. Try more labels, or another --teacher."

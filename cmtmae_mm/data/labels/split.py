@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
 from cmtmae_mm.data.labels.samples import Sample
@@ -15,10 +15,16 @@ HELD_OUT = 0.2
 TWIN = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]{8,}\.\w+$")
 
 
+def twin_name(sample: Sample) -> str | None:
+    """The name that the augmented twins of a photo share, if it is one of them."""
+    match = TWIN.search(sample.get("img_path", ""))
+    return match[1] if match else None
+
+
 def identities(sample: Sample) -> list[object]:
     """Two samples that share one of these show the same photo."""
-    twin = TWIN.search(path := sample.get("img_path", ""))
-    found = path and os.path.realpath(path), sample.get("digest"), twin and (twin[1],)
+    path, twin = sample.get("img_path"), twin_name(sample)
+    found = path and os.path.realpath(path), sample.get("digest"), twin and (twin,)
     return list(filter(None, found))
 
 
@@ -53,21 +59,26 @@ def describe_copies(samples: Sequence[Sample]) -> list[str]:
     return [f"{note}."] if several else []
 
 
-def hold_out(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
-    """A fifth of each class, and never all of one. None, if that leaves nothing to score."""
+def hold_out(
+    samples: list[Sample], seed: int, is_trained: Callable[[Sample], bool] = lambda sample: False
+) -> tuple[list[Sample], list[Sample]]:
+    """Holds out a fifth of each class, but never all of it, and no photo that `is_trained`.
+
+    Nothing is held out if either side would be left without labels.
+    """
     photos, groups = families(samples), defaultdict(list)
-    firsts = [samples[own[0]] for own in photos]
-    for own, sample, rarest in zip(photos, firsts, _rarest_objects(firsts), strict=True):
-        groups[
-            rarest if isinstance(sample.get("gt_label"), list) else sample.get("gt_label", rarest)
-        ].append(own)
+    firsts = [samples[photo[0]] for photo in photos]
+    for photo, sample, rarest in zip(photos, firsts, _rarest_objects(firsts), strict=True):
+        label = sample.get("gt_label")
+        groups[label if isinstance(label, int) else rarest].append(photo)
     random, held = Random(seed), set[int]()
     for group in groups.values():
-        count = min(len(group) - 1, max(1, round(HELD_OUT * len(group))))
-        held.update(*random.sample(group, count))
+        new = [photo for photo in group if not any(is_trained(samples[index]) for index in photo)]
+        wanted = max(1, round(HELD_OUT * len(group)))
+        held.update(*random.sample(new, min(wanted, len(new), len(group) - 1)))
     train = [sample for index, sample in enumerate(samples) if index not in held]
     val = [samples[index] for index in sorted(held)]
-    return (train, val) if _has_labels(train) and _has_labels(val) else (samples, [])
+    return (train, val) if has_labels(train) and has_labels(val) else (samples, [])
 
 
 def classes_in(sample: Sample) -> set[int]:
@@ -76,7 +87,7 @@ def classes_in(sample: Sample) -> set[int]:
     return set(label) if isinstance(label, list) else {label}
 
 
-def _has_labels(samples: list[Sample]) -> bool:
+def has_labels(samples: list[Sample]) -> bool:
     samples = [sample for sample in samples if sample.get("gt_label") != []]
     boxes = (sample.get("instances", [{}]) for sample in samples)
     return any(not each.get("ignore_flag") for own in boxes for each in own)
@@ -91,13 +102,21 @@ def _rarest_objects(samples: list[Sample]) -> list[int | None]:
     return [-1 if label is not None and sharing[label] == 1 else label for label in rarest]
 
 
-def without(train: list[Sample], val: list[Sample]) -> list[Sample]:
-    shown = [own for own in families([*train, *val]) if own[-1] >= len(train)]
-    scored = {index for own in shown for index in own}
-    rest = [sample for index, sample in enumerate(train) if index not in scored]
-    if not rest or not _has_labels(rest):
-        warn("--val holds all the training photos, so its scores say nothing of new ones.")
-        return train
-    if count := len(train) - len(rest):
-        warn(f"Left out {count:,} training photos that are scored too, or their copies or twins.")
-    return rest
+def without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
+    """The samples that are no photo of `others`, nor a copy or twin of one."""
+    shared = [photo for photo in families([*samples, *others]) if photo[-1] >= len(samples)]
+    dropped = {index for photo in shared for index in photo}
+    return [sample for index, sample in enumerate(samples) if index not in dropped]
+
+
+def kept_apart(train: list[Sample], val: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """A photo that is in both sets is only scored, unless that leaves nothing to train on."""
+    rest = without(train, val)
+    count = len(train) - len(rest)
+    if not count:
+        return train, val
+    if not has_labels(rest):
+        warn("The validation photos include all the training photos. Those are only trained on.")
+        return train, without(val, train)
+    warn(f"Left out {count:,} training photos that are scored too, or their copies or twins.")
+    return rest, val

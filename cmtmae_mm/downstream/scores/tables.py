@@ -5,11 +5,11 @@ from typing import Any
 from cmtmae_mm.downstream.tasks import KINDS
 
 HEADINGS = {key: heading for task in KINDS.values() for key, heading in task.headings.items()}
-NO_SCORE = "There is no score: the labels are too few to hold any out, so all were trained on."
+NO_SCORE = "There is no score, since no labelled photo that is new to the model could be held out."
 SHOWN_THRESHOLDS = (0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 
 
-def describe(figures: dict[str, Any], title: str = "The best epoch") -> str:
+def describe(figures: dict[str, Any], title: str = "On the held-out photos") -> str:
     """The overall figures, and a table of the classes."""
     if not (per_class := figures["per_class"]):
         return NO_SCORE

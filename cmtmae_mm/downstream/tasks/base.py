@@ -54,6 +54,7 @@ class Task(ABC):
     def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
         self.classes, self.least = classes, least_scores(threshold, classes)
         self.keeps_scores = False  # each class's probability is wanted too
+        self.codes: Sequence[int] | None = None  # each class's value in the masks that are written
 
     @classmethod
     def first_figure(cls) -> str:

@@ -43,9 +43,9 @@ class MultiLabel(Classify):
         recipe = super().recipe(choices, samples)
         recipe.model["head"]["type"] = HEAD
         recipe.model["data_preprocessor"]["to_onehot"] = True
-        best = {"metric": "multi-label/mAP", "name": "mAP"}
+        curve = {"metric": "multi-label/mAP", "name": "mAP"}
         return recipe._replace(
-            evaluator={"type": "AveragePrecision"}, best=best, val_evaluator=None
+            evaluator={"type": "AveragePrecision"}, curve=curve, val_evaluator=None
         )
 
     def decide(self, sample: Any) -> Any:

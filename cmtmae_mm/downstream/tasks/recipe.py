@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
     train: list[dict]  # the pipelines after the photo is loaded
     val: list[dict]
     evaluator: dict[str, Any]
-    best: dict[str, Any]  # `FinetuneHook`'s options
+    curve: dict[str, Any]  # `FinetuneHook`'s options
     visualizer: str
     visualization_hook: dict[str, Any]
-    val_evaluator: dict[str, Any] | None = None  # where another figure chooses the epoch
+    val_evaluator: dict[str, Any] | None = None  # where the curve shows another figure

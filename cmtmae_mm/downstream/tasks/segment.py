@@ -148,8 +148,11 @@ class Segment(DenseTask):
         if count > 1:
             raise UserError(f"{count} photos would share the mask {stem}.png. Rename one of them.")
         for prediction in predictions:
+            mask = _mask(prediction)
+            if self.codes:
+                mask = np.array(self.codes, np.uint8)[mask]
             with to.write(f"masks/{names[prediction.number].rpartition('.')[0]}.png") as partial:
-                palette_image(_mask(prediction)).save(partial, "PNG", bits=8)
+                palette_image(mask).save(partial, "PNG", bits=8)
         return "masks"
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:

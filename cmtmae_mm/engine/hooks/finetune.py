@@ -18,17 +18,19 @@ from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.model_file import write_model
 
-BEST_FILE, HISTORY_FILE = "best.safetensors", "history.json"
+LAST_FILE, HISTORY_FILE = "last.safetensors", "history.json"
 
 
 @HOOKS.register_module()
 class FinetuneHook(Hook):
-    """Shows the progress, and keeps the history and the best epoch's model in the work folder.
+    """Shows the progress, and keeps the history and the latest model in the work folder.
+
+    Validation only draws the curve. To choose an epoch by it would flatter the model's scores.
 
     Each epoch is seeded by its number, so a resumed run ends as an unbroken one does.
 
     Args:
-        metric: The key of validation's results that is best when highest.
+        metric: The key of validation's results that is shown.
         name, factor: What the metric is called, and what makes it a percentage.
     """
 
@@ -77,21 +79,18 @@ class FinetuneHook(Hook):
     def after_val_epoch(self, runner: StrictRunner, metrics: dict) -> None:
         self._validating.close()
         score = self.factor * float(metrics.get(self.metric, 0))  # absent if nothing is detected
-        best = all(score >= row.get("score", -1) for row in self.history)
-        if best:
-            self._save_model(runner)
+        self._save_model(runner)
         self.history[-1]["score"] = score
         self._save_history(runner)
         if runner.rank == 0:
             Progress.write(
                 f"Epoch {runner.epoch}/{runner.max_epochs}: loss {self.history[-1]['loss']:.3f}, "
-                f"{self.name} {score:.1f}{', the best so far' * best}"
+                f"{self.name} {score:.1f}"
             )
             sys.stdout.flush()
 
     def after_train(self, runner: StrictRunner) -> None:
-        if not runner.val_loop:  # nothing can choose an epoch
-            self._save_model(runner)
+        self._save_model(runner)
 
     def after_stop(self, runner: StrictRunner) -> None:
         self._validating.close()
@@ -99,11 +98,9 @@ class FinetuneHook(Hook):
 
     def _save_model(self, runner: StrictRunner) -> None:
         if runner.rank == 0:
-            metainfo, state = (
-                runner.train_dataloader.dataset.metainfo,
-                runner.bare_model.state_dict(),
-            )
-            write_model(Path(runner.work_dir, BEST_FILE), runner.cfg.to_dict(), metainfo, state)
+            metainfo = runner.train_dataloader.dataset.metainfo
+            state = runner.bare_model.state_dict()
+            write_model(Path(runner.work_dir, LAST_FILE), runner.cfg.to_dict(), metainfo, state)
 
     def _save_history(self, runner: StrictRunner) -> None:
         if runner.rank == 0:
