@@ -2,12 +2,13 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
-from cmtmae_mm.data.text import read_text
+from cmtmae_mm.data.text import path_in, read_text
 from cmtmae_mm.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -15,14 +16,35 @@ Rows = dict[int, list[str]]  # by line number
 
 
 def read_rows(file: Path, is_key: Callable[[str], bool]) -> Rows:
-    """Those that hold something, split by the delimiter that frees the most cells with `is_key`."""
+    """Those that hold something, split by the delimiter that frees the most cells with `is_key`.
+
+    Where none frees any, each line is a key, a space and the rest, as in mmpretrain's lists.
+    """
+
+    def keyed_rows(rows: Rows) -> int:
+        return sum(len(row) > 1 and any(map(is_key, row)) for row in rows.values())
 
     def plausibility(rows: Rows) -> tuple[int, int]:
-        wide = [row for row in rows.values() if len(row) > 1]
-        return sum(any(map(is_key, row)) for row in wide), len(wide)
+        return keyed_rows(rows), sum(len(row) > 1 for row in rows.values())
 
-    text = read_text(file)
-    return max((_split(text, delimiter, file) for delimiter in DELIMITERS), key=plausibility)
+    text = read_text(file, newline="")
+    rows = max((_split(text, delimiter, file) for delimiter in DELIMITERS), key=plausibility)
+    if keyed_rows(rows):
+        return rows
+    listed = _split_at_spaces(text, is_key)
+    return listed if keyed_rows(listed) else rows
+
+
+def listed_root(file: Path, first_path: str) -> Path:
+    """The folder that a table's paths start from.
+
+    It is the table's own, unless the photos lie as mmpretrain has them: `meta/train.txt` lists
+    those of `train/`.
+    """
+    here = file.parent
+    above = Path(os.path.abspath(here)).parent
+    places = here, here / file.stem, above / file.stem, above
+    return next((place for place in places if os.path.isfile(path_in(place, first_path))), here)
 
 
 def open_table(path: Path, texts: Iterable[str]) -> IO[str]:
@@ -37,7 +59,7 @@ def as_text(cell: str) -> str:
 
 
 def _split(text: str, delimiter: str, file: Path) -> Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = {}
     try:
         for row in reader:
@@ -45,6 +67,23 @@ def _split(text: str, delimiter: str, file: Path) -> Rows:
     except csv.Error as error:
         raise UserError(f"Line {reader.line_num} of {file} is no CSV: {error}.") from None
     return {line: row for line, row in rows.items() if any(row)}
+
+
+def _split_at_spaces(text: str, is_key: Callable[[str], bool]) -> Rows:
+    """A key may hold spaces too, so each line is cut at the first space that ends one."""
+    rows = {}
+    for number, written in enumerate(text.splitlines(), 1):
+        line = written.strip()
+        cuts = [
+            [line[: space.start()].strip("\"'"), line[space.end() :]]
+            for space in re.finditer(r"\s+", line)
+        ]
+        keyed = [cut for cut in cuts if is_key(cut[0])]
+        if keyed:
+            rows[number] = keyed[0]
+        elif line and not line.startswith("#"):
+            rows[number] = line.rsplit(maxsplit=1) if not is_key(line) else [line]
+    return rows
 
 
 def _unescaped(cell: str) -> str:

@@ -8,11 +8,16 @@ from xml.etree import ElementTree
 from cmtmae_mm.errors import UserError, first_line
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".names", ".labels")
+SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, newline: str | None = None) -> str:
+    """`newline` is as for `open`."""
+    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+        raise UserError(f'{path} is a spreadsheet. Save it as "CSV UTF-8", and give that file.')
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
     except UnicodeDecodeError:
         if path.suffix.lower() in TEXT_SUFFIXES:
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from cmtmae_mm.data.labels.formats import read_annotations
 from cmtmae_mm.data.labels.labelme import BACKGROUND_LABEL, IGNORED_LABEL
-from cmtmae_mm.data.labels.names import lookalikes
+from cmtmae_mm.data.labels.names import in_class_order, lookalikes
 from cmtmae_mm.data.labels.objects import Annotated, Object, outlined
 from cmtmae_mm.data.labels.samples import (
     Labels,
     LeftOut,
     Sample,
+    Say,
     check_size,
     photo_sample,
     read_each,
@@ -27,17 +28,20 @@ def read_boxes(
     classes: list[str] | None = None,
     left_out: LeftOut = None,
     split: str | None = None,
+    say: Say = warn,
 ) -> Labels:
     """`classes` are the training set's, when `source` is the validation set."""
-    photos, declared, _ = read_annotations(source, left_out, split)
-    shapes = [each for photo in photos for each in photo.objects]
+    found = read_annotations(source, left_out, split)
+    for note in found.notes:
+        say(note)
+    shapes = [each for photo in found.photos for each in photo.objects]
     if others := sum(bool(each.stroke) or each.name in NO_OBJECTS for each in shapes):
         warn(f"Left out {others:,} lines, points and ignored regions of {source}.")
-    photos = list(map(_instances, photos))
+    photos = list(map(_instances, found.photos))
     used = {each.name for photo in photos for each in photo.objects}
     if alike := lookalikes(used):
         warn(f"{source} has {alike}, which are taken as two classes.")
-    classes = classes or sorted({*declared, *used})
+    classes = classes or in_class_order({*found.classes, *used})
     numbers, empty = {name: number for number, name in enumerate(classes)}, []
 
     def read(annotated: Annotated) -> Sample:

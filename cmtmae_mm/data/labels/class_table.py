@@ -1,99 +1,162 @@
-"""A CSV of paths and their labels: in one column, or with a 0/1 column for each class."""
+"""A table of paths and their labels: in columns of names, or a 0/1 column for each class."""
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from cmtmae_mm.data.labels.label_cells import LabelSplitter, several_in
+from cmtmae_mm.data.labels.label_columns import (
+    FLAGS,
+    LABEL_HEADINGS,
+    Column,
+    choose_label_columns,
+    plain_heading,
+)
 from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
+from cmtmae_mm.data.labels.samples import Say
 from cmtmae_mm.data.sources.folders import SUFFIXES
-from cmtmae_mm.data.tables import DELIMITERS, Rows, read_rows
+from cmtmae_mm.data.tables import DELIMITERS, Rows, listed_root, read_rows
 from cmtmae_mm.data.text import path_in
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 
-LABEL_HEADINGS = ("label", "labels", "class", "class name", "category", "target")
 PATH_WORDS = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNORECASE)
 SPLIT_HEADINGS = ("split", "set", "subset", "is valid")
-FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 UNLABELLED = "Unlabeled"  # Roboflow's column for the photos that have no class
 SEVERAL = "Add --multi-label, or give each photo one class without such marks."
+SEVERAL_COLUMNS = "Add --multi-label, or head the one column of labels `label`."
 
 
 class Row(NamedTuple):
     where: str
     path: Path
-    label: str | tuple[str, ...]  # its cell, or the classes whose columns are set
     split: str | None
+    cells: tuple[str, ...] = ()  # its filled cells of labels, each of which may list several
+    flagged: tuple[str, ...] = ()  # the classes whose columns are set
 
 
-def read_class_table(file: Path, split: str | None = None) -> dict[Path, str]:
+def read_class_table(
+    file: Path, split: str | None = None, known: Collection[str] = (), say: Say = warn
+) -> dict[Path, str]:
     """Each photo's one class, in all rows or those of a split."""
-    rows, table, seen = table_rows(file), {}, dict[str, tuple[Path, str]]()
-    cells = {row.label for row in rows if isinstance(row.label, str)}
-    for where, path, label, own_split in rows:
-        names = label if isinstance(label, tuple) else _several(label, cells) or (label,)
-        if len(names) > 1:
-            raise UserError(f"{where} has several labels: {', '.join(names)}. {SEVERAL}")
-        if not any(names):
-            raise UserError(f"{where} has no label. Fill it in, or delete the row.")
-        name = class_name(names[0], where)
-        path, other = seen.setdefault(os.path.realpath(path), (path, name))
+    rows = labelled_rows(file, False, known, say)
+    cells = {cell for row in rows for cell in row.cells}
+    table: dict[Path, str] = {}
+    seen: dict[str, tuple[Path, str]] = {}
+    for row in rows:
+        name = _only_class(row, cells, known)
+        path, other = seen.setdefault(os.path.realpath(row.path), (row.path, name))
         if other != name:
-            raise UserError(f"{where} calls {path.name} {name!r}, after {other!r}.")
-        if split in (None, own_split):
+            raise UserError(f"{row.where} calls {path.name} {name!r}, after {other!r}.")
+        if split in (None, row.split):
             table[path] = name
-    if alike := lookalikes({name for _, name in seen.values()}):
-        raise UserError(f"{file} has {alike}. Spell a class one way.")
-    if spaced := [cell for cell in cells if cells.intersection(_listed(cell, " "))]:
-        warn(f"{file} has {some(spaced)}, each taken as one class. For several, add --multi-label.")
+    _check_spelling(file, {name for _, name in seen.values()})
+    if spaced := [cell for cell in cells if " " in cell and cells.intersection(cell.split())]:
+        say(f"In {file.name}, each of these is one class: {some(spaced)}.")
     return table
 
 
-def read_multi_label_table(file: Path, split: str | None = None) -> dict[Path, set[str]]:
+def read_multi_label_table(
+    file: Path, split: str | None = None, known: Collection[str] = (), say: Say = warn
+) -> dict[Path, set[str]]:
     """Each photo's classes, from all of its rows. An empty cell means none."""
-    rows, table, paths = table_rows(file), dict[Path, set[str]](), dict[str, Path]()
-    cells = {row.label for row in rows if isinstance(row.label, str)}
-    separator = _separator(cells)
-    for where, path, label, _ in (row for row in rows if split in (None, row.split)):
-        if isinstance(label, str):
-            label = _parts(label, separator)
-        own = table.setdefault(paths.setdefault(os.path.realpath(path), path), set())
-        own.update(class_name(name, where) for name in label)
-    if alike := lookalikes(set().union(*table.values())):
-        raise UserError(f"{file} has {alike}. Spell a class one way.")
+    rows = labelled_rows(file, True, known, say)
+    cells = {cell for row in rows for cell in row.cells}
+    if cells and all(re.fullmatch(r"\[?[01]([ ,;|]+[01])+\]?", cell) for cell in cells):
+        raise UserError(
+            f"{file} has a row of 0 and 1 in each cell. Give each class a column, under its name."
+        )
+    splitter = LabelSplitter(cells, known)
+    table: dict[Path, set[str]] = {}
+    paths: dict[str, Path] = {}
+    parted: dict[str, tuple[str, ...]] = {}
+    for row in rows:
+        if split not in (None, row.split):
+            continue
+        path = paths.setdefault(os.path.realpath(row.path), row.path)
+        names = table.setdefault(path, set())
+        names.update(row.flagged)
+        for cell in row.cells:
+            parted[cell] = splitter.labels_in(cell, row.where)
+            names.update(class_name(name, row.where) for name in parted[cell])
+    _check_spelling(file, set().union(*table.values()))
+    if readings := _readings(parted):
+        say(f"In {file.name}, {readings}.")
     return table
 
 
-def _separator(cells: set[str]) -> str:
-    """The first kind that occurs. Spaces part labels only if one of those also stands alone."""
-    for marks in ("[;|]", ","):
-        if any(re.search(marks, cell) for cell in cells):
-            return marks
-    return " " if any(cells.intersection(_listed(cell, " ")) for cell in cells) else ";"
-
-
-def table_rows(file: Path) -> list[Row]:
-    heading, rows, paths = _body(file)
-    headings = [_plain(cell) for cell in heading]
-    splits = _split_column(headings, rows)
-    labels = _label_columns(file, headings, rows, {paths, splits})
-    width = len(heading) if len(heading) > 1 else len(next(iter(rows.values())))
+def labelled_rows(
+    file: Path, multi_label: bool = False, known: Collection[str] = (), say: Say = warn
+) -> list[Row]:
+    """`known` are the classes of a model or a training set, which help to decide the columns."""
+    rows, columns = read_table(file)
+    chosen = choose_label_columns(file, columns, multi_label, known)
+    if decision := chosen.describe(file):
+        say(decision)
     found = []
-    for line, row in rows.items():
-        where, cells = f"Line {line} of {file}", row + [""] * width
-        if not _is_image(cells[paths]) or any(row[width:]):
-            raise UserError(f"{where} is not an image's path and its label: {row}.")
-        if any(map(_holds_later_rows, row)):
+    for index, row in enumerate(rows):
+        if chosen.are_flags:
+            headings = [c.heading for c in chosen.read if FLAGS.get(c.cells[index].lower())]
+            found.append(row._replace(flagged=tuple(class_name(h, row.where) for h in headings)))
+        else:
+            cells = (column.cells[index] for column in chosen.read)
+            found.append(row._replace(cells=tuple(filter(None, cells))))
+    if unlabelled := sum(row.flagged == (UNLABELLED,) for row in found):
+        say(f"Left out the {unlabelled:,} photos that {file} marks as {UNLABELLED}.")
+    return [row for row in found if row.flagged != (UNLABELLED,)]
+
+
+def read_table(file: Path) -> tuple[list[Row], list[Column]]:
+    """Each row's photo and split, and all the other columns."""
+    heading, lines, paths = _body(file)
+    first_row = next(iter(lines.values()))
+    width = len(heading) if len(heading) > 1 else len(first_row)
+    heading = heading if len(heading) > 1 else [""] * width
+    headings = list(map(plain_heading, heading))
+    splits = _split_column(headings, lines)
+    root = listed_root(file, "".join(first_row[paths : paths + 1]))
+    rows, body = [], []
+    for line, written in lines.items():
+        where, cells = f"Line {line} of {file}", written + [""] * max(width, paths + 1)
+        if not _is_image(cells[paths]) or any(written[width:]):
+            raise UserError(f"{where} is not an image's path and its label: {written}.")
+        others = cells[:paths] + cells[paths + 1 :]
+        if any(map(_holds_later_rows, others)):
             raise UserError(
                 f"The row of {cells[paths]} in {file} opens a quotation mark. Close it."
             )
-        label = cells[labels[0]] if len(labels) == 1 else _flagged(heading, cells, labels, where)
         split = None if splits is None else _split(cells[splits], headings[splits], where)
-        found.append(Row(where, path_in(file.parent, cells[paths]), label, split))
-    if unlabelled := sum(row.label == (UNLABELLED,) for row in found):
-        warn(f"Left out the {unlabelled:,} photos that {file} marks as {UNLABELLED}.")
-    return [row for row in found if row.label != (UNLABELLED,)]
+        rows.append(Row(where, path_in(root, cells[paths]), split))
+        body.append(cells)
+    rest = (index for index in range(width) if index not in (paths, splits))
+    return rows, [Column(heading[i], [cells[i] for cells in body], i + 1) for i in rest]
+
+
+def _only_class(row: Row, cells: set[str], known: Collection[str]) -> str:
+    names = list(row.flagged)
+    for cell in row.cells:
+        names += [cell] if cell in known else several_in(cell, cells) or [cell]
+    if len(set(names)) > 1:
+        cure = SEVERAL_COLUMNS if row.flagged else SEVERAL
+        raise UserError(f"{row.where} has several labels: {', '.join(names)}. {cure}")
+    if not names:
+        raise UserError(f"{row.where} has no label. Fill it in, or delete the row.")
+    return class_name(names[0], row.where)
+
+
+def _check_spelling(file: Path, classes: set[str]) -> None:
+    if alike := lookalikes(classes):
+        raise UserError(f"{file} has {alike}. Spell a class one way.")
+
+
+def _readings(parted: dict[str, tuple[str, ...]]) -> str:
+    """An example of a cell that was parted, and of a name that might have been."""
+    several = [f"{cell!r} is {len(own)} labels" for cell, own in parted.items() if len(own) > 1]
+    names = sorted({name for own in parted.values() for name in own})
+    whole = [f"{name!r} is one label" for name in names if re.search("[ ,]", name)]
+    return ", and ".join(several[:1] + whole[:1])
 
 
 def _body(file: Path) -> tuple[list[str], Rows, int]:
@@ -111,7 +174,7 @@ def _body(file: Path) -> tuple[list[str], Rows, int]:
         has_path = re.search(r"[/\\]|\.\w{2,4}$", "".join(row[paths : paths + 1]))
         return sum(map(bool, row)) > 1 and bool(has_path or values & set(row))
 
-    named = [line for line in above if {*map(_plain, rows[line])} & set(LABEL_HEADINGS)]
+    named = [line for line in above if {*map(plain_heading, rows[line])} & set(LABEL_HEADINGS)]
     titles = [line for line in above if not is_data(rows[line])]
     known = named or [line for line in titles if any(map(PATH_WORDS.search, rows[line]))]
     top = (known or titles or [0])[-1]
@@ -120,22 +183,6 @@ def _body(file: Path) -> tuple[list[str], Rows, int]:
         warn(f"Line {top} of {file} is taken for a heading: {heading}.")
     kept = (line for line in rows if line > top or (not known and is_data(rows[line])))
     return heading, {line: rows[line] for line in kept if rows[line] != heading}, paths
-
-
-def _label_columns(file: Path, headings: list[str], rows: Rows, taken: set) -> list[int]:
-    exact = [column for column, name in enumerate(headings) if name == "label"]
-    named = [column for column, name in enumerate(headings) if name in LABEL_HEADINGS]
-    filled = {column for row in rows.values() for column, cell in enumerate(row) if cell} - taken
-    flags = {column for column in filled if _column(rows, column) <= {"", *FLAGS}}
-    if not exact and len(flags) > 1 and flags == filled and max(flags) < len(headings):
-        return sorted(flags)
-    for candidates in (exact, named, filled):
-        if len(candidates) == 1:
-            return list(candidates)
-    raise UserError(
-        f"{file} needs one column of labels beside the paths. Head it `label`. Or give it only "
-        "the paths and a column of 0 and 1 for each class."
-    )
 
 
 def _split_column(headings: list[str], rows: Rows) -> int | None:
@@ -151,37 +198,12 @@ def _column(rows: Rows, column: int) -> set[str]:
     return {"".join(row[column : column + 1]).lower() for row in rows.values()}
 
 
-def _flagged(heading: list[str], cells: list[str], columns: list[int], where: str) -> tuple:
-    return tuple(class_name(heading[c], where) for c in columns if FLAGS.get(cells[c].lower()))
-
-
 def _split(cell: str, heading: str, where: str) -> str:
     if heading == "is valid" and cell.lower() in FLAGS:
         return "val" if FLAGS[cell.lower()] else "train"
     if not (name := split_name(cell)):
         raise UserError(f"{where} has {cell!r} under `{heading}`, which takes train, val or test.")
     return name
-
-
-def _several(cell: str, cells: set[str]) -> tuple[str, ...]:
-    """Its labels, if it lists them. A comma or a space may also lie within one name."""
-    if parts := _listed(cell, "[;|]") or (re.fullmatch(r"\[.*\]", cell) and _listed(cell, ",")):
-        return parts
-    if cells.intersection(parts := _listed(cell, ",")):
-        return parts
-    return parts if cells.issuperset(parts := _listed(cell, " ")) else ()
-
-
-def _listed(cell: str, separator: str) -> tuple[str, ...]:
-    return parts if len(parts := _parts(cell, separator)) > 1 else ()
-
-
-def _parts(cell: str, separator: str) -> tuple[str, ...]:
-    return tuple(part for text in re.split(separator, cell) if (part := text.strip(" []'\"")))
-
-
-def _plain(heading: str) -> str:
-    return heading.lower().replace("_", " ")
 
 
 def _is_image(cell: str) -> bool:

@@ -17,6 +17,12 @@ def read_coco(file: Path) -> Annotations:
         return _read(content, file)
 
 
+def is_coco(file: Path) -> bool:
+    """Whether a JSON file has COCO's keys, as a tool's own notes have not."""
+    content = file.read_bytes().replace(b"\0", b"")  # of UTF-16 too
+    return b'"images"' in content and b'"annotations"' in content
+
+
 def read_categories(file: Path) -> tuple[list[str], bool]:
     """Their names as written, and whether there are masks. It looks for no photos."""
     with _opened(file) as content:
@@ -39,6 +45,8 @@ def _read(content: dict, file: Path) -> Annotations:
     if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
         raise UserError(f"{file} gives two images or two categories one id.")
     objects = defaultdict(list)
+    is_cvats = _has_cvats_licence(content)
+    false_crowds = 0
     for index, entry in enumerate(content["annotations"]):
         where = f"Annotation {entry.get('id', index)} in {file}"
         for key, known in (("image_id", images), ("category_id", names)):
@@ -49,6 +57,9 @@ def _read(content: dict, file: Path) -> Annotations:
         corners = [box[0], box[1], box[0] + box[2], box[1] + box[3]]
         name, crowd = names[str(entry["category_id"])], entry.get("iscrowd") in (1, "1")
         mask, attributes = _mask(entry, where), entry.get("attributes")
+        if crowd and _is_cvats_mask(entry, is_cvats):
+            crowd = False
+            false_crowds += 1
         is_turned = isinstance(attributes, dict) and not mask  # a mask's box is upright already
         (degrees,) = numbers([attributes.get("rotation") or 0 if is_turned else 0], where)
         found = turned_box(name, corners, degrees)._replace(ignored=crowd, mask=mask)
@@ -74,7 +85,44 @@ def _read(content: dict, file: Path) -> Annotations:
     ]
     if twice := [path for path, n in Counter(each.photo for each in photos).items() if n > 1]:
         raise UserError(f"{file} lists {twice[0]} under two ids. Give each photo one entry.")
-    return Annotations(photos, tuple(names.values()))
+    headings = _group_categories(content)
+    notes = [f"The category {key}, {names[key]}, only groups the others." for key in headings]
+    if false_crowds:
+        notes.append(
+            f"CVAT marks every mask as `iscrowd`, so the {false_crowds:,} in {file.name} are taken "
+            "as single objects."
+        )
+    info = content.get("info")
+    return Annotations(
+        photos,
+        classes=tuple(name for key, name in names.items() if key not in headings),
+        boxes_are_upright=isinstance(info, dict) and info.get("contributor") == "Label Studio",
+        notes=tuple(notes),
+    )
+
+
+def _has_cvats_licence(content: dict) -> bool:
+    return content.get("licenses") == [{"name": "", "id": 0, "url": ""}]
+
+
+def _is_cvats_mask(entry: dict, is_cvats_file: bool) -> bool:
+    """CVAT sets `iscrowd` on whatever it stores as run lengths, and gives each shape `occluded`."""
+    attributes = entry.get("attributes")
+    attributes = attributes if isinstance(attributes, dict) else {}
+    if any(attributes.get(key) in (True, "true", "1") for key in ("iscrowd", "is_crowd")):
+        return False
+    has_runs = isinstance(entry.get("segmentation"), dict)
+    return has_runs and (is_cvats_file or "occluded" in attributes)
+
+
+def _group_categories(content: dict) -> list[str]:
+    """The ids of those that have no annotation and are another's `supercategory`, as Roboflow's."""
+    used = {str(entry["category_id"]) for entry in content["annotations"]}
+    children = defaultdict(set)
+    for category in content["categories"]:
+        children[str(category.get("supercategory"))].add(str(category["id"]))
+    ids_and_names = ((str(each["id"]), str(each["name"])) for each in content["categories"])
+    return [key for key, name in ids_and_names if key not in used and children[name] - {key}]
 
 
 def _size(image: dict, file: Path) -> tuple[float, float] | None:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from cmtmae_mm.data.labels.class_table import table_rows
-from cmtmae_mm.data.labels.classes import FOLDER_TABLE
+from cmtmae_mm.data.labels.class_table import read_table
 from cmtmae_mm.data.labels.cvat import CVAT_FILE, cvat_splits
+from cmtmae_mm.data.labels.label_columns import FOLDER_TABLE
+from cmtmae_mm.data.labels.mask_pairs import VOC_LISTS
 from cmtmae_mm.data.labels.names import split_name
 from cmtmae_mm.data.labels.samples import Split
 from cmtmae_mm.data.labels.yolo_yaml import YAML_SUFFIXES, yaml_splits
@@ -31,6 +32,8 @@ def splits_of(source: Path, is_dense: bool) -> Splits:
     described = [file for file in described if "train" in yaml_splits(file, must_exist=False)]
     files = [*described, *source.glob(CVAT_FILE)]
     lists = _by_name(source.glob("ImageSets/Main/*.txt"))
+    if len(lists) < 2 and not (source / "Annotations").is_dir():
+        lists = _by_name(source.glob(f"{VOC_LISTS}/*.txt"))
     return (
         (splits_of(files[0], is_dense) if len(files) == 1 else {})
         or _by_name(source.glob("annotations/instances_*.json"))
@@ -42,7 +45,8 @@ def splits_of(source: Path, is_dense: bool) -> Splits:
 
 def _splits_in_file(file: Path, is_dense: bool) -> set[str]:
     if not is_dense:
-        return {row.split for row in table_rows(file) if row.split}
+        rows, _ = read_table(file)
+        return {row.split for row in rows if row.split}
     if file.suffix.lower() in YAML_SUFFIXES:
         return set(yaml_splits(file))
     return cvat_splits(file) if file.suffix.lower() == ".xml" else set()

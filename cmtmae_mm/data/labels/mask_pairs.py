@@ -1,59 +1,81 @@
-"""Which mask belongs to which photo."""
+"""Which masks belong to which photo."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
+import numpy as np
+
+from cmtmae_mm.data.decode import DamagedImage, measure, read_stored
 from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import SUFFIXES, walk
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.data.text import read_lines
+from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.runtime.log import warn
 
 MASK_WORDS = ("mask", "label", "gt", "seg")
-MASK_ENDING = re.compile(rf"[_.-]({'|'.join(MASK_WORDS)})$", re.IGNORECASE)
+# A number follows the word where a photo has several masks.
+MASK_ENDING = re.compile(rf"[_.-]({'|'.join(MASK_WORDS)})(?P<number>[_.-]?\d+)?$", re.IGNORECASE)
+VOC_MASKS = ("SegmentationClassPNG", "SegmentationClass")  # older LabelMe has arrays in the second
+VOC_LISTS = "ImageSets/Segmentation"
+FLAT_SHARE, FEW_COLOURS = 0.7, 32
 LAYOUTS = (
     "Give a folder with images/ and masks/, one with a.png or a_mask.png beside each a.jpg, or "
-    "outlines from LabelMe, CVAT, COCO or YOLO."
+    "an export of LabelMe, CVAT, COCO or YOLO."
 )
 
 
-def find_pairs(folder: Path, left_out: LeftOut = None) -> list[tuple[Path, Path]]:
-    """Each photo with its mask."""
-    if roots := _apart(folder):
-        photos, masks = map(_paths, roots)
-    else:
-        names, roots = find_photos(folder), (folder, folder)
-        masks = [folder / name for name in masks_among(names)]
-        photos = sorted({folder / name for name in names} - set(masks))
-        if not masks:
-            raise UserError(f"{folder} holds no masks. {LAYOUTS}")
-    stems = {_stem(photo.relative_to(roots[0])) for photo in photos}
+class Pair(NamedTuple):
+    photo: Path
+    masks: list[Path]
+
+
+def find_pairs(source: Path, left_out: LeftOut = None) -> list[Pair]:
+    """Each photo with its masks, in a folder or in a split file of a VOC root."""
+    folder = root_of(source)
+    photos, masks = _by_names(folder)
     groups: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-    for photo in photos:
-        groups[_stem(photo.relative_to(roots[0]))][0].append(photo)
-    for mask in masks:
-        stem = _stem(mask.relative_to(roots[1]))
-        groups[stem if stem in stems else MASK_ENDING.sub("", stem)][1].append(mask)
+    for photo, name in photos.items():
+        groups[name][0].append(photo)
+    names = set(photos.values())
+    for mask, name in masks.items():
+        groups[name if name in names else MASK_ENDING.sub("", name)][1].append(mask)
+    if source != folder:
+        groups = {name: groups[name] for name in _listed(source, groups)}
+    elif _voc_masks(folder):
+        # VOC's own set has masks for a part of its photos only.
+        if bare := [str(own[0]) for own, own_masks in groups.values() if not own_masks]:
+            warn(f"Left out, for lack of a mask: {some(bare)}.")
+        groups = {name: group for name, group in groups.items() if group[1]}
     kept = [g for g in groups.values() if not (left_out and any(map(left_out, g[0] or g[1])))]
     if not kept:
         raise UserError(f"--exclude leaves no photo in {folder}.")
     return sorted(read_each(kept, lambda group: _pair(*group)))
 
 
-def has_mask_files(folder: Path) -> bool:
-    return bool(_apart(folder) or masks_among(walk(folder, Counter(), SUFFIXES)))
+def root_of(source: Path) -> Path:
+    """The folder of a set of masks, which a VOC split file lies two folders below."""
+    is_split_file = source.suffix == ".txt" and source.absolute().parent.parent.name == "ImageSets"
+    return source.absolute().parents[2] if is_split_file else source
 
 
-def _apart(folder: Path) -> tuple[Path, Path] | None:
-    """images/ and masks/ within it, or images/SPLIT itself with masks/SPLIT."""
-    if (folder / "images").is_dir() and (folder / "masks").is_dir():
-        return folder / "images", folder / "masks"
-    masks = folder.parent.parent / "masks" / folder.name
-    return (folder, masks) if folder.parent.name == "images" and masks.is_dir() else None
+def has_mask_files(source: Path) -> bool:
+    folder = root_of(source)
+    if _voc_masks(folder):
+        return True
+    if not source.is_dir():
+        return False
+    if _apart(folder):
+        return True
+    names = list(walk(folder, Counter(), SUFFIXES))
+    return bool(masks_among(names) or _in_mask_folders(names))
 
 
 def masks_among(names: Iterable[str]) -> list[str]:
-    """Those that are named as another's mask: a.png or a_mask.png beside a.jpg."""
+    """Those that are named as another's mask: a.png, a_mask.png or a_mask_1.png beside a.jpg."""
     suffixes = defaultdict(list)
     for name in names:
         stem, _, suffix = name.rpartition(".")
@@ -67,18 +89,106 @@ def masks_among(names: Iterable[str]) -> list[str]:
     ]
 
 
-def _paths(folder: Path) -> list[Path]:
-    return [folder / name for name in find_photos(folder)]
+def masks_in_class_folders(files: ImageFiles) -> set[str]:
+    """The files that are both named and drawn as masks. A face with a mask is a photo."""
+    names = list(files)
+    named = {*masks_among(names), *_in_mask_folders(names)}
+    photos = {_stem(name): name for name in names if name not in named}
+    masks = set()
+    for name in named:
+        namesake = photos.get(_stem(name))
+        if _is_drawn_as_mask(files.root / name, files.root / namesake if namesake else None):
+            masks.add(name)
+    return masks
 
 
-def _stem(name: PurePath) -> str:
-    return str(name.with_suffix(""))
+def _is_drawn_as_mask(path: Path, namesake: Path | None) -> bool:
+    """An a.png beside an a.jpg may be any picture, so it must also fit and have few colours."""
+    try:
+        image = read_stored(path)
+        if namesake and measure(namesake, decode=False)[:2] != image.size:
+            return False
+    except DamagedImage:
+        return False
+    if namesake and not image.convert("RGB").getcolors(FEW_COLOURS):
+        return False
+    values = np.atleast_3d(image)
+    return len(values) > 1 and (values[1:] == values[:-1]).all(2).mean() > FLAT_SHARE
 
 
-def _pair(photos: list[Path], masks: list[Path]) -> tuple[Path, Path]:
+def _by_names(folder: Path) -> tuple[dict[Path, str], dict[Path, str]]:
+    """The photos and the masks, each with the name that it shares with its partner."""
+    roots = _apart(folder)
+    if not roots and (voc_masks := _voc_masks(folder)):
+        places = [folder / name for name in ("JPEGImages", "images") if (folder / name).is_dir()]
+        if not places:
+            raise UserError(f"{folder} has masks and no photos. Put those in its JPEGImages/.")
+        roots = places[0], voc_masks
+    if roots:
+        photos, masks = ({root / n: _stem(n) for n in find_photos(root)} for root in roots)
+        return photos, masks
+    names = list(find_photos(folder))
+    found = {name: name for name in masks_among(names)} | _in_mask_folders(names)
+    if not found:
+        raise UserError(f"{folder} holds no masks. {LAYOUTS}")
+    photos = {folder / name: _stem(name) for name in sorted(names) if name not in found}
+    return photos, {folder / name: _stem(partner) for name, partner in found.items()}
+
+
+def _apart(folder: Path) -> tuple[Path, Path] | None:
+    """images/ and masks/ within it, or images/SPLIT itself with masks/SPLIT."""
+    if (folder / "images").is_dir() and (folder / "masks").is_dir():
+        return folder / "images", folder / "masks"
+    masks = folder.parent.parent / "masks" / folder.name
+    return (folder, masks) if folder.parent.name == "images" and masks.is_dir() else None
+
+
+def _voc_masks(folder: Path) -> Path | None:
+    places = (folder / name for name in VOC_MASKS)
+    return next((place for place in places if any(place.glob("[!.]*"))), None)
+
+
+def _in_mask_folders(names: list[str]) -> dict[str, str]:
+    """The files in any masks/ beside an images/, each with its name in the latter."""
+    rooted = [f"/{name}" for name in names]
+    parents = {name.partition("/images/")[0] for name in rooted if "/images/" in name}
+    found = {}
+    for name in rooted:
+        parent, masks, rest = name.partition("/masks/")
+        if masks and parent in parents:
+            found[name[1:]] = f"{parent}/images/{rest}"[1:]
+    return found
+
+
+def _listed(split_file: Path, known: Iterable[str]) -> list[str]:
+    """VOC lists a split twice: for boxes, and for those of its photos that have masks."""
+    for_masks = root_of(split_file) / VOC_LISTS / split_file.name
+    file = for_masks if for_masks.is_file() else split_file
+    names = [line.replace("\\", "/") for line in read_lines(file).values()]
+    if absent := set(names).difference(known):
+        raise UserError(f"{file} names {some(absent)}, which has no photo and no mask.")
+    if not names:
+        raise UserError(f"{file} names no photo.")
+    return names
+
+
+def _stem(name: str) -> str:
+    return str(PurePath(name).with_suffix(""))
+
+
+def _pair(photos: list[Path], masks: list[Path]) -> Pair:
     if not masks or not photos:
         raise UserError(f"{(photos or masks)[0]} has no {'mask' if photos else 'photo'}.")
-    for rivals in (photos, masks):
+    by_number: dict[int, list[Path]] = defaultdict(list)
+    for mask in masks:
+        by_number[_number_of(mask)].append(mask)
+    for rivals in (photos, *by_number.values()):
         if len(rivals) > 1:
             raise UserError(f"{rivals[0]} and {rivals[1]} share one name. Keep one of them.")
-    return photos[0], masks[0]
+    return Pair(photos[0], sorted(masks, key=_number_of))
+
+
+def _number_of(mask: Path) -> int:
+    """Its number among its photo's masks. One without a number comes first."""
+    ending = MASK_ENDING.search(mask.stem)
+    return int(ending["number"].lstrip("_.-")) if ending and ending["number"] else -1

@@ -1,20 +1,26 @@
 """What the values in a set of masks mean."""
 
+import copy
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import tifffile
 from PIL import Image
 
+from cmtmae_mm.data.bands import GDAL_NODATA, HUGE
 from cmtmae_mm.data.decode import DamagedImage, read_stored
 from cmtmae_mm.data.labels.samples import IGNORED
 from cmtmae_mm.errors import UserError
 
 COLOUR = 1 << 24  # added to a packed colour, so that none equals a grey level
 WHITE = 255
+NO_DATA = -2  # stands for NaN and values such as -9999, which are never a class
 LEVEL_GAP = 16  # grey levels this far apart were chosen to be seen, and are no class numbers
 FEW_LEVELS = 8
 TWO_CLASSES = ["background", "foreground"]
@@ -26,18 +32,34 @@ class Scheme(NamedTuple):
     note: str
     by_colour: bool = False  # a palette's colours count, and not its indices
     by_rank: bool = False  # the values that occur are the classes, in rising order
+    codes: Sequence[int] | None = None  # each class's value in predicted masks, if not its number
+    are_objects: bool = False  # any value but 0 is an object of the one class
+    further: Mapping[Path, Sequence[Path]] = MappingProxyType({})  # a photo's other masks
 
     def as_recorded(self) -> dict[str, Any]:
-        return {
-            "values": [*self.numbers],
-            "numbers": [*self.numbers.values()],
-            "by_colour": self.by_colour,
-        }
+        numbers = {0: 0, 1: 1} if self.are_objects else self.numbers
+        record = {"values": [*numbers], "numbers": [*numbers.values()], "by_colour": self.by_colour}
+        optional = {"codes": self.codes, "are_objects": self.are_objects}
+        return record | {key: value for key, value in optional.items() if value}
+
+    def ignoring(self, no_data: set[int]) -> "Scheme":
+        if not no_data:
+            return self
+        numbers = self.numbers | dict.fromkeys(sorted(no_data), IGNORED)
+        values = " and ".join(map(value_name, sorted(no_data)))
+        return self._replace(numbers=numbers, note=f"{self.note} No data is ignored: {values}.")
 
     def read(self, path: Path) -> np.ndarray:
-        values, places = np.unique(
-            stored := _values(_open(path), self.by_colour), return_inverse=True
-        )
+        """The class numbers of a photo, from its first mask. A later mask's classes cover those."""
+        mask = self._numbers_in(path)
+        for later in map(self._numbers_in, self.further.get(path, ())):
+            covers = (later != 0) & ((later != IGNORED) | (mask == 0))
+            mask[covers] = later[covers]
+        return mask
+
+    def _numbers_in(self, path: Path) -> np.ndarray:
+        stored = stored_values(path, self.by_colour)
+        values, places = np.unique(stored, return_inverse=True)
         table = np.array([self.numbers[value] for value in values.tolist()], np.uint8)
         return table[places].reshape(stored.shape)
 
@@ -51,6 +73,8 @@ class Survey:
         self.solid: Counter[int] = Counter()  # those that equal their four neighbours
         self.level: Counter[int] = Counter()  # those that are on no slope from dark to bright
         self.first_in: dict[int, Path] = {}
+        self.no_data_in: dict[int, Path] = {}  # the values that a file marks as no data
+        self.data_in: dict[int, Path] = {}  # those that a file holds unmarked
         self.palette: dict[int, tuple[int, ...]] = {}
         self.palettes_differ = self.white_meets_others = False
         self.lossy: Path | None = None
@@ -67,6 +91,9 @@ class Survey:
         if any(0 < value < WHITE for value in counts) and LEVEL_GAP <= max(counts) <= WHITE:
             self.level.update(_counts(values[~_on_slopes(values)]))
         self.first_in = dict.fromkeys(counts, path) | self.first_in
+        marked = {NO_DATA, _marked_value(path, image)}
+        for value in counts:
+            (self.no_data_in if value in marked else self.data_in).setdefault(value, path)
         self.white_meets_others |= WHITE in counts and bool(counts.keys() - {0, WHITE})
         if path.suffix.lower() in (".jpg", ".jpeg"):
             self.lossy = path
@@ -77,28 +104,67 @@ class Survey:
                 self.palettes_differ |= self.palette.setdefault(index, colour) != colour
         return image.size
 
-    def scheme(self) -> Scheme:
+    def without(self, values: set[int]) -> "Survey":
+        """As if the masks lacked these values."""
+        rest = copy.copy(self)
+        rest.pixels = Counter({v: count for v, count in self.pixels.items() if v not in values})
+        rest.no_data_in = {v: path for v, path in self.no_data_in.items() if v not in values}
+        return rest
+
+    def scheme(self, numbered: int = 0, lacks_zero: bool = False) -> Scheme:
+        """What the values mean by themselves.
+
+        Those below `numbered` are class numbers, however few occur. `lacks_zero` says that 0 is
+        known to be no class.
+        """
         values = sorted(self.pixels)
         if self.is_black_and_white():
             soft = ", and soft edges are cut at half" if set(values) - {0, 1, WHITE} else ""
             sides = {value: int(value >= (128 if soft else 1)) for value in values}
             note = f"Masks are black and white: 255 is the foreground, not 'ignore'{soft}."
             return Scheme(TWO_CLASSES, sides, note, self.by_colour, by_rank=True)
+        if self.has_two_sides():
+            sides = {value: int(value not in self.no_data_in) for value in values}
+            note = "Masks have one class, so what they mark as no data is the background."
+            return Scheme(TWO_CLASSES, sides, note, self.by_colour, by_rank=True)
         self._refuse_blends(values)
-        numbers = [value for value in values if value != WHITE]
         spread = len(values) > 1 and all(b - a >= LEVEL_GAP for a, b in pairwise(values))
         if values[-1] > WHITE or (spread and not self.palette):
             note = "Each colour or grey level in the masks is a class, and none is ignored."
-            names = [f"#{v - COLOUR:06x}" if v >= COLOUR else str(v) for v in values]
             ranks = {value: rank for rank, value in enumerate(values)}
-            return Scheme(names, ranks, note, self.by_colour, by_rank=True)
-        if len(numbers) < 2:
+            return Scheme(list(map(value_name, values)), ranks, note, self.by_colour, by_rank=True)
+        return self._numbers_or_codes(numbered, lacks_zero)
+
+    def _numbers_or_codes(self, numbered: int, lacks_zero: bool) -> Scheme:
+        """Class numbers count from 0 or 1, with few gaps. Other values are codes."""
+        values = sorted(self.pixels)
+        used = [value for value in values if value not in (NO_DATA, IGNORED)]
+        if len(used) < 2:
             raise UserError(
                 f"The masks, such as {self.first_in[values[0]]}, hold one class; two are needed."
             )
-        names = TWO_CLASSES if numbers == [0, 1] else [str(n) for n in range(numbers[-1] + 1)]
         ignored = ", and 255 is ignored" if IGNORED in values else ""
-        return Scheme(names, {v: v for v in values}, f"Masks hold class numbers{ignored}.")
+        span = used[-1] + 1
+        from_zero = used[0] == 0 and 2 * len(used) >= span
+        from_one = used[0] == 1 and len(used) == used[-1] and not lacks_zero
+        numbers = dict.fromkeys(values, IGNORED)
+        if from_zero or from_one or span <= numbered:
+            names = TWO_CLASSES if used == [0, 1] else list(map(str, range(span)))
+            numbers |= {value: value for value in used}
+            return Scheme(names, numbers, f"Masks hold class numbers{ignored}.", self.by_colour)
+        numbers |= {value: rank for rank, value in enumerate(used)}
+        note = f"Each code in the masks is a class{ignored}. Predicted masks hold the same codes."
+        return Scheme(list(map(str, used)), numbers, note, self.by_colour, codes=used)
+
+    def colour_of(self, value: int) -> int:
+        """The colour that a value shows, which differs from it for a palette's index."""
+        return colour_value(*self.palette[value]) if self.palette.get(value) else value
+
+    def has_two_sides(self) -> bool:
+        """Whether the masks are black and white, or one value amid no data other than 0."""
+        data = self.pixels.keys() - self.no_data_in.keys()
+        amid_no_data = len(data) == 1 and len(self.pixels) > 1 and 0 not in self.pixels
+        return amid_no_data or self.is_black_and_white()
 
     def indices_mislead(self) -> bool:
         """One colour has two numbers, or a number in one file and none in another."""
@@ -106,7 +172,7 @@ class Survey:
 
     def is_black_and_white(self) -> bool:
         values = sorted(self.pixels)
-        if values[0] >= 128 or not 200 <= values[-1] <= WHITE:
+        if not 0 <= values[0] < 128 or not 200 <= values[-1] <= WHITE:
             return False
         between = [value for value in values if value not in (0, WHITE)]
         if between in ([], [1]):  # or some files have 0 and 1, and the others 0 and 255
@@ -143,6 +209,44 @@ class Survey:
             )
 
 
+def stored_values(path: Path, by_colour: bool) -> np.ndarray:
+    return _values(_open(path), by_colour)
+
+
+def colour_value(red: int, green: int, blue: int) -> int:
+    return int(_colour_values(*np.array([red, green, blue])))
+
+
+def _colour_values(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
+    """One number for each colour. That of a grey is its level."""
+    is_grey = (red == green) & (green == blue)
+    return np.where(is_grey, red, COLOUR + (red << 16 | green << 8 | blue))
+
+
+def value_name(value: int) -> str:
+    if value == NO_DATA:
+        return "NaN or below 0"
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+
+
+def _marked_value(path: Path, image: Image.Image) -> int | None:
+    """The value that a GeoTIFF's tag marks as no data."""
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            marked = float(str(tiff.pages.first.tags.valueof(GDAL_NODATA)).replace(",", "."))
+    except ValueError:  # it is no TIFF, or has no such tag
+        return None
+    if image.mode == "L" and -128 <= marked < 0:  # Pillow reads signed bytes as unsigned
+        marked += 256
+    return int(_whole_numbers(np.array(marked)))
+
+
+def _whole_numbers(stored: np.ndarray) -> np.ndarray:
+    """-1 and 65535 have all their bits set, and so stand for 255."""
+    values = np.where((stored > -1.5) & (stored < HUGE), stored, NO_DATA).round().astype(np.int64)
+    return np.where((values == 65535) | (values == -1), WHITE, values)
+
+
 def _open(path: Path) -> Image.Image:
     try:
         return read_stored(path)
@@ -158,15 +262,14 @@ def _is_indexed(image: Image.Image) -> bool:
 
 def _values(image: Image.Image, by_colour: bool) -> np.ndarray:
     if image.mode[0] in "IF":
-        values = np.nan_to_num(np.asarray(image)).round().astype(np.int64)
-        return np.where((values == 65535) | (values < 0), WHITE, values)
+        return _whole_numbers(np.asarray(image))
     if image.mode == "L" or (_is_indexed(image) and not by_colour):
         return np.asarray(image)
     over_black = Image.alpha_composite(
         Image.new("RGBA", image.size, "black"), image.convert("RGBA")
     )
     red, green, blue, _ = np.asarray(over_black, np.int32).transpose(2, 0, 1)
-    return np.where((red == green) & (green == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+    return _colour_values(red, green, blue)
 
 
 def _on_slopes(values: np.ndarray) -> np.ndarray:

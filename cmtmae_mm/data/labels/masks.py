@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cmtmae_mm.data.labels.mask_names import named_scheme, scheme_for
-from cmtmae_mm.data.labels.mask_pairs import find_pairs
+from cmtmae_mm.data.labels.mask_meaning import new_scheme, scheme_for
+from cmtmae_mm.data.labels.mask_names import read_mask_names
+from cmtmae_mm.data.labels.mask_pairs import Pair, find_pairs, root_of
 from cmtmae_mm.data.labels.mask_values import Scheme, Survey
 from cmtmae_mm.data.labels.samples import (
     Known,
@@ -32,7 +33,14 @@ def read_masks(
         sets = [read_each(own, partial(_sample, survey)) for own in pairs]
         if not survey.indices_mislead():
             break
-    return (scheme_for(known, survey, folders) if known else named_scheme(survey, folders)), sets
+    names = read_mask_names(list(map(root_of, folders)))
+    read = [(Path(each["img_path"]), Path(each["seg_map_path"])) for own in sets for each in own]
+    scheme = scheme_for(known, survey, names, read) if known else new_scheme(survey, names, read)
+    further = {masks[0]: masks[1:] for own in pairs for _, masks in own if masks[1:]}
+    if further:
+        note = f"{scheme.note} The several masks of {len(further):,} photos are joined."
+        scheme = scheme._replace(further=further, note=note)
+    return scheme, sets
 
 
 def with_mask(sample: Sample, mask: np.ndarray, folder: Path) -> Sample:
@@ -45,8 +53,8 @@ def with_mask(sample: Sample, mask: np.ndarray, folder: Path) -> Sample:
     return sample | {"seg_map_path": str(path), "reduce_zero_label": False, "seg_fields": []}
 
 
-def _sample(survey: Survey, pair: tuple[Path, Path]) -> Sample:
-    photo, mask = pair
-    sample = photo_sample(photo)
-    check_size(sample, *survey.add(mask), mask)
-    return sample | {"seg_map_path": str(mask)}
+def _sample(survey: Survey, pair: Pair) -> Sample:
+    sample = photo_sample(pair.photo)
+    for mask in pair.masks:
+        check_size(sample, *survey.add(mask), mask)
+    return sample | {"seg_map_path": str(pair.masks[0])}

@@ -34,3 +34,9 @@ def lookalikes(classes: Iterable[str]) -> str | None:
         if seen.setdefault(plain, name) != name:
             return f"both {seen[plain]!r} and {name!r}"
     return None
+
+
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Numbers are sorted as numbers, so that 10 follows 9, and other names as text."""
+    ordered = sorted(names)
+    return sorted(ordered, key=int) if all(map(str.isdecimal, ordered)) else ordered

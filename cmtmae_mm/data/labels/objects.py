@@ -31,6 +31,8 @@ class Annotations(NamedTuple):
     photos: list[Annotated]
     classes: tuple[str, ...] = ()  # those that are declared, whether or not they occur
     paints_edges: bool = False  # a shape includes every pixel that its edge touches
+    boxes_are_upright: bool = False  # its tool draws them on the turned photo, whatever `size` says
+    notes: tuple[str, ...] = ()  # what the reader decided
 
 
 def numbers(texts: Any, where: str) -> list[float]:

@@ -12,7 +12,7 @@ from cmtmae_mm.data.labels.formats import read_annotations
 from cmtmae_mm.data.labels.labelme import IGNORED_LABEL, labelme_files
 from cmtmae_mm.data.labels.mask_pairs import has_mask_files
 from cmtmae_mm.data.labels.masks import with_mask
-from cmtmae_mm.data.labels.names import lookalikes
+from cmtmae_mm.data.labels.names import in_class_order, lookalikes
 from cmtmae_mm.data.labels.objects import Annotated, Object, corners_of, decoded
 from cmtmae_mm.data.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
 from cmtmae_mm.errors import UserError, some
@@ -24,10 +24,10 @@ LINE_WIDTH = 10  # LabelMe's, in pixels
 
 def holds_shapes(source: Path) -> bool:
     """Where a folder has mask files too, they count."""
-    if source.is_file():
-        return True
     if has_mask_files(source):
         return False
+    if source.is_file():
+        return True
     is_yolo = "images" in source.absolute().parts[-2:] or any(source.glob("labels/**/*.txt"))
     return (
         is_yolo
@@ -48,7 +48,7 @@ def paint_masks(
         raise UserError(f"{splits[0].path} must hold shapes of 1 to {IGNORED - 1} classes.")
     if alike := lookalikes(names):
         warn(f"{splits[0].path} has {alike}, which are taken as two classes.")
-    classes = classes or [BACKGROUND, *sorted(names)]
+    classes = classes or [BACKGROUND, *in_class_order(names)]
     numbers = dict.fromkeys((*NO_OBJECTS, BACKGROUND), 0) | {
         name: number for number, name in enumerate(classes)
     }
@@ -71,7 +71,8 @@ def paint_masks(
     note = f"Masks are painted from {len(shapes):,} shapes, and the rest is {classes[0]}."
     if boxes := sum(not each.mask and not each.stroke for each in shapes):
         note += f" {boxes:,} of them are boxes, which are filled."
-    return LabelSets(classes, samples, [note])
+    decisions = dict.fromkeys(decision for own in sets for decision in own.notes)
+    return LabelSets(classes, samples, [note, *decisions])
 
 
 def _polygons(shape: Object, scale: tuple[int, ...]) -> list[list[float]]:

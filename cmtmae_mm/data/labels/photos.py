@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of, has_class_folders
-from cmtmae_mm.data.labels.class_table import table_rows
-from cmtmae_mm.data.labels.classes import FOLDER_TABLE
+from cmtmae_mm.data.labels.class_table import labelled_rows
 from cmtmae_mm.data.labels.formats import read_annotations
+from cmtmae_mm.data.labels.label_columns import FOLDER_TABLE
 from cmtmae_mm.data.labels.mask_pairs import find_pairs, has_mask_files
 from cmtmae_mm.data.labels.names import split_name
 from cmtmae_mm.data.labels.painting import holds_shapes
@@ -18,15 +18,14 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 def photos_of(split: Split) -> dict[Path, str | None]:
     """Each with its classes as a table's cell, or None if its labels are shapes or masks."""
     path = split.path
-    if path.is_dir() and has_mask_files(path):
+    if has_mask_files(path):
         return {photo: None for photo, _ in find_pairs(path)}
     path = path / FOLDER_TABLE if (path / FOLDER_TABLE).is_file() else path
     if path.suffix.lower() in TABLE_SUFFIXES:
         cells: dict[Path, list[str]] = {}
-        for row in (row for row in table_rows(path) if split.name in (None, row.split)):
-            cells.setdefault(row.path, []).extend(
-                [row.label] if isinstance(row.label, str) else row.label
-            )
+        for row in labelled_rows(path):
+            if split.name in (None, row.split):
+                cells.setdefault(row.path, []).extend(row.cells + row.flagged)
         return {photo: ";".join(dict.fromkeys(own)) for photo, own in cells.items()}
     if holds_shapes(path) or xml_files(path):
         return {each.photo: None for each in read_annotations(path, None, split.name).photos}

@@ -17,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
 LeftOut = Callable[[Path], bool] | None
+Say = Callable[[str], None]  # tells the user what a reader decided
 IGNORED = 255  # in a mask
 MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
 UNSEEN = (
@@ -57,9 +58,13 @@ def read_sets(
     read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, known: Known | None
 ) -> LabelSets:
     """The first one gives the classes, unless they are `known`."""
-    classes, first = read(splits[0].path, known and known.classes, left_out, splits[0].name)
-    others = (read(path, classes, left_out, name).samples for path, name in splits[1:])
-    return LabelSets(classes, [first, *others], [])
+    classes = known.classes if known else None
+    notes: list[str] = []
+    sets = []
+    for path, name in splits:
+        classes, samples = read(path, classes, left_out, name, notes.append)
+        sets.append(samples)
+    return LabelSets(classes or [], sets, list(dict.fromkeys(notes)))
 
 
 def find_photos(folder: Path) -> ImageFiles:
@@ -80,12 +85,16 @@ def photo_sample(path: Path) -> Sample:
 def check_size(sample: Sample, width: float, height: float, label: object) -> None:
     own = sample["width"], sample["height"]
     if (width, height) != own:
-        exif = sample["turned"] and (height, width) == own
-        raise UserError(
+        problem = (
             f"{label} is for {width:g}x{height:g} pixels, but {sample['img_path']} has "
-            f"{own[0]}x{own[1]}{' once it is turned by its EXIF orientation' * exif}. "
-            "Labels must be drawn on the photo as a viewer shows it."
+            f"{own[0]}x{own[1]}"
         )
+        if sample["turned"] and (height, width) == own:
+            raise UserError(
+                f"{problem} once it is turned by its EXIF orientation: width and height are "
+                "swapped.\nIf the labels lie on the stored photos, remove the photos' orientation."
+            )
+        raise UserError(f"{problem}. Give the photo at the size that it was labelled at.")
 
 
 def read_each(items: Collection[T], read: Callable[[T], R]) -> list[R]:

@@ -1,6 +1,7 @@
 """The YAML file that describes a YOLO data set."""
 
-from pathlib import Path
+import os
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -46,6 +47,10 @@ def yaml_splits(file: Path, must_exist: bool = True) -> dict[str, list[Path]]:
                 if name == "train" or any(places):
                     raise UserError(f"{problem}.")
                 warn(f"{problem}. That split is left out.")
+    if splits.get("val") == splits.get(
+        "train"
+    ):  # Ultralytics asks for a `val`, so people repeat it
+        splits.pop("val", None)
     if must_exist and not splits:
         raise UserError(f"{file} has no `train`. Give the folder of the photos and their labels.")
     return splits
@@ -70,8 +75,19 @@ def _located(file: Path, root: str, entry: str) -> Path | None:
     """Roboflow writes `../train` for the `train` beside the file. `path` may be stale."""
     entry = entry.replace("\\", "/")
     roots = path_in(file.parent, root), file.parent
-    places = (base / part for part in (entry.removeprefix("../"), entry) for base in roots)
-    return next(filter(Path.exists, places), None)
+    places = [base / part for part in (entry.removeprefix("../"), entry) for base in roots]
+    # Of another machine's path, the last folders may lie beside the file. They must keep the
+    # split's name, or `train/images` and `val/images` would both end in one `images`.
+    parts = PurePosixPath(root.replace("\\", "/"), entry).parts
+    for start in range(1, len(parts)):
+        tail = parts[start:]
+        if ".." not in tail and (_names_a_split(tail) or not _names_a_split(parts)):
+            places.append(file.parent.joinpath(*tail))
+    return next(filter(os.path.exists, places), None)
+
+
+def _names_a_split(parts: tuple[str, ...]) -> bool:
+    return any(split_name(PurePosixPath(part).stem) for part in parts)
 
 
 def _content(file: Path) -> dict[str, Any]:
