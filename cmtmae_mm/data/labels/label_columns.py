@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cmtmae_mm.data.labels.label_cells import parts_of
-from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.data.labels.names import first_few
+from cmtmae_mm.errors import UserError
 
 FOLDER_TABLE = "_classes.csv"  # Roboflow's
 LABEL_HEADINGS = ("label", "labels", "class", "class name", "category", "target")
@@ -151,4 +152,4 @@ def _refuse_further_labels(file: Path, read: list[Column], unread: list[Column])
 
 
 def _titles(columns: list[Column]) -> str:
-    return some([column.title for column in columns], 8)
+    return first_few([column.title for column in columns])

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cmtmae_mm.data.labels.mask_names import LIST_FILES, MaskNames, first_few, named_scheme
+from cmtmae_mm.data.labels.mask_names import LIST_FILES, MaskNames, named_scheme
 from cmtmae_mm.data.labels.mask_objects import Verdict, classes_or_objects
 from cmtmae_mm.data.labels.mask_values import LEVEL_GAP, TWO_CLASSES, Scheme, Survey
+from cmtmae_mm.data.labels.names import first_few
 from cmtmae_mm.data.labels.samples import IGNORED, Known
 from cmtmae_mm.errors import UserError, some
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cmtmae_mm.data.labels.labelme import IGNORED_LABEL
 from cmtmae_mm.data.labels.mask_values import NO_DATA, Scheme, Survey, colour_value, value_name
-from cmtmae_mm.data.labels.names import class_name, split_name
+from cmtmae_mm.data.labels.names import class_name, first_few, split_name
 from cmtmae_mm.data.labels.samples import IGNORED
 from cmtmae_mm.data.tables import read_rows
 from cmtmae_mm.data.text import read_lines
@@ -18,7 +18,6 @@ TABLE_FILE, COLOURS_FILE = "_classes.csv", "labelmap.txt"  # Roboflow's and CVAT
 NO_CLASS = ("unlabeled", "unlabelled", "void", "none", "nodata", "no data", "ignore", "unknown")
 BACKGROUNDS = ("background", "bg", "other", *NO_CLASS)
 VOC_VOID = colour_value(224, 224, 192)
-MOST_NAMED = 12
 
 
 class MaskNames(NamedTuple):
@@ -57,10 +56,6 @@ def named_scheme(survey: Survey, names: MaskNames, no_data: set[int]) -> Scheme:
         table = dict(zip(names.keys, names.classes, strict=True))
         return _by_table(survey, names.file, table, no_data)
     return _by_list(survey, names.file, names.classes, no_data)
-
-
-def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)
 
 
 def _places(folder: Path) -> list[Path]:

@@ -17,7 +17,7 @@ from cmtmae_mm.errors import UserError
 MASKS_MEASURED, LONGEST_SIDE = 24, 2048
 WHOLE_SHARE = 0.8  # of the objects, at least, are in one piece
 COUNTED_SHARE = 0.9  # of the masks, at least, count their objects from 1 without a gap
-FEW, CROWD = 5, 10  # values in a mask
+FEW, CROWD = 5, 10  # fewer values than these say little of what they are
 STEADY = 0.25  # a class's variance in place or look, as a share of that of all the values
 
 
@@ -64,7 +64,7 @@ def classes_or_objects(survey: Survey, pairs: Sequence[tuple[Path, Path]]) -> Ve
     if keeps_places or survey.is_black_and_white():
         return Verdict.CLASSES
     never_recur = len(set(numbers)) == len(numbers) >= CROWD and max(counts) > 1
-    is_crowded = np.mean(counts) >= CROWD
+    is_crowded = np.mean(counts) >= FEW and len(values) >= CROWD
     is_open = never_recur or is_crowded or (is_counted and len(masks) >= CROWD)
     return Verdict.OPEN if is_open else Verdict.CLASSES
 

@@ -112,7 +112,7 @@ def _is_drawn_as_mask(path: Path, namesake: Path | None) -> bool:
         return False
     if namesake and not image.convert("RGB").getcolors(FEW_COLOURS):
         return False
-    values = np.atleast_3d(image)
+    values = np.atleast_3d(np.asarray(image))
     return len(values) > 1 and (values[1:] == values[:-1]).all(2).mean() > FLAT_SHARE
 
 

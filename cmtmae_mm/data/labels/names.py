@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cmtmae_mm.errors import UserError
 
 # What a spreadsheet shows where a formula or a look-up failed.
 FAILED_CELL = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 SPLITS = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
+MOST_NAMED = 12
 
 
 def split_name(written: str) -> str | None:
@@ -34,6 +35,11 @@ def lookalikes(classes: Iterable[str]) -> str | None:
         if seen.setdefault(plain, name) != name:
             return f"both {seen[plain]!r} and {name!r}"
     return None
+
+
+def first_few(names: Sequence[str]) -> str:
+    """The start of a list for a message, in its own order."""
+    return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
