@@ -17,6 +17,7 @@ from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.listing import list_images, own_listing
+from cmtmae_mm.data.sources.lists import as_line
 from cmtmae_mm.data.sources.shards import members
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.outputs import check_replaceable
@@ -24,7 +25,7 @@ from cmtmae_mm.weights.spec import ImageLoadOptions
 from tests.support import ROOT, assert_same_bits, final_state, run_config, stop_at, train
 
 FORMATS = [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]
-NAMES = st.text("aé /", min_size=1, max_size=60).map(lambda text: f"{'d' * 90}/x{text[:30]}.jpg")
+NAMES = st.text("aé /\n", min_size=1, max_size=60).map(lambda text: f"{'d' * 90}/x{text[:30]}.jpg")
 
 
 @given(st.dictionaries(NAMES, st.binary(max_size=1100), max_size=4), st.sampled_from(FORMATS))
@@ -65,6 +66,39 @@ def test_a_folder_a_list_and_shards_train_to_the_same_weights(
             train(config, stop_at(3))
         train(config)
         assert_same_bits(final_state(tmp_path / str(index)), final_state(trained / "stage1"))
+
+
+@given(st.lists(st.text("aé \n\r\t\\\"'#\u2028", max_size=5), min_size=1, max_size=4, unique=True))
+def test_a_list_holds_any_name(tmp_path_factory, stems):
+    folder, names = tmp_path_factory.mktemp("named"), [f"{stem}x.png" for stem in stems]
+    for name in names:
+        (folder / name).touch()
+    (folder / "list.txt").write_bytes("\n".join(as_line(str(folder / n)) for n in names).encode())
+    assert list(gather(folder / "list.txt")) == names
+
+
+def test_a_label_after_a_path_is_left_aside(tmp_path):
+    names = ["a.png", "b c.png", "d 1.png", "e.png"]
+    for name in names:
+        (tmp_path / name).touch()
+    lines = ["a.png 0", '"b c.png"  1 4', "d 1.png\tno defect", "# e.png 1", "e.png"]
+    (listing := tmp_path / "train.txt").write_text("\n".join(lines))
+    assert list(gather(listing)) == names
+    for line in ("gone.png 0", "a.png copy.png"):
+        listing.write_text(line)
+        with pytest.raises(UserError, match="Line 1"):
+            gather(listing)
+
+
+def test_pretraining_leaves_out_a_folder_of_masks_unless_it_began_with_them(photos, tmp_path):
+    for name in ("images", "masks"):
+        shutil.copytree(photos / "cat", tmp_path / "set" / name)
+    plain = ImageLoadOptions()
+    assert {name[:6] for name in list_images(tmp_path / "set", None, plain).files} == {"images"}
+    begun = list_images(tmp_path / "set", None, plain, keeps_mask_folders=True)
+    begun.save(tmp_path / "images.npz")
+    moved = (tmp_path / "set").rename(tmp_path / "moved")
+    assert len(own_listing(moved, None, plain, str(tmp_path / "images.npz")).files) == 16
 
 
 def test_a_bad_source_is_named(shards, tmp_path):

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from cmtmae_mm.data.decode import Member
+from cmtmae_mm.data.dicom import HEAD, is_dicom_image
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.locks import PREDICTED_FOLDERS, PREDICTIONS_RECORD, WORK_FOLDER_MARK
@@ -18,6 +20,8 @@ SUFFIXES = {
     *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm", *HEIF_SUFFIXES, *DICOM_SUFFIXES),
 }
 EXTRAS = {"HEIC": (HEIF_SUFFIXES, "pillow_heif"), "DICOM": (DICOM_SUFFIXES, "pydicom")}
+# Files that lie beside images in such numbers that they are not opened to see if they are DICOM.
+SIDECAR_SUFFIXES = {".txt", ".json", ".xml", ".csv", ".cls", ".npy", ".npz", ".mat", ".tar"}
 
 
 def find_images(folder: str | Path) -> ImageFiles:
@@ -28,6 +32,35 @@ def find_images(folder: str | Path) -> ImageFiles:
     for name in walk(files.root, files.passed_over, readable_suffixes()):
         files.append(name)
     return check_found(files)
+
+
+def suffix_of(file: str | Path | Member) -> str:
+    """The suffix in lower case. It is `.dcm` for a DICOM image of any name, such as IM0001."""
+    suffix = os.path.splitext(file.name if isinstance(file, Member) else file)[1].lower()
+    if suffix in SUFFIXES or suffix in SIDECAR_SUFFIXES:
+        return suffix
+    return DICOM_SUFFIXES[0] if is_dicom_image(_head_of(file)) else suffix
+
+
+def _head_of(file: str | Path | Member) -> bytes:
+    """The first bytes, or none of a file that cannot be opened."""
+    path, start = (file.shard, file.offset) if isinstance(file, Member) else (file, 0)
+    is_short = isinstance(file, Member) and file.size < HEAD
+    if is_short or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return b""
+    with open(path, "rb") as opened:
+        opened.seek(start)
+        return opened.read(HEAD)
+
+
+def is_image_file(path: Path) -> bool:
+    return suffix_of(path) in SUFFIXES
+
+
+def without_image_suffix(name: str) -> str:
+    """A name such as 1.2.840.55 has none, and stays whole."""
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in SUFFIXES else name
 
 
 def readable_suffixes() -> set[str]:
@@ -70,7 +103,7 @@ def _walk(
     names, subfolders = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
-            suffix, link = os.path.splitext(entry.name)[1].lower(), entry.is_symlink()
+            suffix, link = suffix_of(entry.path), entry.is_symlink()
             if is_hidden(entry.name):
                 passed_over["hidden"] += 1
             elif link and not os.path.exists(entry.path):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from cmtmae_mm.data.decode import Member
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles, Span
 from cmtmae_mm.data.sources.folders import (
@@ -13,10 +14,11 @@ from cmtmae_mm.data.sources.folders import (
     check_found,
     is_hidden,
     readable_suffixes,
+    suffix_of,
     walk,
 )
+from cmtmae_mm.data.sources.lists import listed_files
 from cmtmae_mm.data.sources.shards import members
-from cmtmae_mm.data.text import path_in, read_lines
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 
@@ -82,7 +84,7 @@ def _places(path: Path) -> list[Path]:
         raise UserError(
             f"There is no folder or file {path}. Give the folder that holds the images."
         )
-    if path.is_dir() or path.suffix.lower() in (*SUFFIXES, ".tar"):
+    if path.is_dir() or suffix_of(path) in (*SUFFIXES, ".tar"):
         return [path]
     if path.suffix.lower() in COMPRESSED:
         raise UserError(f"{path} is compressed, and cannot be read in place. Unpack it.")
@@ -90,27 +92,15 @@ def _places(path: Path) -> list[Path]:
         raise UserError(
             f"{path} is in an image format that is not read. Convert it to TIFF or PNG."
         )
-    places = []
-    for number, line in read_lines(path).items():
-        written = os.fsdecode(line.strip("\"'").encode())  # the same bytes in any locale
-        place = path_in(path.parent, written)
-        if place.suffix.lower() in (*SUFFIXES, ".tar") and os.path.isfile(place):
-            # `..` from a linked folder leads to the parent of the link's target.
-            places.append(place.parent.resolve() / place.name if ".." in written else place)
-        elif not line.startswith("#"):
-            raise UserError(
-                f"Line {number} of {path} names {place}, which is no image file or shard."
-            )
-    if not places:
-        raise UserError(f"{path} lists no images.")
-    return places
+    return listed_files(path)
 
 
 def _files_in(place: str, files: ImageFiles, excluded: Excluded) -> Iterator[str]:
     """The image files that are not excluded. A folder that has none stands for its shards."""
     path, prefix = files.root / place, "" if place == "." else f"{place}/"
     if not path.is_dir():
-        if (suffix := path.suffix.lower()) in SUFFIXES and suffix not in readable_suffixes():
+        suffix = suffix_of(path)
+        if suffix in SUFFIXES and suffix not in readable_suffixes():
             files.passed_over[suffix] += 1
         elif _kept(place, files, excluded):
             yield place
@@ -136,11 +126,12 @@ def _images_in(file: str, files: ImageFiles, excluded: Excluded) -> Iterator[tup
     if not file.lower().endswith(".tar"):
         yield file, NO_SPAN
         return
-    suffixes = readable_suffixes()
-    for member, offset, size in members(files.root / file):
-        suffix, name = member[member.rfind(".") :].lower(), f"{file}/{member.lstrip('/')}"
+    shard, suffixes = files.root / file, readable_suffixes()
+    for member, offset, size in members(shard):
+        suffix = suffix_of(Member(shard, member, offset, size))
+        name = f"{file}/{member.lstrip('/')}"
         if suffix not in suffixes:
-            files.passed_over[suffix if "." in suffix else "without a suffix"] += 1
+            files.passed_over[suffix or "without a suffix"] += 1
         elif any(map(is_hidden, member.split("/"))):
             files.passed_over["hidden"] += 1
         elif _kept(name, files, excluded):

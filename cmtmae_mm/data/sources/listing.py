@@ -16,9 +16,9 @@ import numpy as np
 from cmtmae_mm.compat import format1
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, HEIF_SUFFIXES
+from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, HEIF_SUFFIXES, SUFFIXES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
-from cmtmae_mm.data.sources.photos import without_masks
+from cmtmae_mm.data.sources.photos import in_mask_folders, without_mask_folders, without_masks
 from cmtmae_mm.data.sources.shards import checksum, members
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -62,7 +62,8 @@ class Listing(NamedTuple):
             raise UserError(f"{some(shards)} changed during the run. Restore it, or start anew.")
         with suppress(UserError):
             if {*changed} - {*self.checksums} and (
-                new := {*without_masks(gather(images, exclude))} - {*self.files}
+                new := {*without_masks(without_mask_folders(gather(images, exclude)))}
+                - {*self.files}
             ):
                 warn(f"The run keeps its own list of images, and ignores the new {some(new)}.")
 
@@ -93,7 +94,8 @@ def own_listing(
     if before.asked == asked_for(images, exclude, given):
         before.note_changes(images, exclude)
         return before
-    return list_images(images, exclude, given, is_old=before.files.format1)
+    had_mask_folders = bool(in_mask_folders(before.files))  # as earlier releases listed them
+    return list_images(images, exclude, given, before.files.format1, had_mask_folders)
 
 
 def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions) -> list:
@@ -102,19 +104,22 @@ def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageLoadOpt
 
 
 def list_images(
-    images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions, is_old: bool = False
+    images: Images,
+    exclude: Sequence[str] | None,
+    given: ImageLoadOptions,
+    is_old: bool = False,
+    keeps_mask_folders: bool = False,
 ) -> Listing:
     """`is_old` is for a run of format version 1, which kept no list."""
+    files = gather(images, exclude)
     if is_old:
-        files = gather(images, exclude)
-        newer = (*HEIF_SUFFIXES, *DICOM_SUFFIXES)
-        files = files.taken(i for i, name in enumerate(files) if not name.lower().endswith(newer))
+        known = tuple(SUFFIXES.difference(HEIF_SUFFIXES, DICOM_SUFFIXES))
+        files = files.taken(i for i, name in enumerate(files) if name.lower().endswith(known))
         files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given))
         files.format1 = True
     else:
-        files = with_reading(
-            without_masks(in_folder_order(gather(images, exclude))), ImageLoadOptions(), given
-        )
+        files = files if keeps_mask_folders else without_mask_folders(files)
+        files = with_reading(without_masks(in_folder_order(files)), ImageLoadOptions(), given)
     places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
     paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
     stamps = {path: _stamp(path) for path in paths}

@@ -8,7 +8,7 @@ import numpy as np
 from cmtmae_mm.data.decode import read_whole
 from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.folders import SUFFIXES
+from cmtmae_mm.data.sources.folders import is_image_file
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -19,22 +19,28 @@ MASKS_OPENED, FLAT_SHARE = 8, 0.7
 def gather_photos(images: Images, exclude: Sequence[str] | None = None) -> ImageFiles:
     """Where every file is named by itself, all are taken."""
     files = gather(images, exclude)
-    named = all(path.suffix.lower() in SUFFIXES for path in as_paths(images))
-    return files if named else without_masks(_without_mask_folders(files))
+    named = all(map(is_image_file, as_paths(images)))
+    return files if named else without_masks(without_mask_folders(files))
 
 
-def _without_mask_folders(files: ImageFiles) -> ImageFiles:
-    """masks/ beside images/, as `finetune segment` takes them."""
+def in_mask_folders(files: ImageFiles) -> set[str]:
+    """The files in masks/ beside images/, as `finetune segment` takes them."""
     if b"masks/" not in files.text:
-        return files
+        return set()
     roots = {f"/{name}".rpartition("/images/")[0] for name in files if "/images/" in f"/{name}"}
     starts = tuple(f"{root}/masks/" for root in roots)
-    kept = files.taken(i for i, name in enumerate(files) if not f"/{name}".startswith(starts))
-    if count := len(files) - len(kept):
-        warn(
-            f"Left out the {count:,} files in masks/ beside images/. Name that folder to read them."
-        )
-    return kept
+    return {name for name in files if f"/{name}".startswith(starts)}
+
+
+def without_mask_folders(files: ImageFiles) -> ImageFiles:
+    masks = in_mask_folders(files)
+    if not masks:
+        return files
+    warn(
+        f"Left out the {len(masks):,} files in masks/ beside images/. "
+        "Name that folder alone to read them."
+    )
+    return files.taken(i for i, name in enumerate(files) if name not in masks)
 
 
 def loose_paths(files: ImageFiles, what: str) -> list[Path]:

@@ -28,8 +28,7 @@ def members(shard: Path) -> Iterator[tuple[str, int, int]]:
             if offset + size > end:
                 raise UserError(f"{shard} is cut short. Copy it again.")
             if kind == PAX:
-                path = re.search(rb"\d+ path=(.*)\n", file.read(size))
-                long_name = path[1] if path else b""
+                long_name = _pax_path(file.read(size))
             elif kind == LONG_NAME:
                 long_name = file.read(size).rstrip(b"\0")
             else:
@@ -52,6 +51,16 @@ def checksum(shard: str) -> int:
         size = os.fstat(file.fileno()).st_size
         pieces = (os.pread(file.fileno(), PIECE, i * size // PIECES) for i in range(PIECES))
         return zlib.crc32(b"".join(pieces), size % 2**32)
+
+
+def _pax_path(records: bytes) -> bytes:
+    """Each record is `LENGTH KEY=VALUE` and a newline. Only its length tells where it ends."""
+    while start := re.match(rb"([1-9]\d*) ([^=]+)=", records):
+        length = int(start[1])
+        if start[2] == b"path":
+            return records[start.end() : length - 1]
+        records = records[length:]
+    return b""
 
 
 def _name(header: bytes) -> bytes:
