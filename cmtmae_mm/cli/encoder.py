@@ -10,7 +10,7 @@ from cmtmae_mm import api
 from cmtmae_mm.auto.request import as_source
 from cmtmae_mm.cli.common import print_result
 from cmtmae_mm.data.fits import fit_image
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import with_encoders_reading
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.embed import write_features
@@ -64,7 +64,8 @@ def embed(
     check_replaceable(output, "embed")
     files, given = gather_photos(images, exclude), ImageLoadOptions.of(options)
     loaded, given = api.prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
-    print((files := with_reading(files, loaded.spec.reading, given)).summary(), flush=True)
+    files = with_encoders_reading(files, loaded.spec.reading, given)
+    print(files.summary(), flush=True)
     spec, batches = loaded.spec, stream_features(loaded, files, pool)
     facts = {
         "encoder": as_source(encoder),
@@ -88,7 +89,7 @@ def show(
     model = load_model(checkpoint, options["image_size"]).to(best_device())
     finished = checkpoint.is_dir() and (checkpoint / ENCODER_FILE).is_file()  # it has the best fit
     known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
-    files = with_reading(files, known, ImageLoadOptions.of(options))
+    files = with_encoders_reading(files, known, ImageLoadOptions.of(options))
     fitted = [fit_image(source, model.input_size, files.reading) for source in files.sources()]
     if (rows := sum(len(each.tiles) for each in fitted)) > MOST_ROWS:
         raise UserError(f"These make {rows:,} tiles, and `show` draws {MOST_ROWS:,} at most.")

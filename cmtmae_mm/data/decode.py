@@ -3,7 +3,6 @@
 import io
 import math
 import struct
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
@@ -13,14 +12,16 @@ from typing import IO, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from cmtmae_mm.data.bands import MAX_PIXELS, Samples, read_samples, samples_of
+from cmtmae_mm.data.alpha import is_data
+from cmtmae_mm.data.bands import MAX_PIXELS, Samples, data_tagged_as_alpha, read_samples, samples_of
+from cmtmae_mm.data.pillow_limits import raised_limits
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.weights.spec import ImageLoadOptions
 
-MAX_TEXT = 64 * 2**20  # of a PNG's text or colour profile
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 SIDEWAYS = (5, 6, 7, 8)
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites the tags, which fails on odd ones.
@@ -118,26 +119,19 @@ def measure(source: Source, decode: bool = True) -> tuple[int, int, bool]:
         return *size, turned
 
 
+def is_deep(source: Source) -> bool:
+    """Whether the header shows more than 8 bits. A DICOM file has its own window instead."""
+    with _opened(source, decode=False) as content:
+        return content.is_deep if isinstance(content, Samples) else content.mode[0] in "IF"
+
+
 def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | None:
-    """All those that are data, if the file is deeper than 8 bits."""
+    """All the values that are data, if the file is deeper than 8 bits."""
     with _opened(source, bands) as content:
         if not isinstance(content, Samples):
             return None
-        values = content.chosen(bands, source)
-        valid = content.valid(values)
-        if content.alpha and not bands:
-            valid &= content.values[..., -1:] > 0
-        return values[valid] if content.is_deep and content.shown is None else None
-
-
-def veiled_share(source: Source) -> float:
-    """The share of the pixels that an alpha band makes neither clear nor opaque."""
-    with _opened(source) as content:
-        if not isinstance(content, Samples):
-            if not content.has_transparency_data:
-                return 0.0
-            content = samples_of(content)
-        return float(np.mean(content.cover() % 255 > 0)) if content.alpha else 0.0
+        values = content.measured(bands, source)
+        return values if content.is_deep and content.shown is None else None
 
 
 def read_crop(
@@ -197,7 +191,18 @@ def kept_open(source: Path | Member) -> Iterator[OpenFile]:
 def _with_8_bits(
     content: Image.Image | Samples, reading: ImageLoadOptions, name: object
 ) -> Image.Image:
-    return content.picture(reading, name) if isinstance(content, Samples) else content
+    if isinstance(content, Samples):
+        return content.picture(reading, name)
+    check_alpha(content, name)
+    return content
+
+
+def check_alpha(image: Image.Image, name: object) -> None:
+    """Refuses a TIFF whose fourth band is data, which blending would destroy."""
+    if not isinstance(image, TiffImageFile) or image.mode != "RGBA":
+        return
+    if is_data(np.asarray(image.getchannel("A")), image.tag_v2):
+        raise data_tagged_as_alpha(name)
 
 
 @contextmanager
@@ -220,12 +225,8 @@ def _opened(
 
 @contextmanager
 def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
-    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-    # Pillow warns above its limit of pixels, and refuses above twice that.
-    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
     try:
-        with warnings.catch_warnings(), bytes_of(source) as file:
-            warnings.simplefilter("ignore")
+        with raised_limits(), bytes_of(source) as file:
             if not file.read(1):
                 raise DamagedImage(f"{source} is empty.")
             file.seek(0)
@@ -239,8 +240,6 @@ def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
     except Exception as error:  # decoders raise all kinds on damaged data
         cause = getattr(error, "strerror", None) or first_line(error)
         raise DamagedImage(f"{source} cannot be read: {cause}.") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
 
 
 def bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cmtmae_mm.data.bands import Samples
-from cmtmae_mm.data.decode import AS_STORED, Member, Source
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.alpha import is_data
+from cmtmae_mm.data.bands import MOST_BANDS_LAST, Samples, data_tagged_as_alpha
+from cmtmae_mm.data.decode import AS_STORED, Member, Source, check_alpha
+from cmtmae_mm.data.ranges import reading_for_encoder
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.spec import ImageLoadOptions
 
 CHANNELS = (1, 3, 4)
+Bands = tuple[int, ...] | str  # those listed, or all
 
 
 class InMemory:
@@ -27,7 +29,7 @@ class InMemory:
         self.root = images if isinstance(images, str | PathLike) else "the list"
         if not self.images:
             raise UserError("There are no images to embed.")
-        self.reading, _ = reading_for(self.images, known, given)
+        self.reading, _ = reading_for_encoder(self.images, known, given)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -58,6 +60,8 @@ def as_source(image: Any, reading: ImageLoadOptions) -> Source:
     """Of one path, PIL image or array."""
     if isinstance(image, str | PathLike):
         return Path(image).expanduser()
+    if isinstance(image, Image.Image) and not reading.bands:
+        check_alpha(image, "A TIFF image")
     if isinstance(image, Image.Image | Member):
         return image
     if isinstance(image, np.ndarray | torch.Tensor) and image.ndim in (2, 3):
@@ -68,17 +72,11 @@ def as_source(image: Any, reading: ImageLoadOptions) -> Source:
 
 
 def _picture(array: Any, reading: ImageLoadOptions) -> Image.Image | Samples:
-    """Many bands come last. With a range, an array of floats is like a file of them."""
+    """With a range, an array of floats is like a file of them."""
     has_range = isinstance(reading.range, tuple)
     if not array.size:
         raise UserError(f"An array of shape {array.shape} is empty.")
-    if (
-        array.ndim == 3
-        and array.shape[2] not in CHANNELS
-        and not (reading.bands and len(array) > 4)
-    ):
-        if len(array) not in CHANNELS:
-            raise UserError(f"An array of shape {array.shape} is no image; give a batch as a list.")
+    if array.ndim == 3 and _has_bands_first(array.shape, reading.bands):
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
@@ -94,4 +92,46 @@ def _picture(array: Any, reading: ImageLoadOptions) -> Image.Image | Samples:
             )
         shares = array.dtype.kind in "fb" and high <= 1
         array = (array.astype(np.float32) * (255 if shares else 1)).round().astype(np.uint8)
-    return Samples(np.atleast_3d(array)) if reading.bands else Image.fromarray(array)
+    if reading.bands:
+        return Samples(np.atleast_3d(array))
+    if array.shape[2:] == (4,) and is_data(array[..., 3]):
+        raise data_tagged_as_alpha(f"An array of shape {array.shape}")
+    return Image.fromarray(array)
+
+
+def _has_bands_first(shape: tuple[int, ...], bands: Bands | None) -> bool:
+    """Whether an array is (bands, height, width), as rasterio and torch give it."""
+    first, middle, last = shape
+    if not bands:
+        if first not in CHANNELS and last not in CHANNELS:
+            raise UserError(
+                f"An array of shape {shape} is no grey or RGB image.\n"
+                "Give a batch as a list, and choose among many bands with `bands`."
+            )
+        return last not in CHANNELS
+    seems_first = _seems_bands(first, middle, last, bands)
+    # The last axis is the usual place, so it need only be much the shortest.
+    seems_last = _seems_bands(last, middle, first, bands) or 2 * last <= min(first, middle)
+    if seems_first == seems_last:
+        seems_first, seems_last = _holds(first, bands), _holds(last, bands)
+    if seems_first and seems_last:
+        raise UserError(
+            f"An array of shape {shape} may have its bands first or last.\n"
+            "Save it as a TIFF with planarconfig='separate' if first, or 'contig' if last."
+        )
+    if not _holds(first if seems_first else last, bands):
+        raise UserError(f"An array of shape {shape} lacks band {max(bands)}. Give other bands.")
+    return seems_first
+
+
+def _seems_bands(count: int, middle: int, other: int, bands: Bands) -> bool:
+    """Whether an outer axis of this length looks like the bands, beside the two other axes."""
+    leaves_a_square = middle == other != count
+    is_short = count <= MOST_BANDS_LAST and count < min(middle, other)
+    is_all_wanted = count != middle and bands == tuple(range(1, count + 1))
+    return leaves_a_square or is_short or is_all_wanted
+
+
+def _holds(count: int, bands: Bands) -> bool:
+    """A grey picture serves as RGB."""
+    return isinstance(bands, str) or count >= max(bands) or (count, bands) == (1, (1, 2, 3))

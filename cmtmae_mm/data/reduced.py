@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from cmtmae_mm.data.decode import Box, Member, kept_open, measure, read_crop, read_whole
@@ -99,7 +99,7 @@ def _keep(pixels: Tensor, slot: Path | None, record: dict[str, str]) -> None:
     with suppress(OSError, SafetensorError):
         try:
             slot.parent.mkdir(parents=True, exist_ok=True)
-            save_file({"pixels": pixels}, partial, record)
+            partial.write_bytes(save({"pixels": pixels}, record))  # `save_file` ignores the umask
             partial.replace(slot)
         finally:
             partial.unlink(missing_ok=True)

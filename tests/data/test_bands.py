@@ -1,5 +1,6 @@
 """Each deep or many-banded form gives the picture of its clean equivalent."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -12,13 +13,13 @@ from PIL import Image, PngImagePlugin
 import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.data import ImageCrops
-from cmtmae_mm.data.decode import DamagedImage, measure, read_image
+from cmtmae_mm.data.decode import DamagedImage, measure, read_image, read_pixels
 from cmtmae_mm.data.in_memory import each_image
 from cmtmae_mm.data.ranges import reading_for, with_reading
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.weights.encoder_file import read_encoder
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.weights.spec import BY_FILE, ImageLoadOptions
 from tests.support import ROOT
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)
@@ -119,13 +120,96 @@ def test_deep_alpha_stays_alpha_and_hides_values_from_the_range(tmp_path, warnin
     assert not warnings
 
 
-@pytest.mark.parametrize("values", [SIX[..., :4], SIX[..., :4].astype("u2") * 16])
-def test_data_tagged_as_alpha_gets_a_warning(tmp_path, warnings, values):
-    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[2])
-    picture(tmp_path, bands=(1, 2, 3))
-    assert not warnings
-    picture(tmp_path)
-    assert "--bands" in warnings[0]
+ROWS, COLUMNS = np.indices(GREY.shape)
+RADIUS = np.hypot(ROWS - 20, COLUMNS - 24)
+INFRARED = {
+    "noise": GREY // 4 + 100,
+    "saturated in places": np.where(GREY > 230, 255, GREY | 1),
+    "a wide margin": np.where(COLUMNS < 12, GREY // 4 + 100, 0).astype("u1"),
+    "fields": GREY[:5, :6].clip(1, 254).repeat(8, 0).repeat(8, 1),
+}
+TRANSPARENCY = {
+    "opaque": np.full_like(GREY, 255),
+    "a cut-out": np.uint8(255) * (RADIUS < 9),
+    "a feathered edge": (255 * np.exp(-((RADIUS / 7) ** 2))).round().astype("u1"),
+    "a fade": (COLUMNS * (255 / 47)).round().astype("u1"),
+    "thin strokes": np.where(ROWS % 8 < 2, GREY, 0).astype("u1"),
+}
+
+
+@pytest.mark.parametrize("name", INFRARED)
+@pytest.mark.parametrize(("kind", "tag"), [("u1", 2), ("u1", 1), ("u2", 2)])
+def test_data_tagged_as_alpha_is_never_blended(tmp_path, name, kind, tag):
+    four = np.dstack([RGB, INFRARED[name]])
+    stored = four.astype(kind) * (16 if kind == "u2" else 1)
+    tifffile.imwrite(file := tmp_path / "a.tif", stored, photometric="rgb", extrasamples=[tag])
+    with pytest.raises(UserError, match=r"a\.tif has 4 bands.*\n.*--bands all"):
+        with_reading(gather(file), ImageLoadOptions(), ImageLoadOptions())
+    assert np.array_equal(read_pixels(file, ImageLoadOptions((1, 2, 3, 4), (0, 4080))), four)
+    assert measure(file) == (48, 40, False)
+
+
+def test_data_as_alpha_is_refused_in_memory_and_in_a_smooth_map(tmp_path):
+    four = np.dstack([RGB, INFRARED["noise"]])
+    tifffile.imwrite(tmp_path / "a.tif", four)
+    for image in (four, four.transpose(2, 0, 1), Image.open(tmp_path / "a.tif")):
+        with pytest.raises(UserError, match="looks like data"):
+            list(each_image([image]))
+    pixel_scale = [(33550, "d", 3, (10, 10, 0))]
+    smooth = np.dstack([RGB, TRANSPARENCY["a fade"]])
+    tifffile.imwrite(tmp_path / "a.tif", smooth, extratags=pixel_scale)
+    with pytest.raises(UserError, match="looks like data"):
+        picture(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "alpha"),
+    [*(("a.tif", alpha) for alpha in TRANSPARENCY.values()), ("a.png", INFRARED["noise"])],
+)
+def test_true_transparency_lies_over_white(tmp_path, name, alpha):
+    Image.fromarray(np.dstack([RGB, alpha])).save(tmp_path / name)
+    cover = alpha[..., None] / 255
+    assert np.abs(picture(tmp_path) - (RGB * cover + 255 * (1 - cover))).max() <= 1
+
+
+@pytest.mark.parametrize("bands", [None, "all"])
+def test_a_mask_page_is_no_band_and_marks_no_data(tmp_path, bands):
+    valid = RADIUS > 9
+    tifffile.imwrite(tmp_path / "a.tif", np.where(valid, TWELVE_BITS[..., 0], 60000), metadata=None)
+    tifffile.imwrite(tmp_path / "a.tif", valid, append=True, photometric="mask", subfiletype=4)
+    assert np.array_equal(picture(tmp_path, bands=bands), as_rgb(GREY * valid))
+
+
+def test_a_tiff_that_hides_its_band_axis_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((40, 48, 20), "u2"))
+    with pytest.raises(UserError, match=r"\(40, 48, 20\).*\n.*planarconfig"):
+        picture(tmp_path, bands="all")
+
+
+@pytest.mark.parametrize(
+    ("shape", "bands"),
+    [
+        ((64, 64, 6), tuple(range(1, 7))),
+        ((40, 48, 6), (4, 3, 2)),
+        ((9, 7, 5), "all"),
+        ((40, 48, 4), (1, 2, 3, 4)),
+        ((8, 8, 200), (1, 2, 3)),
+        ((30, 45, 103), tuple(range(1, 104))),
+    ],
+)
+def test_an_array_has_its_bands_first_or_last(shape, bands):
+    last = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    for source in each_image([last, last.transpose(2, 0, 1)], ImageLoadOptions(bands)):
+        assert np.array_equal(source.values, last)
+
+
+@pytest.mark.parametrize(
+    ("shape", "bands"),
+    [((30, 45, 50), (1, 2, 3)), ((64, 64, 3), (1, 6)), ((5, 64, 64), (6,)), ((6, 64, 64), None)],
+)
+def test_an_array_without_clear_bands_is_refused_by_its_shape(shape, bands):
+    with pytest.raises(UserError, match=re.escape(str(shape))):
+        list(each_image(np.zeros(shape, np.uint8), ImageLoadOptions(bands)))
 
 
 @pytest.mark.parametrize(
@@ -194,14 +278,32 @@ def scans(tmp_path):
     return tmp_path / "deep", tmp_path / "clean"
 
 
-def test_one_range_serves_a_whole_set(mini_run, scans, cmtmae, tmp_path):
+def test_an_encoder_without_a_range_names_the_one_for_a_set(mini_run, scans, cmtmae, tmp_path):
     assert read_encoder(mini_run).spec.reading.range is None
     assert "--range=0:4095" in cmtmae("embed", mini_run, scans[0], "-o", tmp_path / "f.npz")
+    cmtmae("embed", mini_run, scans[0], "-o", tmp_path / "f.npz", "--range=0:4095")
     expected = cmtmae_mm.embed(mini_run, scans[1])
     np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"], expected, atol=1e-5)
     assert "-8:4095" in cmtmae(
         "embed", mini_run, scans[0], "-o", tmp_path / "f.npz", "--range", "-8:4095"
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "clean"),
+    [
+        (TWELVE_BITS, RGB),
+        ((RGB // 3 * (4095 / 255)).round().astype("u2"), RGB // 3),  # dim, and it stays so
+        (RGB.astype("u2") // 8 * 257, RGB // 8),
+        ((RGB // 2 / 255).astype("f4"), RGB // 2),
+        (RGB.astype("u2") * 4 + 29000, RGB),  # a thermal camera's
+        (HEIGHTS, GREY),
+    ],
+)
+def test_an_image_by_itself_gets_the_fewest_bits_or_its_spread(tmp_path, values, clean):
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric=2 if values.ndim == 3 else 1)
+    shown = read_image(tmp_path / "a.tif", ImageLoadOptions(range=BY_FILE))
+    assert np.array_equal(shown, as_rgb(clean))
 
 
 def test_a_version_1_encoder_keeps_its_rule_and_warns(scans, cmtmae, tmp_path):
