@@ -11,7 +11,7 @@ from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
 from cmtmae_mm.auto.selecting import select_photos, selecting_size
 from cmtmae_mm.data.in_memory import InMemory
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import reading_for_model, with_reading
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.downstream.evaluate import evaluate
@@ -142,8 +142,9 @@ def predict(
     predictor = Predictor(saved, tile=tile, threshold=threshold)
     if probabilities and predictor.task.is_dense:
         raise UserError("--probabilities is for a classifier. This model takes --threshold.")
-    files = with_reading(gather_photos(images, exclude), saved.reading, given)
-    predictor.reading, predictor.task.keeps_scores = files.reading, probabilities
+    files = gather_photos(images, exclude)
+    predictor.reading = reading_for_model(list(files.sources()), saved.reading, given)
+    predictor.task.keeps_scores = probabilities
     print(files.summary())
     return write_predictions(predictor.on_device(), files, Path(output), show)
 

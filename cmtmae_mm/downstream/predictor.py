@@ -1,5 +1,6 @@
 """Runs a fine-tuned model on photos of any size."""
 
+import copy
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,7 @@ class Predictor:
         if not (task := task_of(saved.model)):
             raise UserError(f"{saved.source} is no fine-tuned model of a task that `predict` has.")
         self.saved, self.task, self.scope = saved, task(saved.classes, threshold), task.scope
+        self.task.codes = (saved.mask_values or {}).get("codes")
         given = checked_tile(tile, task.is_dense)
         self.tile = None if given == OFF else given or saved.tile
         self._reading, self.seconds = saved.reading, 0.0  # the time spent in the model
@@ -84,6 +86,12 @@ class Predictor:
         if reading.channels != (own := self.saved.reading.channels):
             raise UserError(f"The model takes {own} bands, and --bands gives {reading.channels}.")
         self._reading = reading
+
+    def with_reading(self, reading: ImageLoadOptions) -> "Predictor":
+        """A predictor that shares this one's model, so that each thread can have its own."""
+        other = copy.copy(self)
+        other.reading = reading
+        return other
 
     def on_device(self) -> "Predictor":
         self.model.to(best_device())

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from cmtmae_mm.data.in_memory import as_source
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.ranges import reading_for_model
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.scores.thresholds import Threshold
 from cmtmae_mm.downstream.tiling.windows import Tile
@@ -20,15 +20,14 @@ from cmtmae_mm.weights.spec import ImageLoadOptions
 
 
 class Model:
-    """Takes a path, a PIL image or an RGB array, and gives its prediction. A list gives a list."""
+    """Takes a path, a PIL image or an RGB array, and gives its prediction. A list gives a list.
+
+    A call changes nothing in it, so threads may share one.
+    """
 
     def __init__(self, predictor: Predictor, given: ImageLoadOptions) -> None:
-        self._given = given
-        self._predictor, self.classes, self.network = (
-            predictor,
-            predictor.task.classes,
-            predictor.model,
-        )
+        self._predictor, self._given = predictor, given
+        self.classes, self.network = predictor.task.classes, predictor.model
 
     def __call__(self, images: Any) -> Any:
         is_array = isinstance(images, np.ndarray | torch.Tensor)
@@ -36,12 +35,10 @@ class Model:
             return self([images])[0]
         if isinstance(images, bytes) or not hasattr(images, "__iter__"):
             raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
-        predictor, known = self._predictor, self._predictor.saved.reading
-        sources, results = (
-            [as_source(image, known.overridden(self._given)) for image in images],
-            list[Any](),
-        )
-        predictor.reading, _ = reading_for(sources, known, self._given)
+        known = self._predictor.saved.reading
+        sources = [as_source(image, known.overridden(self._given)) for image in images]
+        predictor = self._predictor.with_reading(reading_for_model(sources, known, self._given))
+        results: list[Any] = []
         for start in range(0, len(sources), predictor.batch_size):
             numbers = range(len(sources))[start : start + predictor.batch_size]
             photos = [predictor.load(sources, number) for number in numbers]

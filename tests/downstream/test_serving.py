@@ -332,6 +332,6 @@ def test_a_loaded_model_reads_a_deep_file_as_predict_does(tuned, tmp_path):
         labelled.save(Image.fromarray(grey), tmp_path / "a.png"),
         tuned("classify") / "run",
     )
-    for limits in (None, (0, 20_000)):
+    for limits in ((0, 4095), (0, 20_000)):
         (row,) = read_csv(cmtmae_mm.predict(folder, file, tmp_path / "out", range=limits))
         assert f"{cmtmae_mm.load_model(folder, range=limits)(file).score:.4f}" == row["score"]
