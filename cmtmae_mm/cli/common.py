@@ -3,12 +3,8 @@
 import json
 import os
 import sys
-from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any
-
-from mmengine.config import DictAction
 
 
 @contextmanager
@@ -35,9 +31,3 @@ def print_result(
         print(json.dumps(result))
     elif describe:
         print(describe(result))
-
-
-def overrides(cfg_options: list[str] | None) -> dict[str, Any]:
-    parser = ArgumentParser()
-    parser.add_argument("overrides", nargs="*", action=DictAction)  # mmengine's reading of values
-    return parser.parse_args(cfg_options or []).overrides

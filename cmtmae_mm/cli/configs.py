@@ -9,10 +9,12 @@ import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from cmtmae_mm.cli.common import overrides
+from cmtmae_mm.cli.overrides import overrides
+from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
+from cmtmae_mm.engine.start import last_saved
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.outputs import check_replaceable
@@ -22,9 +24,12 @@ def train(
     resume: str | None, amp: bool, auto_scale_lr: bool, no_validate: bool, **common: Any
 ) -> None:
     config = _configure(**common)
-    if resume:
-        config.resume, config.load_from = True, None if resume == "auto" else resume
-    if amp and config.optim_wrapper.type == "GuardedOptimWrapper" and torch.cuda.is_available():
+    if resume and resume != "auto":
+        config.resume, config.load_from = True, resume
+    elif resume and last_saved(Path(config.work_dir)):  # or else the run starts as configured
+        config.resume, config.load_from = True, None
+    is_guarded = type_name(config.get("optim_wrapper")) == "GuardedOptimWrapper"
+    if amp and is_guarded and torch.cuda.is_available():
         if config.optim_wrapper.get("precision") == "fp32":
             config.optim_wrapper.precision = "auto"  # which is mixed on a GPU
     elif amp:

@@ -5,7 +5,8 @@ from contextlib import nullcontext
 
 from cmtmae_mm.auto.doctor import Finding, examine
 from cmtmae_mm.auto.rehearsal import Rehearsal, rehearse
-from cmtmae_mm.cli.common import output_to_stderr, overrides
+from cmtmae_mm.cli.common import output_to_stderr
+from cmtmae_mm.cli.overrides import overrides
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import GIB
 
