@@ -14,6 +14,7 @@ from cmtmae_mm.auto.request import PretrainRequest, check_devices
 from cmtmae_mm.auto.verdict import Verdict, judge
 from cmtmae_mm.auto.work_folder import RECORDS, WorkFolder, read_json, write_json
 from cmtmae_mm.compat import format1
+from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
@@ -142,7 +143,7 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
                 config.train_dataloader.dataset.listing = str(self.path / LISTING_FILE)
             if not self.compile:
                 config.model.compile_blocks = False
-            write_text(file, config.pretty_text)
+            write_text(file, config_text(config))
         if not (self.path / PLAN_MARK).exists():
             write_text(self.path / PLAN_MARK, self._digest())
 

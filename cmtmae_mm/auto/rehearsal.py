@@ -12,6 +12,7 @@ from mmpretrain.registry import MODELS
 
 from cmtmae_mm.auto.numerics import Check, check_numerics
 from cmtmae_mm.auto.request import check_devices
+from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.data.sources.samples import sample_photos
@@ -22,6 +23,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import GIB, best_device, device_name
+from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import read_pretraining
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -146,7 +148,8 @@ def _stages(given: Config, folder: Path) -> list[Config]:
 def _run(config: Config, devices: int) -> Trial:
     again = Path(config.work_dir).exists()
     print(f"{'Resuming' if again else 'Starting'} stage {config.model.stage}", flush=True)
-    config.dump(file := Path(f"{config.work_dir}.py"))
+    file = Path(f"{config.work_dir}.py")
+    write_text(file, config_text(config))
     launch(file, devices)
     return Trial.read(config.work_dir)
 

@@ -1,9 +1,10 @@
-"""mmengine with names that are not UTF-8, and with configs that Windows saved.
+"""mmengine with unusual names, and with configs that Windows saved.
 
-Can go when `LocalVisBackend` stops handing paths to OpenCV, which crashes on such a name, and
-when `Config` skips a byte-order mark.
+Can go when `LocalVisBackend` stops handing paths to OpenCV, which crashes on one that is not UTF-8,
+and when `Config` skips a byte-order mark and escapes its own templates in what it writes.
 """
 
+import re
 from pathlib import Path
 from types import MethodType
 from typing import IO, Any
@@ -25,6 +26,14 @@ def save_images_with_pillow(visualizer: Visualizer) -> None:
 def read_config(path: Path) -> Config:
     with patch.object(config, "open", _open, create=True):
         return Config.fromfile(path)
+
+
+def config_text(config: Config) -> str:
+    """The config as a program that reads back equal, whatever its paths and names hold.
+
+    On reading, mmengine takes `{{` for the start of a template, even within a string.
+    """
+    return re.sub(r"\{(?=\{)", r"\\x7b", config.pretty_text)
 
 
 @force_init_env
