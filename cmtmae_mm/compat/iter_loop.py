@@ -3,7 +3,6 @@
 Can go when mmengine's `IterBasedTrainLoop` skips sampler indices instead of batches.
 """
 
-from collections import deque
 from itertools import islice
 
 from mmengine.runner import IterBasedTrainLoop
@@ -20,8 +19,10 @@ class QuickResumeLoop(IterBasedTrainLoop):
         runner.call_hook("before_train")
         runner.call_hook("before_train_epoch")
         if self._iter:
-            batches = loader.batch_sampler
-            deque(islice(batches.sampler.indices, self._iter * batches.batch_size), maxlen=0)
+            sampler = loader.batch_sampler.sampler
+            seen = self._iter * loader.batch_sampler.batch_size
+            # The stream starts anew, since workers have already read ahead in the present one.
+            sampler.indices = islice(sampler._indices_of_rank(), seen, None)
             self.dataloader_iterator = iter(loader)
         while self._iter < self._max_iters and not self.stop_training:
             runner.model.train()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mmpretrain.registry import TRANSFORMS
+from mmengine.registry import TRANSFORMS
 
 from cmtmae_mm.errors import UserError
 
@@ -12,7 +12,7 @@ RESCALING = (
     *("Normalize", "torchvision/Normalize", "torchvision/ToTensor"),
     "torchvision/ConvertImageDtype",
 )
-KNOWN_PACKAGES = ("mmcv", "mmpretrain", "torchvision", "cmtmae_mm", "functools")
+KNOWN_PACKAGES = ("mmcv", "mmpretrain", "mmdet", "mmseg", "torchvision", "cmtmae_mm", "functools")
 
 
 def sections(value: Any) -> Iterator[dict]:
@@ -44,7 +44,8 @@ def _order(pipeline: Any) -> str:
             f"The pipeline has {rescaling[0]}, but model.data_preprocessor normalises, from values "
             "between 0 and 255. Remove that transform."
         )
-    modules = (getattr(TRANSFORMS.get(name), "__module__", "mmcv") for name in names)
+    with TRANSFORMS.switch_scope_and_registry(None) as registry:  # that of the config's scope
+        modules = [getattr(registry.get(name), "__module__", "mmcv") for name in names]
     if not {*names} & {*BGR_LOADERS} or not all(m.startswith(KNOWN_PACKAGES) for m in modules):
         return "unknown"
     swaps = sum(bool(step.get("to_rgb") or step.get("to_bgr")) for step in steps)

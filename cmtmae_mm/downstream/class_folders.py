@@ -11,12 +11,16 @@ from mmpretrain.registry import DATASETS, TRANSFORMS
 from cmtmae_mm.data.decode import read_pixels
 from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.weights.spec import ImageLoadOptions
 
 
 @DATASETS.register_module()
 class ClassFolders(BaseDataset):
-    """`data_root/split/CLASS/...`. Every split must have the classes of `train_split`."""
+    """`data_root/split/CLASS/...`. Every split must have the classes of `train_split`.
+
+    They are numbered in the order of `classes`, or else of their names as text.
+    """
 
     def __init__(
         self, data_root: str, split: str, train_split: str = "train", **options: Any
@@ -28,12 +32,24 @@ class ClassFolders(BaseDataset):
         files = find_images(Path(self.data_root, self.split))
         is_train = self.split == self.train_split
         train = files if is_train else find_images(Path(self.data_root, self.train_split))
-        classes = shared_classes(train, files)
-        self._metainfo["classes"] = tuple(classes)
+        folders = shared_classes(train, files)
+        classes = self._metainfo.setdefault("classes", tuple(folders))
+        if sorted(classes) != folders:
+            raise UserError(
+                f"The config names the classes {some(classes)}, and {files.root} has the folders "
+                f"{some(folders)}. Name the same ones, or none."
+            )
         return [
             {"img_path": str(files.root / name), "gt_label": label}
             for name, label in zip(files, labels_of(files, classes), strict=True)
         ]
+
+    def renumber(self, classes: Sequence[str]) -> None:
+        """Numbers the same classes in this order."""
+        if tuple(classes) != tuple(self._metainfo["classes"]):
+            self._metainfo["classes"] = tuple(classes)
+            self._fully_initialized = False
+            self.full_init()
 
 
 @TRANSFORMS.register_module()

@@ -6,9 +6,8 @@ from typing import Any
 from mmengine.config import Config
 
 from cmtmae_mm.compat.text_files import read_config
-from cmtmae_mm.data.labels.class_folders import classes_of
 from cmtmae_mm.data.pipelines import sections
-from cmtmae_mm.data.sources.folders import find_images
+from cmtmae_mm.engine.data_root import set_data_root
 from cmtmae_mm.errors import UserError, first_line, some
 from cmtmae_mm.shipped import CONFIGS
 
@@ -39,8 +38,10 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
         raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
     if "data_root" in options:
         several = isinstance(options["data_root"], list | tuple)
-        _move_data(config, options["data_root"] if several else str(options["data_root"]))
-    config.merge_from_dict(options)
+        set_data_root(config, options["data_root"] if several else str(options["data_root"]))
+    if options.get("load_from"):
+        config.pop("resume", None)  # a saved config's would take the weights for a run to resume
+    config.merge_from_dict({key: value for key, value in options.items() if key != "data_root"})
     config.setdefault("work_dir", f"work_dirs/{path.stem}")
     return config
 
@@ -58,19 +59,3 @@ def _follow_folder(config: Config, file: Path) -> None:
         config.work_dir = str(here / Path(config.work_dir).name)
         for section, key in places:
             section[key] = str(here / Path(section[key]).relative_to(written))
-
-
-def _move_data(config: Config, new: Any) -> None:
-    old = config.data_root
-    for section in sections(
-        [config[key] for key in config if key.endswith(("loader", "evaluator"))]
-    ):
-        if "data_root" in section:
-            section["data_root"] = new
-        if old and str(section.get("ann_file")).startswith(old):
-            section["ann_file"] = str(Path(new, Path(section["ann_file"]).relative_to(old)))
-    if config.train_dataloader.dataset.type == "ClassFolders":
-        classes = len(classes_of(find_images(Path(new, config.train_dataloader.dataset.split))))
-        config.model.head.num_classes = config.model.data_preprocessor.num_classes = classes
-        for evaluator in (config.val_evaluator, config.test_evaluator):
-            evaluator["topk"] = tuple(k for k in evaluator["topk"] if k < classes)

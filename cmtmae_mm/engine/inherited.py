@@ -9,8 +9,8 @@ import torch
 from mmengine.config import Config
 
 from cmtmae_mm.data.pipelines import sections, type_name
+from cmtmae_mm.engine.data_root import PRETRAINING_ROOT
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
 
 # For each of our parts, the values that the shipped configs give its own keys.
 SHIPPED: dict[str, dict[str, list]] = {
@@ -23,7 +23,6 @@ SHIPPED: dict[str, dict[str, list]] = {
     "StepCheckpointHook": {"minutes": [10, 2], "keep": [2]},
     "GuardedOptimWrapper": {"precision": ["auto"], "defer_check": [True]},
 }
-SHIPPED_ROOTS = (None, "data/imagenet/train")
 
 
 def drop_leftovers(section: Any, name: str, ours: str, stock: tuple[str, ...] = ()) -> None:
@@ -60,11 +59,9 @@ def complete_pretraining(config: Config) -> None:
     dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
     drop_leftovers(dataset, "train_dataloader.dataset", "ImageCrops")
     wraps = dataset.keys() & {"dataset", "datasets"}
-    if wraps and dataset.get("data_root") in (*SHIPPED_ROOTS, config.get("data_root")):
+    if wraps and dataset.get("data_root") in (None, PRETRAINING_ROOT, config.get("data_root")):
         dataset.pop("data_root", None)  # a wrapper's data sets have their own
     _take_top_level_preprocessor(config)
-    if "data_root" in dataset or type_name(dataset) == "ImageCrops":
-        _take_top_level_root(config, dataset)
 
 
 def supply_size(dataset: Any, size: tuple[int, int]) -> None:
@@ -91,14 +88,3 @@ def _take_top_level_preprocessor(config: Config) -> None:
     if config.model.get("data_preprocessor") not in (None, outer, {"type": "BatchPreprocessor"}):
         raise UserError("data_preprocessor and model.data_preprocessor differ. Remove one.")
     config.model.data_preprocessor = outer
-
-
-def _take_top_level_root(config: Config, dataset: dict) -> None:
-    """`data_root` is a plain variable, and does not reach an inherited data set by itself."""
-    outer, own = config.get("data_root"), dataset.get("data_root")
-    if outer in (*SHIPPED_ROOTS, own):
-        return
-    if own in SHIPPED_ROOTS:
-        dataset["data_root"] = outer
-    else:
-        warn(f"data_root is {outer}, but the data set has its own, {own}, which is used.")

@@ -1,21 +1,27 @@
 """Fits the benchmark configs to a user's own classes, and checks their labels before training."""
 
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.dist import all_gather_object
 
 from cmtmae_mm.data.decode import measure
 from cmtmae_mm.data.labels.coco import read_categories
 from cmtmae_mm.data.labels.mask_values import Survey
 from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
 from cmtmae_mm.data.pipelines import sections, type_name
+from cmtmae_mm.downstream.class_folders import ClassFolders
 from cmtmae_mm.downstream.tasks.detect import drop_mask_head
 from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.weights.checkpoints import Checkpoint
 
 LIBRARIES = {"CocoDataset": "mmdet", "ADE20KDataset": "mmseg"}
 FINETUNE = "`cmtmae finetune` reads such labels as they are."
+# ADE20K numbers its classes from the most frequent, and a few of its photos show many of them.
+ADE_CLASSES, ADE_COMMONEST, ADE_FEWEST_SEEN = 150, 6, 8
 
 
 def fit_to_labels(config: Config) -> None:
@@ -74,8 +80,41 @@ def _numbers_alike(categories: list[str], classes: list[str]) -> bool:
     return classes[: len(present)] == present
 
 
-def check_labels(dataset: Any, model: Any, share: slice) -> None:
-    """Of this `share` of a segmentation or detection data set's samples."""
+def follow_trained_classes(dataset: ClassFolders, checkpoint: Checkpoint, may_differ: bool) -> None:
+    """Gives each folder the number that its class has in the checkpoint's head.
+
+    Args:
+        may_differ: The head is trained anew, so other classes are no mistake.
+    """
+    folders = dataset.metainfo["classes"]
+    trained = (checkpoint.meta.get("dataset_meta") or {}).get("classes") or ()
+    order = _folders_in_order(folders, [str(name) for name in trained])
+    if order:
+        dataset.renumber(order)
+    elif trained and not may_differ:
+        raise UserError(
+            f"{checkpoint.path} was trained on the classes {some(trained)}, and the folders are "
+            f"{some(folders)}.\nGive the folders those names, or their numbers from 0."
+        )
+
+
+def _folders_in_order(folders: Sequence[str], trained: list[str]) -> list[str] | None:
+    """Folders match classes by name. Failing that, the names 0 to N are the classes' numbers."""
+    if sorted(folders) == sorted(trained):
+        return trained
+    if not all(name.isdecimal() for name in folders):
+        return None
+    by_number = {int(name): name for name in folders}
+    numbers = list(range(len(folders)))
+    if trained and all(name.isdecimal() for name in trained):
+        numbers = [int(name) for name in trained]
+    if sorted(numbers) != sorted(by_number):
+        return None
+    return [by_number[number] for number in numbers]
+
+
+def check_labels(dataset: Any, model: Any, share: slice, is_training: bool) -> None:
+    """Checks this `share` of a segmentation or detection data set's samples."""
     if not hasattr(dataset, "get_data_info"):
         return
     indices, survey = range(len(dataset))[share], Survey()
@@ -83,6 +122,8 @@ def check_labels(dataset: Any, model: Any, share: slice) -> None:
         read_each(indices, lambda index: _check_mask(dataset.get_data_info(index), survey))
         if survey.pixels:
             _check_values(survey, dataset.get_data_info(0), model.decode_head.num_classes)
+        if is_training and type(dataset).__name__ == "ADE20KDataset":
+            _check_is_ade20k(dataset.get_data_info(0), survey)
     elif hasattr(model, "roi_head"):
         masks = model.roi_head.with_mask and not getattr(dataset, "test_mode", False)
         read_each(indices, lambda index: _check_boxes(dataset.get_data_info(index), masks))
@@ -121,6 +162,27 @@ def _check_values(survey: Survey, info: Sample, classes: int) -> None:
             f"{survey.first_in[wrong[0]]} has a value outside the head's {classes} classes; "
             f"the masks have {some(list(map(str, wrong)))}.\n{FINETUNE}"
         )
+
+
+def _check_is_ade20k(info: Sample, survey: Survey) -> None:
+    values = set().union(*all_gather_object(set(survey.pixels))) - {0, IGNORED}
+    mask = Path(info.get("seg_map_path", ""))
+    if values and not _could_be_ade20k(values, mask.name):
+        raise UserError(
+            f"The masks in {mask.parent} are not ADE20K's, whose class names they would get.\n"
+            "Name your own classes, from value 0 on: --cfg-options "
+            "train_dataloader.dataset.metainfo.classes=soil,crop,weed"
+        )
+
+
+def _could_be_ade20k(values: Collection[int], file_name: str) -> bool:
+    """A sample of ADE20K has scattered values, while other masks count up or have a few codes."""
+    if max(values) == len(values):
+        return len(values) == ADE_CLASSES
+    if file_name.startswith("ADE_") or len(values) > ADE_CLASSES / 2:
+        return True
+    is_scattered = max(values) > 2 * len(values)
+    return is_scattered and len(values) >= ADE_FEWEST_SEEN and min(values) <= ADE_COMMONEST
 
 
 def _check_boxes(info: Sample, masks: bool) -> None:

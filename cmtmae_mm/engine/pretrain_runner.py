@@ -49,6 +49,7 @@ class PretrainRunner(StrictRunner):
     """Runs `PretrainLoop`. Whatever the hooks, it saves on a signal and at the end."""
 
     has_console = owns_folder = True
+    seeds_steps = False
     bare_model: CMTMAE
     train_loop: "PretrainLoop"
     _saved_step: int | None = None
@@ -57,7 +58,7 @@ class PretrainRunner(StrictRunner):
     def complete(cls, config: Config) -> None:
         folder = Path(config.get("work_dir", ""))
         saved = folder / Path(config.filename or "").name
-        resumes = config.get("resume") and saved.is_file() and checkpoints_in(folder)
+        resumes = config.get("resume") is not False and saved.is_file() and checkpoints_in(folder)
         stores = resumes and (config.get("train_cfg") or {}).get("store")
         if stores and format1.keep_fast_recipe(config, load_config(saved)):
             warn(
@@ -83,6 +84,7 @@ class PretrainRunner(StrictRunner):
             raise UserError(
                 f"PretrainRunner trains CMTMAE. For {kind.__name__}, use mmengine's Runner."
             )
+        self.settle_start()
         if not self.start and self.cfg.model.get("stage") == 2:
             find_stage1(stage1_source(self.cfg, self.cfg.model.get("stage1_from")))
         built: Any = super().build_model(model)
@@ -126,21 +128,10 @@ class PretrainRunner(StrictRunner):
             seed = read_pretraining(folder).meta.get("seed")
         super().set_randomness(seed, **options)
 
-    def dump_config(self) -> None:
-        """Waits until the run is accepted, so that a refused one leaves the saved config alone."""
-
     def train(self) -> nn.Module:
         self.console.started()
         with locked(Path(self.work_dir)) if self.rank == 0 else nullcontext():
             return super().train()
-
-    @property
-    def start(self) -> str | None:
-        if not self._resume and checkpoints_in(folder := Path(self.work_dir)):
-            raise UserError(
-                f"{folder} holds an earlier run. Add --resume, or choose another --work-dir."
-            )
-        return super().start
 
     def load_or_resume(self) -> None:
         if self._has_loaded:
@@ -148,7 +139,6 @@ class PretrainRunner(StrictRunner):
         super().load_or_resume()
         if checkpoints_in(folder := Path(self.work_dir)):
             self._saved_step = self.iter
-        super().dump_config()
         if self.rank == 0 and (listing := getattr(self.train_loop.dataset, "listing", None)):
             listing.save(folder / LISTING_FILE)
 

@@ -13,24 +13,33 @@ from mmengine.dist import broadcast, master_only
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.optim import OptimWrapper
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import BaseLoop, Runner
 from mmengine.visualization import Visualizer
 from mmpretrain.registry import RUNNERS
 from torch import nn
 
 from cmtmae_mm.compat import cpu_ddp
+from cmtmae_mm.compat.box_precision import keep_boxes_in_fp32
 from cmtmae_mm.compat.mps import keep_off_mps
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
 from cmtmae_mm.compat.restarts import fresh_store_options
-from cmtmae_mm.compat.text_files import save_images_with_pillow
+from cmtmae_mm.compat.text_files import config_text, save_images_with_pillow
 from cmtmae_mm.data.pipelines import sections
+from cmtmae_mm.downstream.class_folders import ClassFolders
+from cmtmae_mm.engine.data_root import follow_data_root
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
-from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels
+from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels, follow_trained_classes
+from cmtmae_mm.engine.seeding import SeedStepsHook, seed_each_batch
 from cmtmae_mm.engine.settings import check_unchanged, cure
+from cmtmae_mm.engine.start import (
+    belongs_to,
+    check_began_from,
+    check_nothing_overwritten,
+    last_saved,
+)
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import tf32_matmuls, unwrapped
@@ -43,7 +52,7 @@ from cmtmae_mm.runtime.workers import (
     local_processes,
     workers_that_fit,
 )
-from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.downloads import is_url, local_path
 from cmtmae_mm.weights.strict import load_strictly
@@ -60,8 +69,10 @@ class StrictRunner(Runner):
     checks_labels: ClassVar[bool] = True
     # The terminal gets warnings and plain lines, and mmengine's own go to the log file.
     has_console: ClassVar[bool] = False
-    # The work folder holds one run, which goes on from its newest whole checkpoint.
+    # The run goes on from its work folder's newest whole checkpoint, unless `resume` is False.
     owns_folder: ClassVar[bool] = False
+    # The training loop is a stock one, whose draws the runner has to seed.
+    seeds_steps: ClassVar[bool] = True
 
     def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
         # mmengine shares loggers and visualisers between runs of one name and second.
@@ -79,6 +90,7 @@ class StrictRunner(Runner):
     def complete(cls, config: Config) -> None:
         """Changes the config before anything is built from it."""
         complete_wrapper(config)
+        follow_data_root(config)
         fit_to_labels(config)
         # mmseg's `inference_model` reads it in the saved config.
         if pipeline := (config.get("test_dataloader") or {}).get("dataset", {}).get("pipeline"):
@@ -96,6 +108,7 @@ class StrictRunner(Runner):
         return built
 
     def train(self) -> nn.Module:
+        self.settle_start()
         tf32 = self.cfg.get("env_cfg", {}).get("tf32") and not cpu_ddp.on_cpu()
         with explaining_ranks(), explaining_workers(), tf32_matmuls() if tf32 else nullcontext():
             try:
@@ -126,6 +139,7 @@ class StrictRunner(Runner):
     def build_model(self, model: Any) -> nn.Module:
         """Records what the backbone took from its encoder, so that the saved config is whole."""
         built = super().build_model(model)
+        keep_boxes_in_fp32(built)
         backbone, recorded = getattr(built, "backbone", None), self.cfg.get("model", {})
         if (
             isinstance(backbone, CMTMAEViT)
@@ -174,9 +188,21 @@ class StrictRunner(Runner):
             )
         return loader
 
+    def build_train_loop(self, loop: Any) -> Any:
+        if self.seeds_steps and isinstance(loop, dict) and isinstance(self._train_dataloader, dict):
+            by_rank = self._randomness_cfg.get("diff_rank_seed", False)
+            loader = self.build_dataloader(self._train_dataloader, self.seed, by_rank)
+            seed_each_batch(loader, self.seed, self.rank)
+            self._train_dataloader = loader
+        return super().build_train_loop(loop)
+
     def register_hooks(self, *args: Any, **kwargs: Any) -> None:
+        if self.seeds_steps:
+            self.seeding = SeedStepsHook()
+            self.register_hook(self.seeding)
         super().register_hooks(*args, **kwargs)
         self.register_hook(_ShareBuffersHook())
+        self.register_hook(_SaveConfigHook())
         self.register_hook(PlainCheckpointHook(), "LOWEST")
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
@@ -208,21 +234,39 @@ class StrictRunner(Runner):
             f"{total}; peak learning rate {optim_wrapper.defaults['lr'] * ratio:.3g}"
         )
 
+    def settle_start(self) -> None:
+        """Decides whether training resumes, where the config leaves that open."""
+        folder = Path(self.work_dir)
+        if self.owns_folder and self.cfg.get("resume") is None:
+            self._resume = bool(checkpoints_in(folder)) or not self._load_from
+        check_nothing_overwritten(folder, self.start, self._resume)
+
     @property
     def start(self) -> str | None:
         """The checkpoint or work folder that the run goes on from, if any."""
         folder, given = Path(self.work_dir).resolve(), self._load_from
         if not self._resume:
             return given
-        if not self.owns_folder:  # mmengine's rule, since a newer name may be an older run's
-            return given or find_latest_checkpoint(self.work_dir)
+        if not self.owns_folder:
+            return given or last_saved(folder)
         # A file from elsewhere only starts a folder; its own progress comes first.
-        is_own = given and Path(given).resolve().parent == folder
-        return str(folder) if checkpoints_in(folder) and not is_own else given
+        return str(folder) if checkpoints_in(folder) and not belongs_to(given, folder) else given
 
     def load_or_resume(self) -> None:
         if not self._has_loaded and (source := self.start):
             (self.resume if self._resume else self.load_checkpoint)(source)
+
+    def dump_config(self) -> None:
+        """Waits until training begins, so that a test or a refused run leaves the saved one."""
+
+    @master_only
+    def save_config(self) -> None:
+        """Writes the config into the work folder."""
+        file = Path(self.work_dir, Path(self.cfg.filename or f"{self.timestamp}.py").name)
+        if file.suffix == ".py":
+            write_text(file, config_text(self.cfg))
+        else:
+            self.cfg.dump(file)
 
     def _check_ranks_agree(self) -> None:
         loader = self.train_dataloader
@@ -237,19 +281,19 @@ class StrictRunner(Runner):
     def _init_model_weights(self) -> None:
         if self.distributed:
             self._check_ranks_agree()
-        if self.start:
-            return  # every tensor is about to be loaded, so the encoder file is not needed
-        super()._init_model_weights()
-        model = self.bare_model
-        for loop in filter(None, (self._train_loop, self._val_loop) if self.checks_labels else ()):
-            dataset = getattr(loop.dataloader, "dataset", None)
-            check_labels(dataset, model, slice(self.rank, None, self.world_size))
-        spec = getattr(model.backbone, "loaded_spec", None)
-        if spec and (mismatch := normalisation_mismatch(spec, model.data_preprocessor)):
-            raise UserError(mismatch)
+        if not self.start:  # or else every tensor is about to be loaded
+            super()._init_model_weights()
+        resumes = self._resume and self.start
+        if self.checks_labels and not resumes:
+            share = slice(self.rank, None, self.world_size)
+            for loop in filter(None, (self._train_loop, self._val_loop)):
+                dataset = getattr(loop.dataloader, "dataset", None)
+                check_labels(dataset, self.bare_model, share, loop is self._train_loop)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
         checkpoint = read_checkpoint(local_path(filename), self._resume and self.owns_folder)
+        if self._resume and self._load_from and not self.cfg.get("resume"):
+            check_began_from(str(self._load_from), checkpoint)
         self.check_checkpoint(checkpoint)
         checkpoint.meta.pop("config", None)  # `resume` would execute it
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
@@ -257,8 +301,20 @@ class StrictRunner(Runner):
         if checkpoint.stored_record and isinstance(backbone, Student):
             backbone.accept(checkpoint.record.encoder, checkpoint.path)
         self.logger.info(load_strictly(self.bare_model, checkpoint.state, checkpoint.path))
+        self._follow_classes(checkpoint)
         self._has_loaded = True
         return checkpoint.content
+
+    def _follow_classes(self, checkpoint: Checkpoint) -> None:
+        """Numbers the class folders as the checkpoint's head does."""
+        is_new_training = isinstance(self._train_loop, BaseLoop) and not self._resume
+        for loop in (self._train_loop, self._val_loop, self._test_loop):
+            dataset = getattr(getattr(loop, "dataloader", None), "dataset", None)
+            if isinstance(dataset, ClassFolders):
+                follow_trained_classes(dataset, checkpoint, may_differ=is_new_training)
+                self.visualizer.dataset_meta = dataset.metainfo
+                if hasattr(loop, "evaluator"):
+                    loop.evaluator.dataset_meta = dataset.metainfo
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Refuses one that this run cannot go on from."""
@@ -283,6 +339,11 @@ class StrictRunner(Runner):
             return
         with atomic_write(Path(out_dir, filename)) as partial:
             super().save_checkpoint(out_dir, partial.name, *args, **kwargs)
+
+
+class _SaveConfigHook(Hook):
+    def before_train(self, runner: StrictRunner) -> None:
+        runner.save_config()
 
 
 class _ShareBuffersHook(Hook):

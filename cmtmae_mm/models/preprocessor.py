@@ -127,8 +127,20 @@ def statistics_of(preprocessor: Any, channels: int) -> Statistics:
     return tuple(mean), tuple(std)
 
 
-def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:
-    """The message for a preprocessor that does not normalise as the encoder expects."""
+def swaps_colours(preprocessor: Any) -> bool | None:
+    """Whether it reverses the channels of a pipeline's images. None if it is of an unknown kind."""
+    if isinstance(preprocessor, BatchPreprocessor):
+        return preprocessor.to_rgb is not False
+    for name in ("_channel_conversion", "channel_conversion", "to_rgb"):  # each library has its own
+        if hasattr(preprocessor, name):
+            return bool(getattr(preprocessor, name))
+    return None
+
+
+def normalisation_mismatch(
+    spec: EncoderSpec, preprocessor: Any, key: str = "model.data_preprocessor"
+) -> str | None:
+    """The message for a preprocessor, at `key`, that does not normalise as the encoder expects."""
     preprocessor = getattr(preprocessor, "stock", preprocessor)
     ours, wanted = isinstance(preprocessor, BatchPreprocessor), torch.tensor([spec.mean, spec.std])
     given = torch.tensor(statistics_of(preprocessor, spec.channels))
@@ -138,7 +150,7 @@ def normalisation_mismatch(spec: EncoderSpec, preprocessor: Any) -> str | None:
     mean, std = (",".join(f"{value:g}" for value in row) for row in rows)
     return (
         "The encoder was trained with another input normalisation. Add --cfg-options "
-        f"model.data_preprocessor.mean={mean} model.data_preprocessor.std={std}"
+        f"{key}.mean={mean} {key}.std={std}"
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmengine.hooks import Hook
 from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from mmengine.runner import Runner
@@ -12,14 +11,10 @@ from torch import Tensor
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import pretrained_in
+from cmtmae_mm.models.downstream_checks import EncoderInputsHook, StridesHook
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.parts import KeepsArguments, is_ours, registered_name
-from cmtmae_mm.models.preprocessor import (
-    Statistics,
-    default_statistics,
-    normalisation_mismatch,
-    statistics_of,
-)
+from cmtmae_mm.models.preprocessor import Statistics, default_statistics, statistics_of
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
@@ -91,7 +86,8 @@ class Student(KeepsArguments, BaseModule):
     def join_runner(self, runner: Runner) -> None:
         """As the backbone of another model than `CMTMAE`."""
         self.note_inputs(statistics_of(unwrapped(runner.model).data_preprocessor, self.in_channels))
-        runner.register_hook(_NormalisationHook(self))
+        runner.register_hook(EncoderInputsHook(self))
+        runner.register_hook(StridesHook())
 
     def note_inputs(
         self, statistics: Statistics | None = None, reading: ImageLoadOptions | None = None
@@ -139,16 +135,6 @@ class Student(KeepsArguments, BaseModule):
         if "cmtmae" in metadata:
             self.loaded_spec = Record.of(metadata["cmtmae"], "The checkpoint").encoder
         super()._load_from_state_dict(state, prefix, metadata, *args)
-
-
-class _NormalisationHook(Hook):
-    def __init__(self, student: Student) -> None:
-        self.student = student
-
-    def before_train(self, runner: Runner) -> None:
-        spec, preprocessor = self.student.loaded_spec, unwrapped(runner.model).data_preprocessor
-        if spec and (mismatch := normalisation_mismatch(spec, preprocessor)):
-            warn(mismatch)
 
 
 def _describe_state(student: Student, state: dict, prefix: str, metadata: dict) -> None:

@@ -140,7 +140,7 @@ test_evaluator = val_evaluator
 
 _accumulation = 2  # mmengine counts micro-batches, so ViTDet's step counts are multiplied by it
 optim_wrapper = dict(
-    type="OptimWrapper",
+    type="mmpretrain.GuardedOptimWrapper",
     constructor="mmpretrain.LayerDecayConstructor",
     accumulative_counts=_accumulation,
     optimizer=dict(type="AdamW", lr=1e-4, weight_decay=0.1, fused=True),

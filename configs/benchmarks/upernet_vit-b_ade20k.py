@@ -88,7 +88,7 @@ val_evaluator = dict(type="IoUMetric", iou_metrics=["mIoU"])
 test_evaluator = val_evaluator
 
 optim_wrapper = dict(
-    type="OptimWrapper",
+    type="mmpretrain.GuardedOptimWrapper",
     constructor="mmpretrain.LayerDecayConstructor",
     optimizer=dict(type="AdamW", lr=5e-5, weight_decay=0.05, fused=True),
     paramwise_cfg=dict(layer_decay=0.75),

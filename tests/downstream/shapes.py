@@ -10,7 +10,8 @@ from PIL import Image
 SPLITS = {"train2017": "training", "val2017": "validation"}
 
 
-def make_shapes(root):
+def make_shapes(root, mask_values=(1, 23)):
+    """The masks have these values for grey and red; by default ADE20K's wall and painting."""
     random = np.random.default_rng(0)
     for coco, ade in SPLITS.items():
         folders = [root / coco, root / "images" / ade, root / "annotations" / ade]
@@ -24,9 +25,10 @@ def make_shapes(root):
             labels = np.ones((96, 128), np.uint8)
             labels[y : y + height, x : x + width] = 2
             photo = Image.fromarray(np.uint8([[0] * 3, [128] * 3, [255, 0, 0]])[labels])
-            for folder in folders[:2]:
-                photo.save(folder / f"{index}.jpg")
-            Image.fromarray(labels).save(folders[2] / f"{index}.png")
+            photo.save(folders[0] / f"{index}.jpg")
+            photo.save(folders[1] / f"ADE_{index}.jpg")
+            mask = np.uint8([0, *mask_values])[labels]
+            Image.fromarray(mask).save(folders[2] / f"ADE_{index}.png")
             outline = [x, y, x + width, y, x + width, y + height, x, y + height]
             shape = dict(bbox=[x, y, width, height], segmentation=[outline], area=width * height)
             images.append(dict(id=index, file_name=f"{index}.jpg", height=96, width=128))

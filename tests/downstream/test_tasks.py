@@ -288,8 +288,8 @@ def test_the_detection_config_takes_own_classes_without_masks(configure, tmp_pat
         build_runner(configure("mask-rcnn", options | swapped))
 
 
-def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, shapes, tmp_path):
-    root = shutil.copytree(shapes, tmp_path / "own")
+def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, tmp_path):
+    root = make_shapes(tmp_path / "own", mask_values=(1, 2))
     metainfo = dict(classes=("unused", "grey", "red"))
     options = {"data_root": str(root), "train_dataloader.dataset.metainfo": metainfo}
     runner = initialised(configure("upernet", options))
@@ -298,7 +298,7 @@ def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, s
         1,
         2,
     ]
-    white = np.uint8(255) * (np.array(Image.open(root / "annotations/training/1.png")) == 2)
+    white = np.uint8(255) * (np.array(Image.open(root / "annotations/training/ADE_1.png")) == 2)
     for cause, mask in {
         "black and white": white,
         "outside": white // 50,
@@ -306,12 +306,13 @@ def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, s
     }.items():
         for file in root.glob("annotations/training/*.png"):
             Image.fromarray(mask).save(file)
-        with pytest.raises(UserError, match=rf"training/\d\.png.*{cause}"):
+        with pytest.raises(UserError, match=rf"training/ADE_\d\.png.*{cause}"):
             initialised(configure("upernet", options))
 
 
-def test_own_masks_under_ade20ks_names_are_refused(configure, shapes):
+def test_own_masks_under_ade20ks_names_are_refused(configure, tmp_path):
+    root = make_shapes(tmp_path / "own", mask_values=(1, 2))
     metainfo = dict(classes=("road", "car", "sky"))
-    options = {"data_root": str(shapes), "train_dataloader.dataset.metainfo": metainfo}
+    options = {"data_root": str(root), "train_dataloader.dataset.metainfo": metainfo}
     with pytest.raises(UserError, match="ADE20K's names"):
         initialised(configure("upernet", options))

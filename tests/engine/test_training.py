@@ -70,7 +70,8 @@ def test_stage_2_refuses_to_start_without_stage_1(clip, photos, trained, tmp_pat
     with pytest.raises(UserError, match="checkpoint of stage 2"):
         train(run_config(clip, photos, tmp_path, 2, {"stage1_from": str(trained / "stage2")}))
     with pytest.raises(UserError, match=r"model\.stage was 1"):
-        train(run_config(clip, photos, tmp_path, 2, {"load_from": str(trained / "stage1")}))
+        resumed = {"load_from": str(trained / "stage1"), "resume": True}
+        train(run_config(clip, photos, tmp_path, 2, resumed))
 
 
 def test_whole_step_compilation_is_refused(clip, photos, tmp_path):

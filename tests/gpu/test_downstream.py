@@ -27,6 +27,8 @@ CLASSIFIER = {"train_cfg.max_epochs": 1, "model.head.in_channels": WIDTH}
 CLASSIFIER |= {"model.backbone.img_size": 32, "train_dataloader.dataset.pipeline.1.scale": 32}
 CLASSIFIER |= {"val_dataloader.dataset.pipeline.2.crop_size": 32}
 HEADS = [f"model.roi_head.{name}_head" for name in ("bbox", "mask")]
+STRIDES = [2, 4, 8, 16, 32]  # for patches of 8
+EXTRACTOR = dict(out_channels=8, featmap_strides=STRIDES[:4])
 BENCHMARKS = {
     "linear_vit-b_in1k": CLASSIFIER | {"model.neck.input_features": WIDTH},
     "finetune_vit-b_in1k": CLASSIFIER,
@@ -35,7 +37,8 @@ BENCHMARKS = {
         "model.data_preprocessor.pad_size_divisor": 64,
         "model.neck": dict(in_channels=WIDTH, out_channels=8),
         "model.rpn_head": dict(in_channels=8, feat_channels=8),
-        **{f"model.roi_head.{name}_roi_extractor.out_channels": 8 for name in ("bbox", "mask")},
+        "model.rpn_head.anchor_generator.strides": STRIDES,
+        **{f"model.roi_head.{name}_roi_extractor": EXTRACTOR for name in ("bbox", "mask")},
         **{head: dict(in_channels=8, conv_out_channels=8) for head in HEADS},
         "model.train_cfg.rcnn.sampler.num": 16,
         "model.test_cfg": dict(rpn=dict(max_per_img=8), rcnn=dict(score_thr=0.0, max_per_img=4)),
@@ -95,8 +98,6 @@ def benchmark(name, data, encoder, folder):
     config.model.backbone.update(arch=DEEPER, patch_size=8)
     for key, value in BENCHMARKS[name].items():
         config.merge_from_dict({key: value})
-    if "in1k" not in name:  # as `--amp` does
-        config.optim_wrapper.type = "AmpOptimWrapper"
     return config
 
 
