@@ -3,7 +3,7 @@ from runpy import run_path
 
 from setuptools import find_packages, setup
 
-DETECTION = ["mmdet==3.3.0"]
+DETECTION = ["mmdet==3.3.0", "shapely>=2"]
 SEGMENTATION = ["mmsegmentation==1.2.2", "ftfy", "regex", "pycocotools"]
 EXPORT = ["transformers", "onnx", "onnxruntime", "onnxscript"]
 HEIF = ["pillow-heif"]  # not by default, since its wheels are under the GPL

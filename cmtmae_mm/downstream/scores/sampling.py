@@ -4,6 +4,7 @@ import numpy as np
 
 RESAMPLES, FEWEST_PHOTOS = 500, 5  # fewer photos cannot show their spread
 RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
+VALUES_AT_ONCE = 2**16  # which a core's cache holds
 
 
 def resamples(photos: int) -> np.ndarray:
@@ -32,13 +33,25 @@ def average_precision(scores: np.ndarray, right: np.ndarray, weights: np.ndarray
         return (np.diff(hits, prepend=0) * hits / calls.clip(1)).sum(1) / hits[:, -1]
 
 
-def coco_precision(right: np.ndarray, weights: np.ndarray, truths: np.ndarray) -> np.ndarray:
-    """COCO's AP for each row of `weights`, which count the boxes from the surest on."""
-    hits = np.cumsum(weights * right, 1, float)
-    precision = hits / np.cumsum(weights, 1, float).clip(1)
-    best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-    best = np.pad(best, ((0, 0), (0, 1)))
-    rows = zip(best, hits, truths, strict=True)
-    return np.array(
-        [b[np.searchsorted(h / n, RECALLS)].mean() if n else np.nan for b, h, n in rows]
-    )
+def coco_precision(
+    right: np.ndarray, photos: np.ndarray, weights: np.ndarray, truths: np.ndarray
+) -> np.ndarray:
+    """COCO's AP of boxes, which are given from the surest on, for each row of `weights`.
+
+    Args:
+        right, photos: Whether each box is right, and which photo it is in.
+        weights, truths: How often each photo counts, and how many true boxes that makes.
+    """
+    averages, step = np.full(len(weights), np.nan), max(1, VALUES_AT_ONCE // max(1, len(right)))
+    for start in range(0, len(weights), step):
+        counted = weights[start : start + step].take(photos, 1)
+        # The precision peaks at the right boxes, so the others need no column.
+        hits = np.cumsum(counted.compress(right, 1), 1, float)
+        precision = hits / np.cumsum(counted, 1, float).compress(right, 1).clip(1)
+        best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+        best = np.pad(best, ((0, 0), (0, 1)))  # for a recall that is never reached
+        for row, total in enumerate(truths[start : start + step]):
+            if total:
+                places = np.searchsorted(hits[row] / total, RECALLS)
+                averages[start + row] = best[row, places].mean()
+    return averages

@@ -1,7 +1,7 @@
 """Boxes, and masks if the model has them."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,14 +24,16 @@ from cmtmae_mm.data.labels.samples import (
 )
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Detection
-from cmtmae_mm.downstream.scores.boxes import BoxScorer, as_coco, precision_in
-from cmtmae_mm.downstream.scores.thresholds import Threshold, ThresholdCounts, percent
+from cmtmae_mm.downstream.scores.boxes import BoxScorer, as_coco
+from cmtmae_mm.downstream.scores.matching import Objects
+from cmtmae_mm.downstream.scores.thresholds import Threshold, percent
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, Task, resized
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 from cmtmae_mm.downstream.taught_boxes import taught_boxes
-from cmtmae_mm.downstream.tiling.boxes import instances_in, stitch_boxes
+from cmtmae_mm.downstream.tiling.boxes import instances_by_tile, stitch_boxes
 from cmtmae_mm.downstream.tiling.windows import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.collector import collector_paused
 from cmtmae_mm.shipped import CONFIGS
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
@@ -143,10 +145,10 @@ class Detect(DenseTask):
         )
 
     def cut(self, sample: Sample, tiles: list[Window], folder: Path) -> list[Sample]:
-        own = {tile: instances_in(sample, tile) for tile in tiles}
-        filled = [any(not each["ignore_flag"] for each in own[tile]) for tile in tiles]
+        instances = instances_by_tile(sample, tiles)
+        filled = [any(not each["ignore_flag"] for each in instances[tile]) for tile in tiles]
         kept = worth_learning(sample, tiles, filled)
-        return [tile_sample(sample, tile) | {"instances": own[tile]} for tile in kept]
+        return [tile_sample(sample, tile) | {"instances": instances[tile]} for tile in kept]
 
     def stitch(self, rows: list[list[Window]], run: Callable[[Window], Any]) -> Any:
         return stitch_boxes(rows, run)
@@ -195,35 +197,37 @@ class Detect(DenseTask):
         return name
 
     def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
-        found = [
+        found = Objects.of(
             as_coco(
                 prediction.number, each["label"], each["box"], each.get("mask"), score=each["score"]
             )
             for prediction in predictions
             for each in _detections(prediction)
-        ]
-        truth = [
+        )
+        truth = Objects.of(
             as_coco(
                 i, each["bbox_label"], each["bbox"], each.get("mask"), iscrowd=each["ignore_flag"]
             )
             for i, sample in enumerate(samples)
             for each in sample["instances"]
-        ]
+        )
+        return self._scores(found, truth, samples)
+
+    @collector_paused()  # the index of a crowded photo would set it off again and again
+    def _scores(self, found: Objects, truth: Objects, samples: Sequence[Sample]) -> Scores:
         scorer = BoxScorer(truth, samples, len(self.classes))
-        precision = precision_in(evaluation := scorer.evaluated(found, "bbox"))
-        resampled = scorer.resampled(evaluation, thresholds := ThresholdCounts(self.classes))
-        counts = Counter(each["category_id"] for each in truth if not each["iscrowd"])
+        boxes = scorer.judge_boxes(found)
+        precision = scorer.precision(boxes)
         figures: dict[str, Any] = _averages(precision)
-        if has_masks(list(samples)) and found and found[0]["segmentation"]:
-            figures["mask_ap"] = _averages(precision_in(scorer.evaluated(found, "segm")))["ap"]
+        if has_masks(list(samples)) and any(found.masks):
+            figures["mask_ap"] = _averages(scorer.precision(scorer.judge_masks(found)))["ap"]
         figures["per_class"] = {
-            name: {"boxes": counts[label], **_averages(precision[:, :, label])}
+            name: {"boxes": int(scorer.counts[:, label].sum()), **_averages(precision[:, label])}
             for label, name in enumerate(self.classes)
         }
-        figures["thresholds"] = thresholds.figures()
-        return Scores(
-            figures, *scorer.mistakes([each for each in found if each["score"] >= SURE]), resampled
-        )
+        figures["thresholds"] = scorer.thresholds(boxes, self.classes)
+        confusion, errors = scorer.mistakes(found.where(found.scores >= SURE))
+        return Scores(figures, confusion, errors, scorer.resampled(boxes))
 
     def _visualizer(self) -> Any:
         from mmdet.visualization import DetLocalVisualizer
@@ -258,11 +262,11 @@ def _detections(prediction: Prediction) -> Iterator[dict[str, Any]]:
 
     found = prediction.sample.pred_instances
     scale = _scale(prediction.photo.shape[1::-1], prediction.size)
-    for index, box in enumerate((found.bboxes * scale).tolist()):
+    for index, box in enumerate((found.bboxes * scale).numpy()):
         entry = {
             "label": int(found.labels[index]),
             "score": round(float(found.scores[index]), 6),
-            "box": [round(value, 2) for value in box],
+            "box": [round(value, 2) for value in box.tolist()],
         }
         if "masks" in found or "runs" in found:
             runs = found.runs[index] if "runs" in found else None

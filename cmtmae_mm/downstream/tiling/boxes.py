@@ -16,6 +16,18 @@ from cmtmae_mm.downstream.tiling.windows import Window
 FEWEST_SEEN = 0.3  # of a box; less of it is neither an object nor background
 
 
+def instances_by_tile(sample: Sample, tiles: list[Window]) -> dict[Window, list[dict]]:
+    """Each tile's objects. Only those that touch it are looked at, of what may be thousands."""
+    instances = sample["instances"]
+    boxes = np.reshape([instance["bbox"] for instance in instances], (-1, 4))
+    by_tile = {}
+    for tile in tiles:
+        touches = ((boxes[:, :2] < tile[2:]) & (boxes[:, 2:] > tile[:2])).all(1)
+        near = [instances[index] for index in np.flatnonzero(touches)]
+        by_tile[tile] = instances_in(sample | {"instances": near}, tile)
+    return by_tile
+
+
 def instances_in(sample: Sample, tile: Window) -> list[dict]:
     corner, kept = np.tile(tile[:2], 2), []
     for instance in sample["instances"]:

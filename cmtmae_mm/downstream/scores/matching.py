@@ -1,0 +1,134 @@
+"""Matches found objects to true ones by COCO's rules.
+
+pycocotools compares all pairs in a photo. Here an index gives only those that lie close enough to
+match, so the time grows with the number of objects and not with its square.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+UNMATCHED = -1
+LEAST_IOU = 0.5
+ROUNDING = 1e-6  # in pixels
+
+
+class Objects(NamedTuple):
+    """Found or true objects, with a row for each."""
+
+    photos: np.ndarray
+    labels: np.ndarray
+    boxes: np.ndarray  # left, top, width and height
+    masks: np.ndarray  # COCO's polygons or run lengths, or None
+    scores: np.ndarray
+    is_crowd: np.ndarray
+
+    @classmethod
+    def of(cls, entries: Iterable[dict[str, Any]]) -> "Objects":
+        """From entries as COCO's files have them."""
+        numbers, masks = [], []
+        for entry in entries:
+            numbers += entry["image_id"], entry["category_id"], *entry["bbox"]
+            numbers += entry.get("score", 1), entry.get("iscrowd", 0)
+            masks.append(entry["segmentation"])
+        table = np.array(numbers, float).reshape(-1, 8)
+        return cls(
+            photos=table[:, 0].astype(int),
+            labels=table[:, 1].astype(int),
+            boxes=table[:, 2:6],
+            masks=np.fromiter(masks, object),
+            scores=table[:, 6],
+            is_crowd=table[:, 7].astype(bool),
+        )
+
+    def where(self, chosen: np.ndarray) -> "Objects":
+        return Objects(*(column[chosen] for column in self))
+
+    def surest_first(self) -> "Objects":
+        """Equal scores come in pycocotools' order."""
+        return self.where(np.lexsort((self.labels, self.photos, -self.scores)))
+
+
+class Overlaps(NamedTuple):
+    """Pairs of a found and a true object in one photo, by their indices."""
+
+    found: np.ndarray
+    true: np.ndarray
+    ious: np.ndarray  # with a crowd, the share of the found object that lies in it
+
+    def where(self, chosen: np.ndarray) -> "Overlaps":
+        return Overlaps(*(column[chosen] for column in self))
+
+
+def box_overlaps(found: Objects, truth: Objects) -> Overlaps:
+    """All pairs whose boxes reach LEAST_IOU."""
+    # A true box that covers half of a found one holds its centre.
+    centres = found.boxes[:, :2] + found.boxes[:, 2:] / 2
+    around_centres = np.hstack([centres - ROUNDING, np.full_like(centres, 2 * ROUNDING)])
+    rows, columns = _touching(found._replace(boxes=around_centres), truth)
+
+    first, second = found.boxes[rows], truth.boxes[columns]
+    starts = np.maximum(first[:, :2], second[:, :2])
+    ends = np.minimum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
+    shared = (ends - starts).clip(0).prod(1)
+    found_area, true_area = first[:, 2:].prod(1), second[:, 2:].prod(1)
+    union = np.where(truth.is_crowd[columns], found_area, found_area + true_area - shared)
+    ious = np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+    return Overlaps(rows, columns, ious).where(ious >= LEAST_IOU)
+
+
+def mask_overlaps(found: Objects, truth: Objects) -> Overlaps:
+    """All pairs whose masks, which are compressed run lengths, reach LEAST_IOU."""
+    from pycocotools.mask import iou, toBbox
+
+    def around_masks(objects: Objects) -> Objects:
+        return objects._replace(boxes=np.reshape(list(map(toBbox, objects.masks)), (-1, 4)))
+
+    def iou_of(row: int, column: int) -> float:
+        return iou([found.masks[row]], [truth.masks[column]], [truth.is_crowd[column]])[0, 0]
+
+    rows, columns = _touching(around_masks(found), around_masks(truth))
+    ious = np.array(list(map(iou_of, rows, columns)))
+    return Overlaps(rows, columns, ious).where(ious >= LEAST_IOU)
+
+
+def match(overlaps: Overlaps, count: int, is_crowd: np.ndarray, least_iou: float) -> np.ndarray:
+    """The true object of each of `count` found ones, which are numbered from the surest on.
+
+    Each takes the free object that it overlaps most, and of equals the last. Failing that it takes
+    a crowd, which any number may share.
+    """
+    found, true, ious = overlaps.where(overlaps.ious >= least_iou)
+    order = np.lexsort((-true, -ious, is_crowd[true], found))
+    matches, is_free = [UNMATCHED] * count, [True] * len(is_crowd)
+    stays_free = is_crowd.tolist()
+    for found_index, true_index in zip(found[order].tolist(), true[order].tolist(), strict=True):
+        if matches[found_index] == UNMATCHED and is_free[true_index]:
+            matches[found_index] = true_index
+            is_free[true_index] = stays_free[true_index]
+    return np.array(matches, int)
+
+
+def _touching(found: Objects, truth: Objects) -> np.ndarray:
+    """The indices, as two rows, of the pairs in one photo whose boxes touch."""
+    import shapely
+
+    def shapes(boxes: np.ndarray) -> np.ndarray:
+        left, top, width, height = boxes.T
+        return shapely.box(left, top, left + width, top + height)
+
+    pairs, true_indices = [np.empty((2, 0), int)], indices_by(truth.photos)
+    for photo, rows in indices_by(found.photos).items():
+        if photo in true_indices:
+            columns = true_indices[photo]
+            hits = shapely.STRtree(shapes(truth.boxes[columns])).query(shapes(found.boxes[rows]))
+            pairs.append(np.stack([rows[hits[0]], columns[hits[1]]]))
+    return np.hstack(pairs)
+
+
+def indices_by(keys: np.ndarray) -> dict[int, np.ndarray]:
+    """Where each key occurs, in rising order."""
+    order = np.argsort(keys, kind="stable")
+    different, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(different.tolist(), np.split(order, starts)[1:], strict=True))
