@@ -80,8 +80,8 @@ def configure(
         "val_cfg": {},
         "test_cfg": {},
         "optim_wrapper": {
-            # bf16 cannot hold a box's pixel coordinates, so mmdet and mmseg run in TF32.
-            "type": "mmpretrain.GuardedOptimWrapper" if classifies else "OptimWrapper",
+            "type": "mmpretrain.GuardedOptimWrapper",
+            "precision": "auto",
             "constructor": "mmpretrain.LayerDecayConstructor",
             "optimizer": {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True},
             "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
@@ -92,7 +92,7 @@ def configure(
             "checkpoint": {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 2},
             "visualization": recipe.visualization_hook,
         },
-        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.curve}],
+        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.curve}, *recipe.hooks],
         "visualizer": {"type": recipe.visualizer, "vis_backends": [{"type": "LocalVisBackend"}]},
         "find_unused_parameters": not classifies,  # a batch may have no objects
         "env_cfg": {"dist_cfg": {"backend": "nccl"}, "tf32": True},

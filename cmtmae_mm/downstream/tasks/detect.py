@@ -123,6 +123,7 @@ class Detect(DenseTask):
             {"metric": "coco/bbox_mAP", "name": "AP", "factor": 100},
             "DetLocalVisualizer",
             {"type": "DetVisualizationHook"},
+            hooks=({"type": "mmpretrain.ExactBoxesHook"},),
         )
 
     @property

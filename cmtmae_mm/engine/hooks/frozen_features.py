@@ -17,7 +17,7 @@ class FrozenFeaturesHook(Hook):
     """For a CPU, where comparing inputs costs far less than the backbone does."""
 
     def __init__(self, gib: float = 2) -> None:
-        self.room, self._known = gib * GIB, dict[bytes, Tensor]()
+        self.room, self._known = gib * GIB, dict[tuple, Tensor]()
 
     def before_train(self, runner: StrictRunner) -> None:
         backbone = runner.bare_model.backbone
@@ -28,7 +28,8 @@ class FrozenFeaturesHook(Hook):
 
     def _of_one(self, image: Tensor) -> Tensor:
         pixels: Any = image.cpu().contiguous().numpy()
-        key = hashlib.blake2b(pixels, person=repr(pixels.shape[2:]).encode()).digest()
+        digest = hashlib.blake2b(pixels).digest()
+        key = digest, pixels.shape, torch.is_autocast_enabled(image.device.type)  # scoring is fp32
         if (features := self._known.get(key)) is None:
             features = self._forward(image)[-1]
             if (room := self.room - features.nbytes) > 0:
