@@ -1,7 +1,7 @@
 """The backbone's architecture, from its config and the encoder that it starts from."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mmpretrain.models import MAEViT
@@ -33,8 +33,7 @@ def choose_architecture(
     check_keys("backbone.arch", given, (*MINI, *VARIANT_KEYS))
     start: dict[str, Any] = {"arch": {} if given else ARCHITECTURES["b"], "patch_size": 16}
     if init_cfg and not (patch_size and given.keys() >= {*MINI, "family"}):
-        with suppress(UserError):  # a resumed run needs no encoder; `init_weights` raises it again
-            start = read_encoder(*pretrained_in(init_cfg)).spec.backbone_options()
+        start = _options_of_encoder(init_cfg, given.get("num_heads")) or start
     options = start.get("arch", {}) | given
     if missing := MINI.keys() - options.keys():
         raise UserError(f"backbone.arch lacks {', '.join(sorted(missing))}.")
@@ -43,6 +42,14 @@ def choose_architecture(
     if not isinstance(channels, int) or channels < 1:
         raise UserError(f"backbone.in_channels is {channels}; it must be a whole number from 1.")
     return Architecture(sizes, Variant.of(options), patch_size or start["patch_size"], channels)
+
+
+def _options_of_encoder(init_cfg: Any, given_heads: int | None) -> dict[str, Any] | None:
+    try:
+        spec = read_encoder(*pretrained_in(init_cfg)).spec
+    except UserError:  # a resumed run needs no encoder; `init_weights` raises it again
+        return None
+    return replace(spec, heads=given_heads or spec.heads).backbone_options()
 
 
 def pretrained_in(init_cfg: Any) -> tuple[str, str | None]:

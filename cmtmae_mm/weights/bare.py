@@ -1,61 +1,106 @@
-"""Another project's file of tensors: the architecture is read from their shapes."""
+"""Another project's file of tensors. Their shapes and any config of it give the architecture."""
 
-import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.spec import USUAL_HEAD_WIDTH, EncoderSpec, EncoderWeights, Variant
+from cmtmae_mm.weights.checkpoints import Checkpoint
+from cmtmae_mm.weights.descriptions import Description, describe
+from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.weights.spec import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    EncoderSpec,
+    EncoderWeights,
+    GuessedGridSpec,
+    Variant,
+    config_cure,
+)
 
 _NOT_ENCODER = ("head.", "decoder_", "mask_token")
 
 
-def from_bare_state(state: keys.State, path: Path) -> EncoderWeights:
-    """A plain ViT under mmpretrain's or timm's names."""
+class NotAViT(UserError):
+    """A file whose tensors are not those of a plain ViT."""
+
+
+def from_bare_state(state: keys.State, checkpoint: Checkpoint) -> EncoderWeights:
+    """Reads a plain ViT under mmpretrain's or timm's names. `state` is the checkpoint's ViT."""
     state = keys.from_timm(state, keys.MMPRETRAIN)
     state = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_ENCODER)}
+    shapes = _spec_of_shapes(state, checkpoint.path)
+    positions = state["pos_embed"].shape[1]
+    described = describe(checkpoint, shapes, positions)
+    spec = replace(
+        shapes,
+        heads=described.heads,
+        mean=described.mean or IMAGENET_MEAN,
+        std=described.std or IMAGENET_STD,
+        variant=Variant.of({"family": "vit", **(described.variant or {})}),
+    )
+    spec = _with_grid(spec, described.grid, positions, checkpoint.path)
+    _warn_of_guesses(spec, described, checkpoint.path)
+    if described.has_qkv_bias is False:
+        zeros = torch.zeros(3 * spec.width)
+        state |= {f"layers.{index}.attn.qkv.bias": zeros for index in range(spec.depth)}
+    weights = EncoderWeights(spec, state)
+    return _from_bgr(weights) if described.takes_bgr else weights
+
+
+def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
+    """Returns the sizes that the tensors show. The grid is the largest square that fits."""
     try:
-        width, _, patch_size, _ = state["patch_embed.projection.weight"].shape
-        patches = state["pos_embed"].shape[1] - 1
+        width, _, patch_size, _ = state[keys.PATCH_WEIGHT].shape
+        side = math.isqrt(state["pos_embed"].shape[1])
         mlp_width = len(state["layers.0.ffn.layers.0.0.weight"])
     except KeyError as missing:
-        raise UserError(
+        raise NotAViT(
             f"{path} holds no ViT encoder: it lacks {missing}. Give a file of cmtmae_mm, or a "
             "public model's hub name or whole folder."
         ) from None
     depth = 1 + max(int(name.split(".")[1]) for name in state if name.startswith("layers."))
-    side = math.isqrt(patches)
-    spec = EncoderSpec(
-        width, depth, None, mlp_width, patch_size, (side, side), variant=Variant(family="vit")
-    )
-    spec = _with_timm_config(spec, path)
-    if math.prod(spec.grid) != patches:
+    return EncoderSpec(width, depth, None, mlp_width, patch_size, (side, side))
+
+
+def _with_grid(
+    spec: EncoderSpec, described: Grid | None, positions: int, path: Path
+) -> EncoderSpec:
+    spec = replace(spec, grid=described) if described else GuessedGridSpec(**vars(spec))
+    patches = positions - spec.variant.class_token
+    if math.prod(spec.position_grid) != patches:
+        cure = config_cure("img_size", "[HEIGHT, WIDTH]")
         raise UserError(
-            f"{path} has {patches} patch positions, which fit no known grid. Give the model's "
-            "hub name or whole folder, whose config describes it."
+            f"{path} has {patches} patch positions, which fit no known grid.\n"
+            f"Give the model's hub name or whole folder, or {cure}."
         )
-    return EncoderWeights(spec, state)
+    return spec
 
 
-def _with_timm_config(spec: EncoderSpec, path: Path) -> EncoderSpec:
-    """timm keeps the normalisation and the input size in a config beside the weights."""
-    file = path.with_name("config.json")
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
-    if "pretrained_cfg" not in config:
-        warn(
-            f"{path} does not describe its model. It is taken to have GELU, ImageNet's mean and "
-            f"deviation, and heads of width {USUAL_HEAD_WIDTH} unless a config says otherwise."
-        )
-        return spec
-    inputs = config["pretrained_cfg"]
-    _, height, width = inputs["input_size"]
-    return replace(
-        spec,
-        heads=config.get("model_args", {}).get("num_heads"),
-        grid=(height // spec.patch_size, width // spec.patch_size),
-        mean=tuple(inputs["mean"]),
-        std=tuple(inputs["std"]),
-    )
+def _warn_of_guesses(spec: EncoderSpec, described: Description, path: Path) -> None:
+    guesses = []
+    if described.variant is None:
+        guesses.append("GELU")
+    if described.mean is None:
+        guesses.append("ImageNet's mean and deviation")
+    if isinstance(spec, GuessedGridSpec):
+        guesses.append(f"a grid of {spec.grid[0]} x {spec.grid[1]} patches")
+    if described.heads is None:
+        with suppress(UserError):  # it is raised again unless a config gives the heads
+            guesses.append(f"{spec.usual_heads()} heads unless a config says otherwise")
+    if guesses:
+        is_bare = described == Description()
+        gap = "does not describe its model" if is_bare else "leaves some settings open"
+        warn(f"{path} {gap}. It is taken to have {', '.join(guesses)}.")
+
+
+def _from_bgr(weights: EncoderWeights) -> EncoderWeights:
+    """Returns the same encoder for RGB input."""
+    spec, state = weights
+    spec = replace(spec, mean=spec.mean[::-1], std=spec.std[::-1])
+    return EncoderWeights(spec, state | {keys.PATCH_WEIGHT: state[keys.PATCH_WEIGHT].flip(1)})

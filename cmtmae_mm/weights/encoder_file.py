@@ -6,8 +6,9 @@ from pathlib import Path
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.bare import from_bare_state
+from cmtmae_mm.weights.bare import NotAViT, from_bare_state
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
+from cmtmae_mm.weights.descriptions import has_timm_config
 from cmtmae_mm.weights.downloads import local_path
 from cmtmae_mm.weights.public import public_name, read_public
 from cmtmae_mm.weights.public.model import Unreadable
@@ -28,17 +29,25 @@ def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeight
     Args:
         prefix: The start of the encoder's names in a checkpoint; by default `backbone.`.
     """
-    if name := public_name(source):
+    name = public_name(source)
+    if name is None:
+        return _read_file(local_path(source), prefix)
+    try:
+        weights = to_encoder(read_public(name), takes_fc_norm=True)
+    except Unreadable as unreadable:
+        if not has_timm_config(Path(name)):
+            raise
+        # timm saves no sizes that were given as arguments, but a ViT's shapes have them.
+        given = local_path(source)
         try:
-            weights = to_encoder(read_public(name))
-        except Unreadable:
-            if not _is_timm_folder(Path(name)):
-                raise
-            source = name  # timm saves no sizes that were given as arguments; the shapes have them
-        else:
-            return EncoderWeights(weights.spec, _under(prefix, weights.state, source))
-    path = local_path(source)
-    for file in (ENCODER_FILE, "model.safetensors"):
+            return _read_file(given if given.is_file() else Path(name), prefix)
+        except NotAViT:
+            raise unreadable from None
+    return EncoderWeights(weights.spec, _under(prefix, weights.state, source))
+
+
+def _read_file(path: Path, prefix: str | None) -> EncoderWeights:
+    for file in (ENCODER_FILE, "model.safetensors", "pytorch_model.bin"):
         if (path / file).is_file():
             path = path / file
     return encoder_in(read_checkpoint(path), prefix)
@@ -47,7 +56,7 @@ def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeight
 def encoder_in(checkpoint: Checkpoint, prefix: str | None = None) -> EncoderWeights:
     state = _under(prefix, checkpoint.state, checkpoint.path)
     if checkpoint.stored_record is None:
-        return from_bare_state(state, checkpoint.path)
+        return from_bare_state(state, checkpoint)
     return EncoderWeights(checkpoint.record.encoder, state)
 
 
@@ -72,8 +81,3 @@ def _under(prefix: str | None, state: keys.State, source: str | Path) -> keys.St
             f"{some(starts, 6)}. Correct init_cfg.prefix."
         )
     return found or state
-
-
-def _is_timm_folder(path: Path) -> bool:
-    config = path / "config.json"
-    return config.is_file() and b'"pretrained_cfg"' in config.read_bytes()

@@ -20,7 +20,9 @@ MMPRETRAIN = [
     ("layers.#.ffn.layers.1.", "blocks.#.mlp.fc2."),
     ("pre_norm.", "norm_pre."),
     ("ln1.", "norm."),
+    ("ln2.", "fc_norm."),  # a classifier's norm after the mean of the patches
 ]
+PATCH_WEIGHT = "patch_embed.projection.weight"
 _QKV = ("query", "key", "value")
 
 

@@ -1,6 +1,7 @@
 """Loaders with which mmengine's `load_checkpoint`, and so `get_model`, reads our files.
 
-A model gets the record as `local_metadata["cmtmae"]` in its `_load_from_state_dict`.
+A model gets the record as `local_metadata["cmtmae"]` in its `_load_from_state_dict`. Of
+another project's checkpoint, it gets the config's text as `local_metadata["cfg"]`.
 """
 
 from collections import OrderedDict
@@ -27,12 +28,21 @@ def load_from_local(filename: str, *args: Any, **kwargs: Any) -> Any:
 
 def _with_record(checkpoint: Checkpoint) -> dict:
     content = checkpoint.content
-    if "state_dict" in content and (record := checkpoint.stored_record):
-        metadata = getattr(content["state_dict"], "_metadata", {})
-        state: Any = OrderedDict(content["state_dict"])
-        state._metadata = {**metadata, "": {**metadata.get("", {}), "cmtmae": record}}
-        content["state_dict"] = state
-        if task := checkpoint.record.task:
+    if "state_dict" not in content:
+        return content
+    if checkpoint.stored_record:
+        _add_metadata(content, {"cmtmae": checkpoint.stored_record})
+        task = checkpoint.record.task
+        if task:
             palette = [tuple(colour) for colour in task["palette"] or ()]
             content["meta"]["dataset_meta"] = {"classes": task["classes"], "palette": palette}
+    elif "cfg" in checkpoint.meta:
+        _add_metadata(content, {"cfg": checkpoint.meta["cfg"]})
     return content
+
+
+def _add_metadata(content: dict, entries: dict[str, Any]) -> None:
+    metadata = getattr(content["state_dict"], "_metadata", {})
+    state: Any = OrderedDict(content["state_dict"])
+    state._metadata = {**metadata, "": {**metadata.get("", {}), **entries}}
+    content["state_dict"] = state

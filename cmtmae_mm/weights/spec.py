@@ -11,7 +11,9 @@ from cmtmae_mm.weights.positions import Grid
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
-USUAL_HEAD_WIDTH = 64
+# Published ViTs up to ViT-L have heads of one width. Larger ones are listed by their own width.
+USUAL_HEAD_WIDTH, VIT_L_WIDTH = 64, 1024
+HEADS_OF_LARGER_VITS = {1152: 16, 1280: 16, 1408: 16, 1536: 24, 1664: 16, 1792: 16}
 FITS = ("crop", "whole", "tiles")
 BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
 BY_FILE = "file"  # each file has the range that its own values suggest
@@ -147,8 +149,9 @@ class EncoderSpec:
 
     def on_grid(self, grid: Grid) -> "EncoderSpec":
         """For another input size, with the same position table."""
-        table = None if self.position_grid == grid else self.position_grid
-        return replace(self, grid=grid, variant=replace(self.variant, position_grid=table))
+        table = self.table_grid(grid)
+        variant = replace(self.variant, position_grid=None if table == grid else table)
+        return replace(self, grid=grid, variant=variant)
 
     def as_standard(self, channels: int | None = 3) -> "EncoderSpec":
         """For what is written for the standard ViT, on RGB unless `channels` is None.
@@ -166,22 +169,70 @@ class EncoderSpec:
             raise UserError(f"This needs an RGB encoder, and this has {self.channels} channels.")
         return replace(self, student=None)
 
-    def backbone_options(self) -> dict[str, Any]:
-        """The arguments that rebuild the encoder, without its `type`."""
-        arch = {
+    def usual_heads(self) -> int:
+        """Returns how many heads the published ViTs of these sizes have."""
+        if (self.width, self.mlp_width) == (768, 2304):  # mmpretrain's `small`
+            return 8
+        if self.width in HEADS_OF_LARGER_VITS:
+            return HEADS_OF_LARGER_VITS[self.width]
+        if self.width <= VIT_L_WIDTH and self.width % USUAL_HEAD_WIDTH == 0:
+            return self.width // USUAL_HEAD_WIDTH
+        raise UserError(
+            f"The encoder's file does not say how many attention heads its width of {self.width} "
+            "has.\nGive the backbone arch=dict(num_heads=N), or "
+            f"{config_cure('num_heads', 'N')}."
+        )
+
+    def arch(self) -> dict[str, Any]:
+        """Returns the standard ViT's `arch` argument."""
+        return {
             "embed_dims": self.width,
             "num_layers": self.depth,
-            "num_heads": self.heads or self.width // USUAL_HEAD_WIDTH,
+            "num_heads": self.heads or self.usual_heads(),
             "feedforward_channels": self.mlp_width,
             **self.variant.options(),
         }
+
+    def table_grid(self, grid: Grid, declared: Grid | None = None) -> Grid:
+        """Returns the grid of the file's position table, for a backbone whose input has `grid`.
+
+        Args:
+            declared: The `position_grid` of that backbone's config.
+        """
+        return self.position_grid
+
+    def backbone_options(self) -> dict[str, Any]:
+        """The arguments that rebuild the encoder, without its `type`."""
         return {
-            **({"arch": arch} if self.mlp_width else {}),
+            **({"arch": self.arch()} if self.mlp_width else {}),
             "img_size": self.image_size,
             "patch_size": self.patch_size,
             **({"in_channels": self.channels} if self.channels != 3 else {}),
             **(self.student["options"] if self.student else {}),
         }
+
+
+class GuessedGridSpec(EncoderSpec):
+    """The spec of a file that shows only how many positions it has. They are taken for a square."""
+
+    def table_grid(self, grid: Grid, declared: Grid | None = None) -> Grid:
+        square = self.position_grid
+        if declared and math.prod(declared) == math.prod(square):
+            return declared
+        if declared or grid == square or math.prod(grid) != math.prod(square):
+            return square
+        cure = config_cure("img_size", "[HEIGHT, WIDTH]")
+        raise UserError(
+            f"The encoder's file does not say whether it was trained on a grid of {square[0]} x "
+            f"{square[1]} or {grid[0]} x {grid[1]} patches.\nSay which: add "
+            f"position_grid=(ROWS, COLUMNS) to the backbone's arch dict, or {cure}."
+        )
+
+
+def config_cure(key: str, value: str) -> str:
+    """Words the way to describe a bare file that every command reads: a config in timm's form."""
+    content = f'{{"model_args": {{"{key}": {value}}}}}'
+    return f"put the file in a folder of its own, with a config.json of {content}"
 
 
 class EncoderWeights(NamedTuple):

@@ -7,9 +7,15 @@ from torch import nn
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.weights.keys import State
 
+SAME_CONFIG = "Use the config of the same architecture."
+
 
 def load_strictly(
-    module: nn.Module, state: State, source: str | Path, optional: tuple[str, ...] = ()
+    module: nn.Module,
+    state: State,
+    source: str | Path,
+    optional: tuple[str, ...] = (),
+    cure: str = SAME_CONFIG,
 ) -> str:
     """Copies `state` into `module`, and returns a line for the log.
 
@@ -31,7 +37,7 @@ def load_strictly(
             holder = "the model" if problem == "has no place for" else "the file"
             raise UserError(
                 f"{source} does not fit {type(module).__name__}: {holder} {problem} "
-                f"{some(names)}. Use the config of the same architecture."
+                f"{some(names)}. {cure}"
             )
     module.load_state_dict({name: state[name] for name in shared}, strict=False)
     line = f"Loaded {len(shared)} of {len(own)} tensors of {type(module).__name__} from {source}"

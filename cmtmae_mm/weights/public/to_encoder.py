@@ -10,17 +10,25 @@ from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, Variant
 
-_HEADS = ("head.", "attn_pool.", "fc_norm.")
+_HEADS = ("head.", "attn_pool.")
 _PLAIN_PARTS = {
     *("norm1", "attn.qkv", "attn.proj", "ls1"),
     *("norm2", "mlp.fc1", "mlp.fc2", "ls2"),
 }
 
 
-def to_encoder(model: PublicModel) -> EncoderWeights:
-    """Raises `Unsupported` with what stands in the way."""
-    if feature := _obstacle(model.network):
-        raise Unsupported(model, feature)
+def to_encoder(model: PublicModel, takes_fc_norm: bool = False) -> EncoderWeights:
+    """Raises `Unsupported` with what stands in the way.
+
+    Args:
+        takes_fc_norm: Also take a classifier whose only final norm follows the mean of the
+            patches. An encoder applies that norm to each token, which timm does not.
+    """
+    has_fc_norm = isinstance(getattr(model.network, "fc_norm", None), nn.LayerNorm)
+    final_norm = "fc_norm" if takes_fc_norm and has_fc_norm else "norm"
+    obstacle = _obstacle(model.network, final_norm)
+    if obstacle:
+        raise Unsupported(model, obstacle)
     vit, block = model.network, model.network.blocks[0]
     patch_size, table = vit.patch_embed.patch_size[0], tuple(vit.patch_embed.grid_size)
     grid = model.image_size[0] // patch_size, model.image_size[1] // patch_size
@@ -30,7 +38,7 @@ def to_encoder(model: PublicModel) -> EncoderWeights:
         layer_scale=hasattr(block.ls1, "gamma"),
         pre_norm=isinstance(vit.norm_pre, nn.LayerNorm),
         activation=str(activation_of(vit)),
-        eps=vit.norm.eps,
+        eps=getattr(vit, final_norm).eps,
         position_grid=None if table == grid else table,
         antialias=model.antialias and model.family is not None,
         family=model.family,
@@ -48,7 +56,7 @@ def activation_of(vit: Any) -> str | None:
     return names.get(type(activation).__name__)
 
 
-def _obstacle(vit: Any) -> str | None:
+def _obstacle(vit: Any, final_norm: str) -> str | None:
     from timm.layers import Mlp, PatchEmbed
     from timm.models.vision_transformer import Attention, Block, VisionTransformer
 
@@ -65,7 +73,7 @@ def _obstacle(vit: Any) -> str | None:
     obstacles = {
         f"its blocks' {some(extra)}": bool(extra),
         "a ViT without a position table": vit.pos_embed is None,
-        "a ViT without a final LayerNorm": not isinstance(vit.norm, nn.LayerNorm),
+        "a ViT without a final LayerNorm": not isinstance(getattr(vit, final_norm), nn.LayerNorm),
         f"the activation {type(block.mlp.act).__name__}": activation_of(vit) is None,
         "a norm in the patch embedding": not isinstance(stem.norm, nn.Identity),
         "patches that are not square RGB": stem.proj.weight.shape[1:]
