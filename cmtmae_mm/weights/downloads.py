@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import huggingface_hub
 import torch.hub
 from huggingface_hub import constants
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError
 
 from cmtmae_mm.errors import UserError, first_line
 
@@ -47,8 +47,21 @@ def repository_file(name: str, filename: str) -> Path | None:
     try:
         with hub_access():
             return Path(huggingface_hub.hf_hub_download(name, filename))
-    except EntryNotFoundError:
+    except EntryNotFoundError as error:
+        if is_gated(error):
+            raise
         return None
+
+
+def is_gated(error: BaseException | None) -> bool:
+    """Whether the hub withheld a model's files, however a library has wrapped its answer."""
+    while error is not None:
+        is_forbidden = isinstance(error, HfHubHTTPError) and error.response.status_code == 403
+        token_lacks_right = is_forbidden and "gated repositories" in str(error)
+        if isinstance(error, GatedRepoError) or token_lacks_right:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.weights.downloads import hub_access, hub_answers, is_url, repository_file
+from cmtmae_mm.weights.downloads import hub_access, hub_answers, is_gated, is_url, repository_file
 from cmtmae_mm.weights.public.model import PublicModel, Unreadable
 from cmtmae_mm.weights.public.open_clip_form import OPEN_CLIP_CONFIG, read_open_clip
 from cmtmae_mm.weights.public.timm_form import is_timm_name, read_timm
@@ -72,6 +72,12 @@ def reading(name: str, online: bool) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if is_gated(error):
+            raise Unreadable(
+                f"{name} is a gated model, which the hub gives only to those who have accepted its "
+                "terms.\nAccept them on its page on huggingface.co, then run `hf auth login` or "
+                "set HF_TOKEN to a token that may read gated models."
+            ) from error
         cause, fix = first_line(error), "Check that its files are whole."
         if online and hub_answers():
             fix = (
