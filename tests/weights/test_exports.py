@@ -1,3 +1,6 @@
+import os
+import stat
+
 import numpy as np
 import pytest
 import torch
@@ -66,3 +69,16 @@ def test_a_wrong_export_is_not_written_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(UserError, match="differs from the original"):
         export_encoder(encoder, "timm", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.parametrize("to", ["timm", "transformers"])
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_every_exported_file_follows_the_umask(tmp_path, to, umask):
+    pytest.importorskip(to)
+    before = os.umask(umask)
+    try:
+        export_encoder(make_encoder(16), to, tmp_path / "out")
+    finally:
+        os.umask(before)
+    modes = {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "out").iterdir()}
+    assert modes == {0o666 & ~umask}

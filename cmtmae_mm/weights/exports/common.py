@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors.torch import save
 from torch import Tensor
 
 from cmtmae_mm.weights import keys
@@ -31,6 +32,11 @@ def labels_config(classes: Sequence[str]) -> dict[str, dict]:
 
 def write_json(path: Path, content: dict) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_tensors(folder: Path, state: keys.State) -> None:
+    """safetensors' own `save_file` ignores the umask, and lets only the owner read."""
+    (folder / "model.safetensors").write_bytes(save(state, metadata={"format": "pt"}))
 
 
 def timm_state(encoder: Any, grid: Grid) -> keys.State:

@@ -4,10 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from torch import nn
 
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights import keys
-from cmtmae_mm.weights.exports.common import Classifier, Forward, timm_state, write_json
+from cmtmae_mm.weights.exports.common import (
+    Classifier,
+    Forward,
+    timm_state,
+    write_json,
+    write_tensors,
+)
 from cmtmae_mm.weights.spec import EncoderSpec, Variant
 
 # A config cannot give an epsilon, so it names an architecture that has the nearest. Its
@@ -51,18 +58,24 @@ def to_timm(encoder: Any, folder: Path, head: Classifier | None = None) -> Forwa
 
 def backbone_to_timm(backbone: Any, folder: Path, head: Classifier) -> Forward:
     """A classifier on one of timm's own architectures."""
-    import timm
-
-    spec, name = backbone.spec, backbone.spec.student["options"]["model_name"]
+    spec, name = backbone.spec, backbone.model_name
     labels = {"num_classes": len(head.classes), "label_names": head.classes}
-    arguments = {"in_chans": spec.channels, **backbone.model_arguments}
-    model = timm.create_model(name, num_classes=len(head.classes), **arguments)
-    model.get_classifier().load_state_dict({"weight": head.weight, "bias": head.bias})
-    known = {key: model.pretrained_cfg[key] for key in ("first_conv", "classifier")}
+    model = backbone.build_network(len(head.classes))
+    classifier = model.get_classifier()
+    if not isinstance(classifier, nn.Linear | nn.Conv2d) or classifier.bias is None:
+        raise UserError(f"timm's {name} does not end in one linear layer. Export --to onnx.")
+    weight = head.weight.reshape(classifier.weight.shape)
+    classifier.load_state_dict({"weight": weight, "bias": head.bias})
+    known = {key: model.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
+    arguments = backbone.model_arguments
+    if model.pretrained_cfg.get("fixed_input_size"):  # the size that its tables were made for
+        arguments = {"img_size": model.pretrained_cfg["input_size"][1:], **arguments}
     config = {"architecture": name, **labels, "model_args": arguments}
     config["pretrained_cfg"] = known | labels | inputs_config(spec, head.crop_share)
     state = model.state_dict() | backbone.timm_model.state_dict()
-    return _saved(folder, config, {key: tensor.contiguous() for key, tensor in state.items()})
+    # safetensors refuses the tensors that CoaT's blocks share.
+    copies = {key: tensor.contiguous().clone() for key, tensor in state.items()}
+    return _saved(folder, config, copies)
 
 
 def inputs_config(spec: EncoderSpec, crop_share: float | None) -> dict[str, Any]:
@@ -83,7 +96,7 @@ def _saved(folder: Path, config: dict[str, Any], state: keys.State) -> Any:
     if config["pretrained_cfg"]["input_size"][0] != 3:  # or timm would adapt it as if it were RGB
         del config["pretrained_cfg"]["first_conv"]
     write_json(folder / "config.json", config)
-    save_file(state, folder / "model.safetensors")
+    write_tensors(folder, state)
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 

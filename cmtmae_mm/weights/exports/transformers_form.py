@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError
@@ -16,6 +15,7 @@ from cmtmae_mm.weights.exports.common import (
     labels_config,
     timm_state,
     write_json,
+    write_tensors,
 )
 from cmtmae_mm.weights.public.model_types import ACTIVATIONS, MODEL_TYPES
 from cmtmae_mm.weights.spec import EncoderSpec, Variant
@@ -43,7 +43,7 @@ def to_transformers(encoder: Any, folder: Path, head: Classifier | None = None) 
         config, state = _with_head(head, kind, config, state)
     write_json(folder / "config.json", config)
     write_preprocessing(spec, folder, (head or spec).crop_share)
-    save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+    write_tensors(folder, state)
     model = (AutoModelForImageClassification if head else AutoModel).from_pretrained(folder)
 
     def forward(images: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class PublicModel(NamedTuple):
     image_size: tuple[int, int]  # its preprocessor's
     antialias: bool  # how its library resizes positions
     family: str | None  # the model type; None for our export of an encoder trained from scratch
+    model_args: dict[str, Any] | None = None  # how a timm config changes its architecture
 
 
 class Unreadable(UserError):
@@ -30,7 +31,7 @@ class Unsupported(UserError):
     """An architecture that the backbone cannot hold. It may still be a teacher."""
 
     def __init__(self, model: PublicModel, feature: str) -> None:
-        self.model = model
+        self.model, self.feature = model, feature
         if self.is_timm_backbone:
             super().__init__(f"{model.name} is no plain ViT. {ONLY_FINETUNE}")
         else:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mmengine.utils import to_2tuple
+
 from cmtmae_mm.compat import format1
 from cmtmae_mm.weights.public.model import PublicModel
 
@@ -30,11 +32,12 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         "timm",
         tuple(inputs["mean"]),
         tuple(inputs["std"]),
-        tuple(size or inputs["input_size"][1:]),
+        tuple(to_2tuple(size) if size else inputs["input_size"][1:]),
         antialias=True,
         family=config.get(
             "cmtmae_family", None if format1.is_export(config) else family_of(network)
         ),
+        model_args=config.get("model_args"),
     )
 
 
