@@ -1,5 +1,6 @@
 """Masks as tools and fields have them: codes, no data, objects, exports and class folders."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.data.labels.boxes import read_boxes
+from cmtmae_mm.data.labels.class_table import read_class_table
 from cmtmae_mm.data.labels.masks import read_masks
 from cmtmae_mm.data.labels.samples import Known
 from cmtmae_mm.viz.masks import palette_image
@@ -73,6 +77,7 @@ def test_codes_and_no_data(tmp_path, stored, dtype, no_data, classes, numbers):
 def test_any_part_of_the_codes_means_what_it_did_in_training(tmp_path_factory, codes, order):
     values = [0, *sorted(codes)]
     scheme, _ = read(write_set(tmp_path_factory.mktemp("train"), [blob(*values)], no_data=0))
+    assert scheme.classes == [str(code) for code in sorted(codes)]
     part = [values[index] for index in order[:2]]
     _, (mask,) = read(write_set(tmp_path_factory.mktemp("val"), [blob(*part)], no_data=0), scheme)
     names = dict(enumerate(scheme.classes)) | {255: "0"}
@@ -244,3 +249,31 @@ def test_photos_that_are_only_named_like_masks_stay(tmp_path):
     save(Image.new("RGB", (20, 20)), tmp_path / "set/b/3.png")
     labels = labels_of("classify", tmp_path / "set")
     assert len(labels.train + labels.val) == 6
+
+
+def test_dicom_files_without_a_suffix_keep_their_whole_names(tmp_path):
+    pydicom = pytest.importorskip("pydicom")
+    scan = pydicom.data.get_testdata_file("CT_small.dcm", download=False)
+    for name in ("1.2.5", "1.2.6"):
+        save(Image.fromarray(blob(0, 255)).resize((128, 128), 0), tmp_path / f"{name}_mask.png")
+        write(tmp_path / f"{name}.txt", "0 .5 .5 .2 .2")
+        shutil.copy(scan, tmp_path / name)
+    _, (samples,) = read_masks([tmp_path])
+    assert [Path(s["seg_map_path"]).name for s in samples] == ["1.2.5_mask.png", "1.2.6_mask.png"]
+    _, samples = read_boxes(tmp_path, left_out=lambda path: path.suffix == ".png")
+    assert [len(sample["instances"]) for sample in samples] == [1, 1]
+    table = read_class_table(write(tmp_path / "t.csv", "1.2.5,a\n1.2.6,b"))
+    assert table == {tmp_path / "1.2.5": "a", tmp_path / "1.2.6": "b"}
+
+
+def test_predicted_masks_hold_the_codes_that_were_trained_on(tmp_path):
+    pytest.importorskip("mmseg")
+    root = write_set(tmp_path / "set", [blob(0, 10, 20, 80)] * 3, no_data=0)
+    start = Path(__file__).parents[1] / "weights/released/v2/start.safetensors"
+    run = tmp_path / "run"
+    cmtmae_mm.finetune("segment", start, root, work_dir=run, epochs=1, image_size=32)
+    model = cmtmae_mm.load_model(run)
+    assert model.classes == ["10", "20", "80"]
+    masks = cmtmae_mm.predict(run, root / "images", tmp_path / "out")
+    names = np.array(model.classes)[model(root / "images/00.png").mask]
+    assert np.array_equal(Image.open(masks / "00.png"), names.astype(int))

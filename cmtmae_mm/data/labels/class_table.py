@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from cmtmae_mm.data.labels.label_columns import (
 )
 from cmtmae_mm.data.labels.names import class_name, lookalikes, split_name
 from cmtmae_mm.data.labels.samples import Say
-from cmtmae_mm.data.sources.folders import SUFFIXES
+from cmtmae_mm.data.sources.folders import SUFFIXES, is_image_file
 from cmtmae_mm.data.tables import DELIMITERS, Rows, listed_root, read_rows
 from cmtmae_mm.data.text import path_in
 from cmtmae_mm.errors import UserError, some
@@ -110,7 +111,8 @@ def labelled_rows(
 
 def read_table(file: Path) -> tuple[list[Row], list[Column]]:
     """Each row's photo and split, and all the other columns."""
-    heading, lines, paths = _body(file)
+    is_image = cache(partial(_names_image, file.parent))
+    heading, lines, paths = _body(file, is_image)
     first_row = next(iter(lines.values()))
     width = len(heading) if len(heading) > 1 else len(first_row)
     heading = heading if len(heading) > 1 else [""] * width
@@ -120,7 +122,7 @@ def read_table(file: Path) -> tuple[list[Row], list[Column]]:
     rows, body = [], []
     for line, written in lines.items():
         where, cells = f"Line {line} of {file}", written + [""] * max(width, paths + 1)
-        if not _is_image(cells[paths]) or any(written[width:]):
+        if not is_image(cells[paths]) or any(written[width:]):
             raise UserError(f"{where} is not an image's path and its label: {written}.")
         others = cells[:paths] + cells[paths + 1 :]
         if any(map(_holds_later_rows, others)):
@@ -159,13 +161,13 @@ def _readings(parted: dict[str, tuple[str, ...]]) -> str:
     return ", and ".join(several[:1] + whole[:1])
 
 
-def _body(file: Path) -> tuple[list[str], Rows, int]:
+def _body(file: Path, is_image: Callable[[str], bool]) -> tuple[list[str], Rows, int]:
     """The heading, the rows below it with any faulty ones, and the column of the paths."""
-    rows = read_rows(file, _is_image)
-    first = next((line for line, row in rows.items() if any(map(_is_image, row))), None)
+    rows = read_rows(file, is_image)
+    first = next((line for line, row in rows.items() if any(map(is_image, row))), None)
     if first is None:
         raise UserError(f"{file} names no image file. Give a path and a label on each line.")
-    paths = next(column for column, cell in enumerate(rows[first]) if _is_image(cell))
+    paths = next(column for column, cell in enumerate(rows[first]) if is_image(cell))
     values = {cell for line, row in rows.items() if line >= first for cell in row} - {""}
     above = [line for line in rows if line < first]
 
@@ -206,9 +208,14 @@ def _split(cell: str, heading: str, where: str) -> str:
     return name
 
 
-def _is_image(cell: str) -> bool:
+def _names_image(folder: Path, cell: str) -> bool:
+    """A DICOM file needs no suffix, and is told by its content."""
+    return _has_image_suffix(cell) or is_image_file(path_in(folder, cell))
+
+
+def _has_image_suffix(cell: str) -> bool:
     return "." + cell.rpartition(".")[2].lower() in SUFFIXES and "." in cell
 
 
 def _holds_later_rows(cell: str) -> bool:
-    return any(map(_is_image, re.split(f"[{DELIMITERS}\n]", cell.partition("\n")[2])))
+    return any(map(_has_image_suffix, re.split(f"[{DELIMITERS}\n]", cell.partition("\n")[2])))

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from cmtmae_mm.data.decode import DamagedImage, measure, read_stored
 from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.folders import SUFFIXES, walk
+from cmtmae_mm.data.sources.folders import SUFFIXES, walk, without_image_suffix
 from cmtmae_mm.data.text import read_lines
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -78,13 +78,13 @@ def masks_among(names: Iterable[str]) -> list[str]:
     """Those that are named as another's mask: a.png, a_mask.png or a_mask_1.png beside a.jpg."""
     suffixes = defaultdict(list)
     for name in names:
-        stem, _, suffix = name.rpartition(".")
-        suffixes[stem].append(suffix)
+        stem = without_image_suffix(name)
+        suffixes[stem].append(name.removeprefix(stem))
     return [
-        f"{stem}.{suffix}"
+        stem + suffix
         for stem, own in suffixes.items()
         for suffix in own
-        if (suffix.lower() == "png" and len(own) > 1)
+        if (suffix.lower() == ".png" and len(own) > 1)
         or (MASK_ENDING.search(stem) and MASK_ENDING.sub("", stem) in suffixes)
     ]
 
@@ -93,10 +93,10 @@ def masks_in_class_folders(files: ImageFiles) -> set[str]:
     """The files that are both named and drawn as masks. A face with a mask is a photo."""
     names = list(files)
     named = {*masks_among(names), *_in_mask_folders(names)}
-    photos = {_stem(name): name for name in names if name not in named}
+    photos = {without_image_suffix(name): name for name in names if name not in named}
     masks = set()
     for name in named:
-        namesake = photos.get(_stem(name))
+        namesake = photos.get(without_image_suffix(name))
         if _is_drawn_as_mask(files.root / name, files.root / namesake if namesake else None):
             masks.add(name)
     return masks
@@ -125,14 +125,18 @@ def _by_names(folder: Path) -> tuple[dict[Path, str], dict[Path, str]]:
             raise UserError(f"{folder} has masks and no photos. Put those in its JPEGImages/.")
         roots = places[0], voc_masks
     if roots:
-        photos, masks = ({root / n: _stem(n) for n in find_photos(root)} for root in roots)
+        photos, masks = (
+            {root / n: without_image_suffix(n) for n in find_photos(root)} for root in roots
+        )
         return photos, masks
     names = list(find_photos(folder))
     found = {name: name for name in masks_among(names)} | _in_mask_folders(names)
     if not found:
         raise UserError(f"{folder} holds no masks. {LAYOUTS}")
-    photos = {folder / name: _stem(name) for name in sorted(names) if name not in found}
-    return photos, {folder / name: _stem(partner) for name, partner in found.items()}
+    photos = {
+        folder / name: without_image_suffix(name) for name in sorted(names) if name not in found
+    }
+    return photos, {folder / name: without_image_suffix(partner) for name, partner in found.items()}
 
 
 def _apart(folder: Path) -> tuple[Path, Path] | None:
@@ -170,10 +174,6 @@ def _listed(split_file: Path, known: Iterable[str]) -> list[str]:
     if not names:
         raise UserError(f"{file} names no photo.")
     return names
-
-
-def _stem(name: str) -> str:
-    return str(PurePath(name).with_suffix(""))
 
 
 def _pair(photos: list[Path], masks: list[Path]) -> Pair:

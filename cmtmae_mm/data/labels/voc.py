@@ -7,7 +7,7 @@ from pathlib import Path
 from cmtmae_mm.data.labels.names import class_name
 from cmtmae_mm.data.labels.objects import Annotated, Annotations, numbers, turned_box
 from cmtmae_mm.data.labels.samples import find_photos, read_each
-from cmtmae_mm.data.sources.folders import SUFFIXES
+from cmtmae_mm.data.sources.folders import SUFFIXES, without_image_suffix
 from cmtmae_mm.data.text import path_in, read_lines, read_xml
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -28,7 +28,7 @@ def read_voc(source: Path) -> Annotations:
     files, labels = find_photos(_subfolder(root, "JPEGImages", "images")), xml_files(root)
     photos = defaultdict(list)
     for name in files:
-        photos[name.rpartition(".")[0]].append(files.root / name)
+        photos[without_image_suffix(name)].append(files.root / name)
 
     def read(key: str) -> Annotated:
         if key in labels:

@@ -10,6 +10,7 @@ from cmtmae_mm.data.labels.objects import Annotated, Annotations, Object, number
 from cmtmae_mm.data.labels.samples import LeftOut, find_photos, read_each
 from cmtmae_mm.data.labels.yolo_names import names_for
 from cmtmae_mm.data.labels.yolo_yaml import yaml_splits
+from cmtmae_mm.data.sources.folders import without_image_suffix
 from cmtmae_mm.data.text import path_in, read_lines
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.log import warn
@@ -28,7 +29,8 @@ def read_yolo(source: Path, left_out: LeftOut = None, split: str | None = None) 
         here = os.path.abspath(photo.parent)
         before, found, after = f"{here}/".rpartition("/images/")
         apart = texts(Path(f"{before}/labels/{after}")) if found else {}
-        labels[photo] = apart.get(photo.stem) or texts(Path(here)).get(photo.stem)
+        stem = without_image_suffix(photo.name)
+        labels[photo] = apart.get(stem) or texts(Path(here)).get(stem)
     places = {file.parent for file in labels.values() if file}
     if not places:
         raise UserError(
