@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cmtmae_mm.data.labels.layouts import splits_of
-from cmtmae_mm.data.labels.samples import Known, LabelSets, Split
+from cmtmae_mm.data.labels.samples import Known, LabelSets, Split, paths_of
 from cmtmae_mm.data.labels.trained import TrainedPhotos
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.ranges import reading_for_model
 from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.downstream.output_folder import EVALUATIONS, output_folder
 from cmtmae_mm.downstream.predictor import Predictor
@@ -47,9 +47,7 @@ def evaluate(
                 f"The model was trained on all {len(labelled):,} of these photos, so none is left "
                 "to score. Give labels of photos that are new to it."
             )
-        predictor.reading, _ = reading_for(
-            [Path(s["img_path"]) for s in samples], saved.reading, given
-        )
+        predictor.reading = reading_for_model(paths_of(samples), saved.reading, given)
         figures, _, milliseconds, report = evaluation_of(predictor, samples)
         if trained := len(labelled) - len(samples):
             figures["left_out"] = trained

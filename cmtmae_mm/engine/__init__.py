@@ -4,7 +4,6 @@ from cmtmae_mm.engine.finetune_runner import FinetuneRunner
 from cmtmae_mm.engine.hooks.adapt import AdaptHook
 from cmtmae_mm.engine.hooks.checkpoint import StepCheckpointHook
 from cmtmae_mm.engine.hooks.damaged_images import DamagedImagesHook
-from cmtmae_mm.engine.hooks.exact_boxes import ExactBoxesHook
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.hooks.frozen_features import FrozenFeaturesHook
 from cmtmae_mm.engine.hooks.keep_head import KeepHeadHook
@@ -26,7 +25,6 @@ from cmtmae_mm.engine.runner import StrictRunner
 __all__ = [
     "AdaptHook",
     "DamagedImagesHook",
-    "ExactBoxesHook",
     "FinetuneHook",
     "FinetuneRunner",
     "FrozenFeaturesHook",

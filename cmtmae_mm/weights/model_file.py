@@ -1,12 +1,12 @@
 """A fine-tuned model with all that is needed to use it."""
 
-import ast
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
+from cmtmae_mm.weights.config_text import parse_config
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
 from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
@@ -74,7 +74,7 @@ def find_model(source: str | Path) -> TaskModel | None:
         parts = classes, task["model"], task["pipeline"], saved.state, saved.path
         optional = {key: task.get(key) for key in (*RECORDED, "trained_on")}
         return TaskModel(*parts, saved.record.encoder, **optional)
-    config = _parse_config(saved.meta.get("cfg", ""))
+    config = parse_config(saved.meta.get("cfg"))
     has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
     is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})
     if not (has_head and is_tested and "backbone" in config.get("model", {})):
@@ -107,19 +107,3 @@ def _with_tuples(value: Any) -> Any:
         numeric = all(isinstance(item, int | float) for item in value)
         return tuple(value) if numeric else list(map(_with_tuples, value))
     return value
-
-
-class _DictLiterals(ast.NodeTransformer):
-    def visit_Call(self, call: ast.Call) -> ast.AST:
-        self.generic_visit(call)
-        names: Any = [ast.Constant(keyword.arg) for keyword in call.keywords]
-        return call.args[0] if call.args else ast.Dict(names, [k.value for k in call.keywords])
-
-
-def _parse_config(text: str) -> dict[str, Any]:
-    """mmengine saves a config as a program of plain assignments, which need not be run."""
-    try:
-        lines: Any = _DictLiterals().visit(ast.parse(text)).body
-        return {line.targets[0].id: ast.literal_eval(line.value) for line in lines}
-    except (SyntaxError, ValueError, AttributeError):
-        return {}

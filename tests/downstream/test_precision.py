@@ -15,8 +15,7 @@ WATCHED = {
     "segment": {"decode_head.conv_seg": torch.bfloat16},
     "detect": {
         "neck.levels.2.0": torch.bfloat16,
-        "rpn_head.rpn_reg": torch.float32,
-        "roi_head.bbox_head.fc_reg": torch.float32,
+        "roi_head.bbox_roi_extractor": torch.float32,  # which is the type of the boxes too
     },
 }
 

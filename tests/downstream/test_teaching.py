@@ -20,6 +20,7 @@ from cmtmae_mm.auto.finetuning.verdict import describe_verdict, judge
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.downstream.scores.tables import describe
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
+from cmtmae_mm.engine.launch import train
 from tests.data import exports
 from tests.downstream import labelled
 from tests.downstream.tuning import SCOPES, TRAIN, VAL, WRITERS, scores
@@ -157,6 +158,51 @@ def test_a_teacher_that_does_not_lead_is_adapted(encoder, cmtmae, tmp_path, pool
         load_file(run / "adapted-teacher/model.safetensors"),
     )
     assert torch.equal(teacher["backbone.ln1.weight"], adapted["ln1.weight"])
+
+
+def test_a_run_that_was_moved_while_it_adapted_resumes(
+    encoder, cmtmae, refused, tmp_path, tmp_path_factory, pool, monkeypatch
+):
+    monkeypatch.setattr("cmtmae_mm.auto.finetuning.teaching.FEWEST_TO_ADAPT", 10)
+    monkeypatch.setattr("cmtmae_mm.auto.adapting.MOST_EPOCHS", 2)
+    (pool / "up00.png").rename(pool / "two\nlines.png")
+    start = command("classify", encoder, tmp_path, pool, encoder)
+    shutil.rmtree(tmp_path / "val/blue $")
+    (tmp_path / "val/=red").rename(tmp_path / "val/blue $")  # so that no teacher leads
+
+    def train_and_stop(config, *options):
+        train(config, *options)
+        raise UserError("stopped")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("cmtmae_mm.auto.pipeline.train", train_and_stop)
+        assert refused(*start, tmp_path / "run") == "stopped\n"
+    moved = Path(shutil.move(tmp_path / "run", tmp_path_factory.mktemp("elsewhere")))
+    assert "first adapted to the photos" in cmtmae(*start, moved)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_finished_teacher_reads_deep_photos_with_the_range(encoder, tmp_path):
+    def shades(name, first, scale):
+        for level in (*range(first, first + 3), *range(first + 150, first + 153)):
+            pixels = np.full((8, 8), level, np.uint8) * scale
+            labelled.save(
+                Image.fromarray(pixels), tmp_path / name / str(level > 128) / f"{level}.png"
+            )
+        return tmp_path / name
+
+    teacher, options = tmp_path / "teacher", dict(image_size=28, batch_size=2)
+    shallow = shades("shallow", 50, np.uint8(1))
+    cmtmae_mm.finetune("classify", encoder, shallow, work_dir=teacher, epochs=4, **options)
+    train, val, pool = (shades(str(first), first, np.uint16(16)) for first in (53, 56, 59))
+    options |= dict(unlabelled=pool, teacher=teacher, epochs=1, work_dir=tmp_path / "run")
+    with pytest.raises(UserError, match="--range"):
+        cmtmae_mm.finetune("classify", encoder, train, val, **options)
+    assert not list(tmp_path.glob("run/*"))
+    figures = cmtmae_mm.finetune("classify", encoder, train, val, range=(0, 4095), **options)
+    assert figures["teacher"] == cmtmae_mm.evaluate(teacher, val, range=(0, 4095))["top1"] == 100
+    answers = json.loads((tmp_path / "run/labels/answers.json").read_text())["samples"]
+    assert all(("True" in each["img_path"]) == each["gt_label"] for each in answers)
 
 
 def test_neither_masks_nor_a_test_split_are_taken_for_unlabelled_photos(tmp_path):

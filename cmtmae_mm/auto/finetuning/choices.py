@@ -2,19 +2,17 @@
 
 import math
 import statistics
-from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
 from cmtmae_mm.downstream.tiling.windows import OFF, Size, checked_tile
-from cmtmae_mm.downstream.timm_backbone import TimmBackbone
-from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.downstream.timm_trial import choose_size, try_out
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import MOST_PATCHES, chosen_grid
 from cmtmae_mm.weights.spec import EncoderSpec
 
@@ -52,8 +50,8 @@ def choose(
             "patches at most."
         )
     if start.is_timm:
-        spec = replace(start, grid=(size[0], size[1]))
-        return Choices(spec, 0, budget.head_width, _trial(spec)[0])
+        spec = choose_size(start, request.task, (size[0], size[1]), bool(request.image_size))
+        return Choices(spec, 0, budget.head_width, try_out(spec).maps)
     frozen = (
         round(budget.frozen * start.depth) if start.channels == 3 else 0
     )  # new bands must be learnt
@@ -98,23 +96,8 @@ def choose_length(
 def forward_work(spec: EncoderSpec) -> float:
     """In multiply-adds for one image, without attention's."""
     if spec.is_timm:
-        return _trial(spec)[1]
+        return try_out(spec).work
     return math.prod(spec.grid) * spec.depth * spec.width * (4 * spec.width + 2 * spec.mlp_width)
-
-
-def _trial(spec: EncoderSpec) -> tuple[tuple[tuple[int, int], ...], float]:
-    """The channels and strides of a timm backbone's maps, and its work."""
-    backbone = TimmBackbone(asdict(spec), "maps").eval()
-    try:
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            maps = backbone(torch.zeros(1, spec.channels, *spec.image_size))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(
-            f"The backbone fails at this size: {first_line(error)}. Change --image-size."
-        ) from error
-    strides = [stage["reduction"] for stage in backbone.timm_model.feature_info][-len(maps) :]
-    channels = [own.shape[1] for own in maps]
-    return tuple(zip(channels, strides, strict=True)), counter.get_total_flops() / 2
 
 
 def photo_sizes(samples: list[Sample]) -> dict[str, Size]:

@@ -13,7 +13,7 @@ from cmtmae_mm.downstream.tasks.base import Task
 from cmtmae_mm.downstream.tasks.recipe import FLIP, Recipe
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec
-from cmtmae_mm.weights.starts import first_layer
+from cmtmae_mm.weights.starts import first_layers
 
 LOAD = {"type": "mmpretrain.LoadAsDisplayed"}
 STOCK_LOAD = {"type": "LoadImageFromFile"}  # mmseg's and mmdet's inferencers look for it by name
@@ -64,7 +64,8 @@ def configure(
     faster = {part: {"lr_mult": HEAD_LR / lr} for part in new_parts}
     if spec.channels != 3 and not recipe.model["backbone"].get("frozen"):
         decay = 1 if spec.is_timm else LAYER_DECAY ** (spec.depth + 1)
-        faster[f".{first_layer(spec)}"] = {"lr_mult": BANDS_LR / lr / decay}
+        for name in first_layers(spec):
+            faster[f".{name}"] = {"lr_mult": BANDS_LR / lr / decay}
     config = {
         "custom_imports": {"imports": ["cmtmae_mm"]},
         "default_scope": task.scope,
@@ -92,7 +93,7 @@ def configure(
             "checkpoint": {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 2},
             "visualization": recipe.visualization_hook,
         },
-        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.curve}, *recipe.hooks],
+        "custom_hooks": [{"type": "mmpretrain.FinetuneHook", **recipe.curve}],
         "visualizer": {"type": recipe.visualizer, "vis_backends": [{"type": "LocalVisBackend"}]},
         "find_unused_parameters": not classifies,  # a batch may have no objects
         "env_cfg": {"dist_cfg": {"backend": "nccl"}, "tf32": True},

@@ -18,9 +18,9 @@ from cmtmae_mm.auto.finetuning.choices import (
 from cmtmae_mm.auto.finetuning.configure import configure
 from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.request import FinetuneRequest
-from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.data.labels.samples import Sample, paths_of
 from cmtmae_mm.data.labels.split import classes_in
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.ranges import reading_for, reading_for_model
 from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
@@ -107,8 +107,9 @@ def _start(request: FinetuneRequest, labels: Labelled) -> tuple[EncoderSpec, str
     """With the bands and range of these photos, and a line about them."""
     spec = read_start(request.encoder).spec
     spec = spec if spec.is_timm else spec.as_standard(channels=None)
-    photos = [Path(sample["img_path"]) for sample in labels.train]
-    reading, note = reading_for(photos, spec.reading, request.reading)
+    reading, note = reading_for(paths_of(labels.train), spec.reading, request.reading)
+    if reading.range is None:  # so deep photos among those that are scored need --range
+        reading_for_model(paths_of(labels.val), reading, ImageLoadOptions())
     spec = replace(spec, reading=ImageLoadOptions(reading.bands, reading.range))
     return widened_spec(spec, reading.channels), note
 

@@ -12,6 +12,7 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.finetuning.results import Scored, score_and_report
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.auto.work_folder import read_json, write_json
+from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.data.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS
@@ -59,7 +60,7 @@ class Run:
     def _write(self, config: Config, epoch: Labelled) -> None:
         epoch.write(self.path / "labels")
         place_in(self.path, config)
-        write_text(self.config, config.pretty_text)
+        write_text(self.config, config_text(config))
 
     def train(self) -> None:
         with DefaultScope.overwrite_default_scope(KINDS[self.request.kind].scope):  # for the run

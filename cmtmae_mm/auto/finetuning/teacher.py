@@ -14,16 +14,17 @@ from cmtmae_mm.auto.finetuning.labelled import Labelled
 from cmtmae_mm.auto.finetuning.plan import Plan, plan
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.boxes import has_masks
-from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.data.labels.samples import Sample, paths_of
 from cmtmae_mm.data.labels.split import classes_in
 from cmtmae_mm.data.labels.trained import TrainedPhotos
+from cmtmae_mm.data.ranges import reading_for_model
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.recipe import Budget
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.evaluation.probes import fit_logistic
 from cmtmae_mm.weights.model_file import TaskModel, find_model, read_model, write_model
-from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 from cmtmae_mm.weights.starts import read_start
 
 CPU_TEACHER, GPU_TEACHER = "facebook/dinov2-small", "facebook/dinov2-base"
@@ -51,6 +52,17 @@ def finished_teacher(request: FinetuneRequest, labels: Labelled) -> TaskModel | 
     if has_masks(labels.train) and "mask_head" not in model.model["roi_head"]:
         raise UserError(f"The boxes of --train have masks, and the teacher {source} gives none.")
     return model
+
+
+def teacher_predictor(model: TaskModel, given: ImageLoadOptions, photos: list[Sample]) -> Predictor:
+    """The teacher, set to read the photos with the `given` --range and --bands.
+
+    It keeps its own bands where the student takes another number of them.
+    """
+    if given.channels != model.reading.channels:
+        given = replace(given, bands=None)
+    reading = reading_for_model(paths_of(photos), model.reading, given)
+    return Predictor(model).with_reading(reading).on_device()
 
 
 def plan_teacher(request: FinetuneRequest, labels: Labelled, masks: Path, unlabelled: int) -> Plan:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.config import Config
 
 from cmtmae_mm.auto.finetuning.folder import TAUGHT_FOLDERS, FinetuneFolder, weights_fact
 from cmtmae_mm.auto.finetuning.labelled import Labelled, renumbered, with_masks_in
@@ -16,7 +17,6 @@ from cmtmae_mm.auto.finetuning.results import score_and_report
 from cmtmae_mm.auto.finetuning.run import (
     CONFIG_FILE,
     REPORT_FILE,
-    SCORED_FILE,
     SCORES_FILE,
     Run,
     copy_file,
@@ -26,20 +26,25 @@ from cmtmae_mm.auto.finetuning.teacher import (
     fit_linear_teacher,
     plan_teacher,
     teacher_of,
+    teacher_predictor,
 )
 from cmtmae_mm.auto.finetuning.unlabelled import read_unlabelled
 from cmtmae_mm.auto.finetuning.verdict import describe_verdict, is_clearly_worse, judge
 from cmtmae_mm.auto.pipeline import PretrainFolder
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.work_folder import read_json, write_json
-from cmtmae_mm.data.labels.samples import Labels, Sample
+from cmtmae_mm.data.labels.samples import Labels, Sample, paths_of
+from cmtmae_mm.data.ranges import reading_for_model
+from cmtmae_mm.data.sources.lists import as_line
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.downstream.tiling.windows import windows
+from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.viz.task_report import add_verdict
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
-from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model
+from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model, reading_in
+from cmtmae_mm.weights.spec import ImageLoadOptions
 
 ANSWERS_FILE = "labels/answers.json"
 # The most unlabelled photos that are used, on a CPU and on a GPU. More would hardly be seen.
@@ -75,11 +80,14 @@ class TeachingFolder(FinetuneFolder):
 
     def plan(self) -> Plan:
         """Of the first run. A teacher that does not fit is refused before that."""
-        if model := finished_teacher(self.request, self.labels):
-            Predictor(model)
+        model, found = finished_teacher(self.request, self.labels), super().plan()
+        reading = reading_in(found.config.test_pipeline)
+        if reading.range is None:  # so deep photos among the unlabelled ones need --range
+            reading_for_model(paths_of(self.photos), reading, ImageLoadOptions())
+        if model:
+            self._teacher_predictor(model, found.config)
         else:
             self._plan_teacher(teacher_of(self.request))
-        found = super().plan()
         how = "as it is" if model else "frozen, with a head fitted to the labels"
         lines = (
             found.summary,
@@ -97,13 +105,16 @@ class TeachingFolder(FinetuneFolder):
         taught = self.run_in(self.path / TAUGHT_FOLDERS[2], *sources)
         self._complete(alone, "The student, on the labels only", super().plan)
         model = finished_teacher(self.request, self.labels)
-        if model:
-            self._score(model, teacher)
-        else:
+        if not model:
             self._fit(teacher, teacher_of(self.request))
             teacher = self._adapted(teacher, alone)
         if not (self.path / ANSWERS_FILE).exists():
-            self._answer(model or read_model(teacher.model))
+            if model:
+                predictor = self._teacher_predictor(model, load_config(alone.config))
+                self._score(predictor, teacher)
+            else:
+                predictor = Predictor(read_model(teacher.model), trusted=True).on_device()
+            self._answer(predictor)
         student = "The student, with the teacher's labels"
         self._complete(
             taught, student, lambda: plan(self.request, self.labels, taught.masks, self._answers())
@@ -127,6 +138,12 @@ class TeachingFolder(FinetuneFolder):
             len(self.photos),
         )
 
+    def _teacher_predictor(self, model: TaskModel, student: Config) -> Predictor:
+        given = self.request.reading
+        if given.bands:  # in the student's config, `all` has become their numbers
+            given = replace(given, bands=reading_in(student.test_pipeline).bands)
+        return teacher_predictor(model, given, [*self.labels.val, *self.photos])
+
     def _complete(self, run: Run, title: str, make_plan: Callable[[], Plan]) -> None:
         if run.model.exists():
             return
@@ -145,15 +162,11 @@ class TeachingFolder(FinetuneFolder):
         run.train()
         run.finish(self.labels)
 
-    def _score(self, model: TaskModel, run: Run) -> None:
-        if not (run.path / SCORED_FILE).exists():
-            val = renumbered(self.labels.val, self.labels.classes, model.classes, run.masks)
-            labels = Labelled(model.classes, [], val, [])
-            run.keep(
-                score_and_report(
-                    Predictor(model).on_device(), labels, run.path / REPORT_FILE, flips=False
-                )
-            )
+    def _score(self, predictor: Predictor, run: Run) -> None:
+        classes = predictor.saved.classes
+        val = renumbered(self.labels.val, self.labels.classes, classes, run.masks)
+        labels = Labelled(classes, [], val, [])
+        run.keep(score_and_report(predictor, labels, run.path / REPORT_FILE, flips=False))
 
     def _fit(self, run: Run, encoder: str) -> None:
         if self.task.is_dense:
@@ -184,22 +197,22 @@ class TeachingFolder(FinetuneFolder):
         print("\nThe teacher does not lead, so it is adapted to the photos.", flush=True)
         samples = *self.photos, *self.labels.train
         paths = sorted(os.path.realpath(sample["img_path"]) for sample in samples)
-        write_text(photo_list, "\n".join(paths))
+        write_text(photo_list, "\n".join(map(as_line, paths)))
         shared = {key: getattr(self.request, key) for key in ("devices", "seed", "bands", "range")}
         request = PretrainRequest(
             images=str(photo_list), init=teacher_of(self.request), recipe="adapt", **shared
         )
         AdaptingFolder(folder, request, compile=True).run()
 
-    def _answer(self, model: TaskModel) -> None:
-        predictor, photos = Predictor(model, trusted=True).on_device(), self.photos
+    def _answer(self, predictor: Predictor) -> None:
+        photos = self.photos
         if predictor.tile:
             tiles = sum(
                 map(len, windows((photos[0]["height"], photos[0]["width"]), predictor.tile))
             )
             photos = photos[: max(len(self.labels.train), self.most // tiles)]
         print(f"The teacher labels {len(photos):,} photos.", flush=True)
-        predictions = predictor.predictions([Path(photo["img_path"]) for photo in photos])
+        predictions = predictor.predictions(paths_of(photos))
         real = Labels(self.labels.classes, self.labels.train)
         samples = predictor.task.as_labels(predictions, photos, real, self.first_run.masks)
         write_json(self.path / ANSWERS_FILE, {"samples": samples})

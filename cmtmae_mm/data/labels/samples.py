@@ -1,7 +1,7 @@
 """What all label readers share."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,6 +80,10 @@ def photo_sample(path: Path) -> Sample:
     width, height, turned = measure(path)
     size = {"width": width, "height": height, "turned": turned}
     return {"img_path": os.path.abspath(path), **size, "digest": digest_of(path)}
+
+
+def paths_of(samples: Iterable[Sample]) -> list[Path]:
+    return [Path(sample["img_path"]) for sample in samples]
 
 
 def check_size(sample: Sample, width: float, height: float, label: object) -> None:

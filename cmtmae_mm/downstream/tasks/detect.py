@@ -123,7 +123,6 @@ class Detect(DenseTask):
             {"metric": "coco/bbox_mAP", "name": "AP", "factor": 100},
             "DetLocalVisualizer",
             {"type": "DetVisualizationHook"},
-            hooks=({"type": "mmpretrain.ExactBoxesHook"},),
         )
 
     @property

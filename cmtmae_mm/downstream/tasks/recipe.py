@@ -70,4 +70,3 @@ class Recipe(NamedTuple):
     visualizer: str
     visualization_hook: dict[str, Any]
     val_evaluator: dict[str, Any] | None = None  # where the curve shows another figure
-    hooks: tuple[dict[str, Any], ...] = ()  # that its training needs

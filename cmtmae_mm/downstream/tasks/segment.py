@@ -15,6 +15,7 @@ from cmtmae_mm.data.decode import read_stored
 from cmtmae_mm.data.labels.masks import read_masks, with_mask
 from cmtmae_mm.data.labels.painting import holds_shapes, paint_masks
 from cmtmae_mm.data.labels.samples import IGNORED, Known, Labels, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.data.sources.folders import without_image_suffix
 from cmtmae_mm.downstream.output_folder import OutputFolder
 from cmtmae_mm.downstream.results import Segmentation
 from cmtmae_mm.downstream.scores.sampling import mean_ratio, resamples
@@ -144,14 +145,15 @@ class Segment(DenseTask):
     def write(
         self, predictions: Iterable[Prediction], names: Sequence[str], to: OutputFolder
     ) -> str:
-        stem, count = Counter(name.rpartition(".")[0] for name in names).most_common(1)[0]
+        stem, count = Counter(map(without_image_suffix, names)).most_common(1)[0]
         if count > 1:
             raise UserError(f"{count} photos would share the mask {stem}.png. Rename one of them.")
         for prediction in predictions:
             mask = _mask(prediction)
             if self.codes:
                 mask = np.array(self.codes, np.uint8)[mask]
-            with to.write(f"masks/{names[prediction.number].rpartition('.')[0]}.png") as partial:
+            stem = without_image_suffix(names[prediction.number])
+            with to.write(f"masks/{stem}.png") as partial:
                 palette_image(mask).save(partial, "PNG", bits=8)
         return "masks"
 

@@ -11,7 +11,6 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.data.sampler import seed_transforms
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.progress import Progress
@@ -26,8 +25,6 @@ class FinetuneHook(Hook):
     """Shows the progress, and keeps the history and the latest model in the work folder.
 
     Validation only draws the curve. To choose an epoch by it would flatter the model's scores.
-
-    Each epoch is seeded by its number, so a resumed run ends as an unbroken one does.
 
     Args:
         metric: The key of validation's results that is shown.
@@ -54,7 +51,6 @@ class FinetuneHook(Hook):
         self._bar = self._training.enter_context(bar)
 
     def before_train_epoch(self, runner: StrictRunner) -> None:
-        seed_transforms(runner.seed, runner.rank, runner.epoch)
         self._losses: list[float] = []
 
     def after_train_iter(
