@@ -136,6 +136,13 @@ class StrictRunner(Runner):
             cpu_ddp.join_gloo_group(self.launcher, **options)
         super().setup_env({**env_cfg, "dist_cfg": {**env_cfg.get("dist_cfg", {}), **options}})
 
+    def set_randomness(self, seed: int | None = None, **options: Any) -> None:
+        """A resumed run without a seed needs its earlier one before the loaders are built."""
+        if seed is None and self.cfg.get("resume"):
+            source = self.cfg.get("load_from") or last_saved(Path(self.work_dir))
+            seed = read_checkpoint(local_path(source)).meta.get("seed") if source else None
+        super().set_randomness(seed, **options)
+
     def build_model(self, model: Any) -> nn.Module:
         """Records what the backbone took from its encoder, so that the saved config is whole."""
         built = super().build_model(model)

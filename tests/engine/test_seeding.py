@@ -82,6 +82,7 @@ def test_no_draw_repeats_and_neither_workers_nor_resuming_change_one(configure, 
     early = tmp_path / "whole" / ("epoch_1.pth" if loop == "epochs" else "iter_2.pth")
     workers = {"train_dataloader": dict(num_workers=1, persistent_workers=True)}
     resumed = configure("resumed", LOOPS[loop] | workers | dict(resume=True, load_from=str(early)))
+    resumed.randomness.seed = None  # as in a stock config
     assert drawn_by(resumed) == whole[2:]
     assert_same_bits(final_state(tmp_path / "resumed"), final_state(tmp_path / "whole"))
 
