@@ -42,6 +42,7 @@ class CMTMAEViT(Student, MAEViT):
         in_channels: By default the encoder's, or 3.
         frozen: Train nothing, as in a linear probe.
         frozen_blocks: Train neither the embeddings nor this many of the first blocks.
+        frozen_stages: mmpretrain's name for that. At the full depth it also freezes the norms.
         learn_positions: Train the position table, as in fine-tuning.
         with_cp: Recompute activations in the backward pass to save memory.
     """
@@ -49,7 +50,7 @@ class CMTMAEViT(Student, MAEViT):
     arch_zoo: ClassVar[dict] = ARCHITECTURES
     _UNRECORDED = (
         *(*Student._UNRECORDED, "arch", "out_indices", "out_type", "final_norm", "with_cp"),
-        *("drop_path_rate", "frozen", "frozen_blocks", "learn_positions"),
+        *("drop_path_rate", "frozen", "frozen_blocks", "frozen_stages", "learn_positions"),
     )
 
     def __init__(
@@ -67,6 +68,7 @@ class CMTMAEViT(Student, MAEViT):
         init_cfg: dict | None = None,
         frozen_blocks: int = 0,
         in_channels: int | None = None,
+        frozen_stages: int = -1,
     ) -> None:
         chosen = choose_architecture(arch, patch_size, in_channels, init_cfg)
         sizes, variant, patch_size, in_channels = chosen
@@ -92,12 +94,17 @@ class CMTMAEViT(Student, MAEViT):
         nn.init.normal_(self.cls_token, std=0.02)
         self.pos_embed.requires_grad = learn_positions
         apply_variant(self, variant)
-        if frozen:
+        if frozen or frozen_stages == self.num_layers:
             self.requires_grad_(False)
+        if not -1 <= frozen_stages <= self.num_layers:
+            raise UserError(
+                f"frozen_stages is {frozen_stages}; there are {self.num_layers} blocks."
+            )
         if not 0 <= frozen_blocks <= self.num_layers:
             raise UserError(
                 f"frozen_blocks is {frozen_blocks}; there are {self.num_layers} blocks."
             )
+        frozen_blocks = max(frozen_blocks, frozen_stages)
         for name, parameter in self.named_parameters():
             if frozen_blocks and self.get_layer_depth(name)[0] <= frozen_blocks:
                 parameter.requires_grad = False
@@ -183,11 +190,19 @@ class CMTMAEViT(Student, MAEViT):
         spec, state = weights.spec, dict(weights.state)
         self.accept(spec, source)
         if "pos_embed" in state:
-            grids = spec.position_grid, self.variant.position_grid or self.grid
-            state["pos_embed"] = resize_positions(
-                state["pos_embed"].float(), *grids, spec.variant.antialias
+            state["pos_embed"] = self.fitted_positions(state["pos_embed"], spec)
+        if self.final_norm and "ln2.weight" in state and "ln1.weight" not in state:
+            raise UserError(
+                f"The only final norm of {source} follows the mean of the patches, as timm's "
+                "fc_norm does. Give the backbone final_norm=False."
             )
         return load_strictly(self, state, source, self._not_pretrained())
+
+    def fitted_positions(self, table: Tensor, spec: EncoderSpec) -> Tensor:
+        """Resizes the position table of the encoder `spec` to the grid of this one's."""
+        saved_grid = spec.table_grid(self.grid, self.variant.position_grid)
+        new_grid = self.variant.position_grid or self.grid
+        return resize_positions(table.float(), saved_grid, new_grid, spec.variant.antialias)
 
     def accept(self, spec: EncoderSpec, source: str | Path) -> None:
         heads = self.arch_settings["num_heads"]
@@ -197,9 +212,10 @@ class CMTMAEViT(Student, MAEViT):
                 "Use the config of the same architecture."
             )
         if spec.variant.differences(self.variant) or spec.patch_size != self.patch_size:
+            arch = replace(spec, heads=heads).backbone_options().get("arch")
             raise UserError(
                 f"{source} has another architecture than the config. Give the backbone "
-                f"patch_size={spec.patch_size} and arch={spec.backbone_options().get('arch')}."
+                f"patch_size={spec.patch_size} and arch={arch}."
             )
         super().accept(spec, source)
 
@@ -210,12 +226,17 @@ class CMTMAEViT(Student, MAEViT):
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
         """OpenMMLab's inferencers drop `init_cfg`, so the checkpoint must supply the variant."""
         if "cmtmae" in metadata:
-            saved = Record.of(metadata["cmtmae"], "The checkpoint").encoder.variant
+            spec = Record.of(metadata["cmtmae"], "The checkpoint").encoder
+            saved = spec.variant
             if saved.differences(self.variant):
                 self._late_options = saved.options()
                 apply_variant(self, saved)
             if saved.position_grid == self.variant.position_grid:
                 self.variant = saved
+            # mmpretrain would take the table for a square. `load_encoder_into` passes our own.
+            table = state.get(f"{prefix}pos_embed")
+            if table is not None and table.data_ptr() != self.pos_embed.data_ptr():
+                state[f"{prefix}pos_embed"] = self.fitted_positions(table, spec)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
     def spec(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> EncoderSpec:

@@ -13,7 +13,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
 # Published ViTs up to ViT-L have heads of one width. Larger ones are listed by their own width.
 USUAL_HEAD_WIDTH, VIT_L_WIDTH = 64, 1024
-HEADS_OF_LARGER_VITS = {1152: 16, 1280: 16, 1408: 16, 1536: 24, 1664: 16, 1792: 16}
+HEADS_OF_LARGER_VITS = {1152: 16, 1280: 16, 1408: 16, 1664: 16, 1792: 16}
 FITS = ("crop", "whole", "tiles")
 BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
 BY_FILE = "file"  # each file has the range that its own values suggest

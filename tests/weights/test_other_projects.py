@@ -8,10 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmpretrain.registry import MODELS
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError, load_encoder
+from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights.config_text import parse_config
+from tests.support import ARCH
 from tests.weights.other_projects import (
     NARROW_HEADS,
     assert_tokens,
@@ -47,6 +50,21 @@ def test_the_heads_of_an_unpublished_size_are_asked_for(tmp_path, name):
     describe_beside(file, num_heads=5)
     with pytest.raises(UserError, match="divides 96"):
         load_encoder(file)
+
+
+def test_a_bare_grid_that_may_have_another_shape_is_asked_for(tmp_path):
+    file = tmp_path / "bare.pth"
+    vit, images = save_bare(file, (16, 64)), torch.randn(1, 3, 16, 64)
+    with pytest.raises(UserError, match="4 x 4 or 2 x 8"):
+        backbone_from(file, img_size=(16, 64))
+    with pytest.raises(UserError, match="4 x 4 or 2 x 8"):
+        load_encoder(file, (16, 64))
+    wide = backbone_from(file, img_size=(16, 64), arch=dict(position_grid=(2, 8)))
+    assert_tokens(wide(images)[0], vit.forward_features(images))
+    square = backbone_from(file, img_size=(16, 64), arch=dict(position_grid=(4, 4)))
+    assert_tokens(square(images)[0], load_encoder(file)(images))
+    describe_beside(file, img_size=[16, 64])
+    assert_tokens(load_encoder(file)(images), vit.forward_features(images))
 
 
 def test_a_bare_grid_that_is_no_square_is_asked_for(tmp_path):
@@ -134,3 +152,37 @@ def test_get_model_compares_the_heads_of_a_checkpoints_config(tmp_path):
     save_stock(tmp_path / "theirs.pth", arch=arch, img_size=64)
     with pytest.raises(UserError, match="6 attention heads"):
         mmpretrain.get_model("cmtmae_vit-mini", pretrained=str(tmp_path / "theirs.pth"))
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+def test_a_norm_after_the_mean_is_taken(tmp_path, form):
+    source = tmp_path / "bare.pth"
+    vit, images = save_bare(source, global_pool="avg"), torch.randn(2, 3, 32, 32)
+    if form == "folder":
+        source = tmp_path
+        sizes = dict(img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=1, mlp_ratio=0.25)
+        config = dict(
+            architecture="vit_tiny_patch16_224",
+            model_args=sizes | dict(global_pool="avg"),
+            pretrained_cfg=dict(input_size=[3, 32, 32], num_classes=1000, classifier="head"),
+        )
+        (source / "config.json").write_text(json.dumps(config))
+        save_file(vit.state_dict(), source / "model.safetensors")
+    tokens = vit.forward_features(images)
+    pooling = backbone_from(source, img_size=32, out_type="avg_featmap", final_norm=False)
+    assert_tokens(pooling(images)[0], vit.forward_head(tokens, pre_logits=True))
+    assert_tokens(load_encoder(source)(images), vit.fc_norm(tokens))
+    with pytest.raises(UserError, match=r"fc_norm.*final_norm=False"):
+        backbone_from(source, img_size=32, out_type="avg_featmap")
+
+
+@pytest.mark.parametrize("stages", [-1, 0, 1, 2])
+def test_frozen_stages_freezes_what_mmpretrain_does(stages):
+    options = dict(arch=ARCH, img_size=32, patch_size=8, out_type="avg_featmap")
+    ours = CMTMAEViT(**options, frozen_stages=stages, learn_positions=True)
+    theirs = MODELS.build(dict(type="VisionTransformer", frozen_stages=stages, **options))
+    found, expected = (
+        {name: parameter.requires_grad for name, parameter in vit.named_parameters()}
+        for vit in (ours, theirs)
+    )
+    assert found == expected
