@@ -72,10 +72,6 @@ def widened(weights: EncoderWeights, channels: int) -> EncoderWeights:
     return EncoderWeights(widened_spec(spec, channels), state | padded)
 
 
-def first_layer(spec: EncoderSpec) -> str:
-    return first_layers(spec)[0]
-
-
 def first_layers(spec: EncoderSpec) -> list[str]:
     """Names the weights that read the image. MobileOne and its kind have parallel branches."""
     if not (spec.student and spec.is_timm):

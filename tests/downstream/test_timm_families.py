@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.downstream.timm_backbone import TimmBackbone
 from cmtmae_mm.downstream.timm_trial import choose_size, try_out
 from cmtmae_mm.weights.exports.common import Classifier
 from cmtmae_mm.weights.exports.timm_form import backbone_to_timm
 from cmtmae_mm.weights.starts import read_start, widened_spec
+from tests.downstream.test_many_bands import five_bands
 from tests.support import perturb
 
 SMALL_HIERA = dict(embed_dim=8, stages=[1, 1, 1, 1])
@@ -95,3 +97,14 @@ def test_a_network_of_another_fixed_size_is_exported_and_starts_again(tmp_path):
     again = read_start(tmp_path / "export").spec
     assert replace(again, student=None) == replace(spec, student=None)
     assert_close(started(tmp_path / "export", again)(images)[0], features)
+
+
+def test_every_branch_of_a_stem_learns_the_new_bands(tmp_path):
+    (tmp_path / "start").mkdir()
+    save_timm(tmp_path / "start", "fastvit_t8", layers=[1, 1, 1, 1])
+    photos, run = five_bands(tmp_path / "photos", 4, 0), tmp_path / "run"
+    options = dict(bands="all", epochs=1, image_size=32, work_dir=run)
+    cmtmae_mm.finetune("classify", tmp_path / "start", photos, **options)
+    state = read_start(run).state
+    for branch in ("conv_kxk.0", "conv_scale"):
+        assert state[f"timm_model.stem.0.{branch}.conv.weight"][:, 3:].abs().min() > 0
