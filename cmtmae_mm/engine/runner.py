@@ -73,6 +73,7 @@ class StrictRunner(Runner):
     owns_folder: ClassVar[bool] = False
     # The training loop is a stock one, whose draws the runner has to seed.
     seeds_steps: ClassVar[bool] = True
+    _train_dataloader: Any
 
     def __init__(self, *args: Any, experiment_name: str | None = None, **kwargs: Any) -> None:
         # mmengine shares loggers and visualisers between runs of one name and second.
