@@ -40,7 +40,7 @@ from cmtmae_mm.engine.start import (
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.student import Student
+from cmtmae_mm.models.loading import load_whole_model
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import tf32_matmuls, unwrapped
 from cmtmae_mm.runtime.gpus import check_gpus
@@ -55,7 +55,6 @@ from cmtmae_mm.runtime.workers import (
 from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.downloads import is_url, local_path
-from cmtmae_mm.weights.strict import load_strictly
 
 # Guesses at a sample of a stock pipeline: a classifier's, or one with masks at 1024 px.
 SAMPLE_BYTES, DENSE_SAMPLE_BYTES = 2**18, 2**23
@@ -305,10 +304,7 @@ class StrictRunner(Runner):
         self.check_checkpoint(checkpoint)
         checkpoint.meta.pop("config", None)  # `resume` would execute it
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
-        backbone = getattr(self.bare_model, "backbone", None)
-        if checkpoint.stored_record and isinstance(backbone, Student):
-            backbone.accept(checkpoint.record.encoder, checkpoint.path)
-        self.logger.info(load_strictly(self.bare_model, checkpoint.state, checkpoint.path))
+        self.logger.info(load_whole_model(self.bare_model, checkpoint, bool(self._resume)))
         self._follow_classes(checkpoint)
         self._has_loaded = True
         return checkpoint.content

@@ -56,6 +56,16 @@ def test_a_downstream_run_keeps_its_checkpoints_and_its_config(probe, tmp_path, 
     assert read_checkpoint(run).step == 4
 
 
+def test_load_from_takes_a_model_of_another_input_size(probe, tmp_path, cmtmae):
+    cmtmae("train", probe)
+    options = ["model.backbone.img_size=24", f"load_from={tmp_path / 'run/epoch_1.pth'}"]
+    cmtmae("train", probe, "--work-dir", tmp_path / "larger", "--cfg-options", *options)
+    small, large = (final_state(tmp_path / name) for name in ("run", "larger"))
+    assert large.pop("backbone.pos_embed").shape[1] == 1 + 3 * 3
+    frozen = [name for name in large if name.startswith("backbone.")]
+    assert_same_bits({name: large[name] for name in frozen}, {name: small[name] for name in frozen})
+
+
 def test_resume_keeps_load_from_where_nothing_is_saved_yet(probe, refused):
     assert "absent.pth" in refused(
         "train", probe, "--resume", "--cfg-options", "load_from=absent.pth"
