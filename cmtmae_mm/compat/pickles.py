@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import ConfigDict
 from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
@@ -28,6 +29,7 @@ def _allowed() -> list[Any]:
     return [
         HistoryBuffer,
         (_history_statistic, "builtins.getattr"),
+        ConfigDict,  # earlier releases left one in the record of a timm backbone
         argparse.Namespace,  # timm's and Meta's training scripts save their arguments
         np.ndarray,
         np.dtype,

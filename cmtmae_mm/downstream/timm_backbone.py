@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import pretrained_in
+from cmtmae_mm.models.parts import plain
 from cmtmae_mm.weights.checkpoints import new_record
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.starts import first_layers, read_start, widened
@@ -35,7 +36,7 @@ class TimmBackbone(BaseBackbone):
         import timm
 
         super().__init__(init_cfg)
-        self.spec, self.out_type = EncoderSpec.of(dict(spec)), out_type
+        self.spec, self.out_type = EncoderSpec.of(plain(spec)), out_type
         options = (self.spec.student or {})["options"]
         self.model_name = name = options["model_name"]
         if not timm.is_model(name) or not name.isidentifier():

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 import timm
 import torch
+from mmengine.config import ConfigDict
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -13,6 +14,7 @@ import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.downstream.timm_backbone import TimmBackbone
 from cmtmae_mm.downstream.timm_trial import choose_size, try_out
+from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.exports.common import Classifier
 from cmtmae_mm.weights.exports.timm_form import backbone_to_timm
 from cmtmae_mm.weights.starts import read_start, widened_spec
@@ -97,6 +99,17 @@ def test_a_network_of_another_fixed_size_is_exported_and_starts_again(tmp_path):
     again = read_start(tmp_path / "export").spec
     assert replace(again, student=None) == replace(spec, student=None)
     assert_close(started(tmp_path / "export", again)(images)[0], features)
+
+
+def test_a_checkpoint_is_plain_data_and_a_released_one_still_opens(tmp_path):
+    save_timm(tmp_path, "test_resnet")
+    spec, file = read_start(tmp_path).spec, tmp_path / "epoch_1.pth"
+    state = torch.nn.ModuleDict({"backbone": TimmBackbone(ConfigDict(asdict(spec)))}).state_dict()
+    torch.save({"state_dict": state}, file)
+    assert torch.load(file, weights_only=True)["state_dict"].keys() == state.keys()
+    state._metadata["backbone"]["cmtmae"]["encoder"]["student"] = ConfigDict(spec.student)
+    torch.save({"state_dict": state}, file)
+    assert read_checkpoint(file).record.encoder == spec
 
 
 def test_every_branch_of_a_stem_learns_the_new_bands(tmp_path):

@@ -8,6 +8,8 @@ from mmpretrain.registry import MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.loading import load_whole_model
 from cmtmae_mm.weights.checkpoints import read_checkpoint
@@ -36,6 +38,22 @@ def test_load_from_at_another_size_gives_the_saved_models_logits(tmp_path, kind,
     load_whole_model(model, checkpoint, is_resuming=False)
     images = torch.randn(2, 3, *size)
     assert_tokens(model(images), saved(images))
+
+
+def test_a_downstream_run_starts_from_a_checkpoint_of_another_size(photos, tmp_path):
+    for split in ("train", "val"):
+        (tmp_path / split).symlink_to(photos)
+
+    def runner(size, **options):
+        options |= {"data_root": str(tmp_path), "work_dir": str(tmp_path / str(size))}
+        options |= {"model.backbone": dict(init_cfg=None, img_size=size)}
+        return build_runner(load_config("benchmarks/linear_vit-mini_imagenette.py", options))
+
+    saved = sharpened(runner(64).model)
+    larger = runner(96, load_from=str(save_whole(saved, tmp_path / "a.pth").path))
+    larger.load_or_resume()
+    images = torch.randn(1, 3, 96, 96)
+    assert_tokens(larger.model.eval()(images), saved(images))
 
 
 def test_resuming_resizes_nothing(tmp_path):
