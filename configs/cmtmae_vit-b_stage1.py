@@ -14,5 +14,5 @@ model = dict(
     ),
     head=dict(type="CMTMAEHead", target="features", distance="unit"),  # ours
     data_preprocessor=dict(type="BatchPreprocessor"),
-    compile_blocks=False,  # faster on GPUs; needs a C compiler
+    compile_blocks="auto",  # ours: for a long run on a GPU
 )

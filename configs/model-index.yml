@@ -4,6 +4,8 @@ Models:
   - {Name: cmtmae_vit-l, Config: backbones/cmtmae_vit-l.py}
   - {Name: cmtmae_vit-mini, Config: backbones/cmtmae_vit-mini.py}
   - {Name: cmtmae_vit-s, Config: backbones/cmtmae_vit-s.py}
+  - {Name: cmtmae_vit-b_all-tokens_stage1, Config: cmtmae_vit-b_all-tokens_stage1.py}
+  - {Name: cmtmae_vit-b_all-tokens_stage2, Config: cmtmae_vit-b_all-tokens_stage2.py}
   - {Name: cmtmae_vit-b_fast_stage1, Config: cmtmae_vit-b_fast_stage1.py}
   - {Name: cmtmae_vit-b_fast_stage2, Config: cmtmae_vit-b_fast_stage2.py}
   - {Name: cmtmae_vit-b_from-mae_stage1, Config: cmtmae_vit-b_from-mae_stage1.py}

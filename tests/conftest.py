@@ -1,4 +1,5 @@
 import gc
+import os
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
@@ -17,6 +18,9 @@ from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.viz.masks import palette_image
 from tests.support import make_clip, run_config, train
+
+# With this, `auto` is fp32 on every CPU, here and in child processes.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 
 pytest_plugins = ["tests.simulated.plugin"]
 

@@ -14,7 +14,7 @@ from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SHORT_STAGE, SIZES, is_tuned, s
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.runtime.devices import GIB, fastest_precision
+from cmtmae_mm.runtime.devices import GIB, auto_precision
 from cmtmae_mm.weights.spec import EncoderSpec
 
 CPU_MEMORY = 4 * GIB
@@ -62,7 +62,7 @@ def choose(
         images = images if request.epochs else min(images, adapting.most_images(start))
     batch, patches = request.batch_size or batch, math.prod(grid)
     scale = patches / (usual["img_size"] // usual["patch_size"]) ** 2
-    precision = request.precision or fastest_precision()
+    precision = request.precision or auto_precision()
     scale *= 2 if precision == "fp32" else 1
     fitting = 0.7 * (_memory() - size.state_gib * GIB) / (size.megabytes * 2**20 * scale)
     accumulation = _choose_accumulation(batch // request.devices, max(1, fitting))

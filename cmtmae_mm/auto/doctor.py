@@ -13,7 +13,7 @@ from cmtmae_mm.compat.installs import EXTRAS, PROVIDERS, clashes, installed
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.compiling import compiling_failure
-from cmtmae_mm.runtime.devices import cores, fastest_precision
+from cmtmae_mm.runtime.devices import auto_precision, cores
 from cmtmae_mm.runtime.gpus import unusable_gpu
 from cmtmae_mm.runtime.workers import SHARED_MEMORY, loader_workers, workers_that_fit
 
@@ -59,7 +59,7 @@ def _versions(*distributions: str) -> str:
 
 
 def _devices() -> Iterator[Finding]:
-    precision = fastest_precision()
+    precision = auto_precision()
     if problem := unusable_gpu():
         yield Finding("problem", " ".join(problem.splitlines()))
     if not torch.cuda.is_available():

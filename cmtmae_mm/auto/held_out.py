@@ -15,7 +15,7 @@ from cmtmae_mm.evaluation.features import Features, collect, features_of, stream
 from cmtmae_mm.evaluation.probes import knn_guesses, standardised, with_labels
 from cmtmae_mm.models import Teacher
 from cmtmae_mm.models.encoder import Encoder
-from cmtmae_mm.runtime.devices import best_device, fastest_precision
+from cmtmae_mm.runtime.devices import auto_precision, best_device
 from cmtmae_mm.weights.spec import CROP_SHARE, EncoderSpec
 
 CPU_IMAGES, GPU_IMAGES = 1000, 5000
@@ -45,8 +45,7 @@ class HeldOut:
     def __init__(self, files: ImageFiles, spec: EncoderSpec, precision: str) -> None:
         self.classes, self.reading, self.device = classes_of(files), spec.reading, best_device()
         on_gpu = self.device.type == "cuda"
-        wants_bf16 = precision == "bf16" or (precision == "auto" and on_gpu)
-        self.bf16 = wants_bf16 and fastest_precision() == "bf16"
+        self.bf16 = precision in ("bf16", "auto") and auto_precision() == "bf16"
         is_slow = not self.bf16 and 12 * math.prod(spec.grid) * spec.depth * spec.width**2 > HEAVY
         self.files = files.spread(GPU_IMAGES if on_gpu else CPU_IMAGES // (1 + is_slow))
 

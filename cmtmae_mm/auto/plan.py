@@ -12,18 +12,19 @@ from cmtmae_mm.auto.adapting import MIN_WARMUP_STEPS, WARMUP, teacher_scale
 from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import SIZES, is_tuned, shipped_config
+from cmtmae_mm.data.labels.class_folders import has_class_folders
+from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.preprocessor import default_statistics
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.runtime.devices import GIB, auto_precision, device_name, host_memory
+from cmtmae_mm.runtime.devices import GIB, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
 from cmtmae_mm.weights.starts import widened_spec
 
-STEPS_WORTH_COMPILING = 2000
 STEPS_A_MEASUREMENT = 200  # which costs about ten of mini's
 SMALL_FOLDER = 50_000
 
@@ -75,13 +76,12 @@ def _configure(
     # Short runs need a larger share to get past the optimiser's first noisy steps.
     noisy_steps = 10 if is_tuned(size, choices.recipe) else 50
     warmup = max(config.param_scheduler.warmup, min(0.2, noisy_steps / steps))
-    is_auto = not request.precision and choices.precision == auto_precision()
     config.merge_from_dict(
         {
             "randomness.seed": request.seed,
             "data_root": request.images,
             "train_dataloader.batch_size": choices.batch // request.devices // choices.accumulation,
-            "optim_wrapper.precision": "auto" if is_auto else choices.precision,
+            "optim_wrapper.precision": request.precision or "auto",
             "train_dataloader.dataset.data_root": request.images,
             "train_dataloader.dataset.crops_per_image": choices.crops_per_image,
             "optim_wrapper.accumulative_counts": choices.accumulation,
@@ -90,7 +90,6 @@ def _configure(
             "train_cfg.log_interval": max(1, min(20, steps // 20)),
             "default_hooks.monitor.val_root": request.val,
             "default_hooks.monitor.times": max(1, min(10, steps // STEPS_A_MEASUREMENT)),
-            "model.compile_blocks": torch.cuda.is_available() and steps >= STEPS_WORTH_COMPILING,
         }
     )
     options = {
@@ -173,6 +172,10 @@ def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config])
             lines["Crops"] += "; some images are not seen"
     if choices.images < choices.found:
         lines["Images"] = f"evenly spaced among the {choices.found:,}; with --epochs, all are used"
+    if request.val and not has_class_folders(gather(request.val, request.exclude)):
+        lines["Held out"] = (
+            "--val gives no k-NN, since its images are not in two or more class folders"
+        )
     if request.images and not request.init and choices.found < SMALL_FOLDER:
         lines["Hint"] = "a folder this small usually does better with --init facebook/dinov2-small"
     return "\n".join(f"{label:<9} {line}" for label, line in lines.items())

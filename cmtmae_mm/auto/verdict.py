@@ -23,9 +23,15 @@ from cmtmae_mm.weights.starts import widened
 FIGURES = ("majority", "start", "teacher", "result", "error")
 UNLABELLED = (
     "Without labels, the report can show that the loss fell and that the features did not "
-    "collapse, but not whether they are better than the start's.",
+    "collapse, but not whether they are better than the start's."
+)
+ADD_VAL = (
     "To know, sort some hundreds of images into class folders. Give them as --val, or run "
-    "`cmtmae probe` on the start and on the result.",
+    "`cmtmae probe` on the start and on the result."
+)
+SORT_VAL = (
+    "--val has no class folders, so it gave no k-NN. Sort its images into some, and run "
+    "`cmtmae probe` on the start and on the result."
 )
 
 
@@ -45,8 +51,10 @@ def judge(
     folder: Path, first: Config, init: str | None, val: str | None, exclude: list[str] | None = None
 ) -> Verdict:
     """For the work folder of both stages, whose stage 1 has the config `first`."""
-    if not val or not has_class_folders(files := gather(val, exclude)):
-        return Verdict(list(UNLABELLED))
+    if not val:
+        return Verdict([UNLABELLED, ADD_VAL])
+    if not has_class_folders(files := gather(val, exclude)):
+        return Verdict([UNLABELLED, SORT_VAL])
     spec = (encoder := load_encoder(folder / "stage2")).spec
     held_out = HeldOut(files, spec, first.optim_wrapper.get("precision", "fp32"))
     result = best(fits := held_out.by_fit(encoder, "The result"))

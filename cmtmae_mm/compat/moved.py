@@ -1,15 +1,10 @@
-"""The import paths and argument names that a release had.
+"""The import paths that a release had.
 
 Stays for as long as programs written against those releases must run.
 """
 
 import sys
-from collections.abc import Callable
-from functools import wraps
 from importlib import import_module
-from typing import Any, TypeVar, cast
-
-F = TypeVar("F", bound=Callable)
 
 MOVED = {
     "engine.pipeline": "auto.pipeline",
@@ -30,14 +25,3 @@ def serve_old_paths() -> None:
         module = sys.modules[f"cmtmae_mm.{old}"] = import_module(f"cmtmae_mm.{new}")
         package, _, name = f"cmtmae_mm.{old}".rpartition(".")
         setattr(sys.modules[package], name, module)
-
-
-def renamed_arguments(**new_names: str) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        @wraps(function)
-        def call(*args: Any, **options: Any) -> Any:
-            return function(*args, **{new_names.get(k, k): v for k, v in options.items()})
-
-        return cast(F, call)
-
-    return decorate

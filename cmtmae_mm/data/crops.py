@@ -82,7 +82,7 @@ class ImageCrops(Dataset):
             self.files = self.files.spread(max_images)
         self.size, self.area, self.flip = (size[0], size[1]), (area[0], area[1]), flip
         self.crops_per_image, self.seed = crops_per_image, seed
-        self.store: TeacherStore | None = None
+        self.stores: dict[str, TeacherStore] = {}  # by the key of their outputs in a batch
         if not copies_gib >= 0:
             raise UserError(f"dataset.copies_gib is {copies_gib}; it must be 0 or more.")
         height, width = (math.ceil(side / math.sqrt(area[0])) for side in self.size)
@@ -117,12 +117,11 @@ class ImageCrops(Dataset):
         return {"img_path": str(self.files.path(index))}
 
     def _batch(self, draws: Sequence[Draw]) -> dict[str, Any]:
-        """RGB `inputs` (B, 3, height, width), why each `damaged` file failed, and `teacher`."""
+        """RGB `inputs` (B, 3, height, width), why each `damaged` file failed, and any outputs."""
         used, crops, damaged = load_or_substitute(self._stored_crop, draws, len(self))
         batch = {"inputs": torch.stack(crops).permute(0, 3, 1, 2), "damaged": damaged}
-        if self.store:
-            return {**batch, "teacher": self.store.read(list(map(self._row, used)))}
-        return batch
+        rows = list(map(self._row, used))
+        return batch | {key: store.read(rows) for key, store in self.stores.items()}
 
     def _row(self, draw: Draw) -> int:
         fixed = self.crops_per_image or 1
@@ -130,7 +129,7 @@ class ImageCrops(Dataset):
 
     def _stored_crop(self, draw: Draw) -> Tensor:
         pixels = self.crop(draw)
-        if self.store and self.store.is_hole(self._row(draw)):
+        if any(store.is_hole(self._row(draw)) for store in self.stores.values()):
             path = self.files.path(draw.image)
             raise DamagedImage(f"{path} could not be read when the teacher's outputs were stored.")
         return pixels

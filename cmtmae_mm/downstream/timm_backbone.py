@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import pretrained_in
 from cmtmae_mm.models.parts import plain
+from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights.checkpoints import new_record
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.starts import first_layers, read_start, widened
@@ -45,6 +46,7 @@ class TimmBackbone(BaseBackbone):
         if name.startswith("swin") and "_cr_" not in name:
             self.model_arguments["strict_img_size"] = False
         self.timm_model = self.build_network(classes=0)
+        use_fast_linears(self)
         self.register_state_dict_post_hook(_describe_state)
 
     def build_network(self, classes: int) -> Any:

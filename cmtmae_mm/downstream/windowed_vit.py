@@ -31,8 +31,9 @@ class WindowedViT(CMTMAEViT):
         for index, block in enumerate(self.layers):
             block.window_size = 0 if index in global_blocks else window_size
             rows, columns = (window_size, window_size) if block.window_size else self.grid
-            block.rel_pos_rows = nn.Parameter(torch.zeros(2 * rows - 1, block.attn.head_dims))
-            block.rel_pos_columns = nn.Parameter(torch.zeros(2 * columns - 1, block.attn.head_dims))
+            width, learns = block.attn.head_dims, block.attn.qkv.weight.requires_grad
+            block.rel_pos_rows = nn.Parameter(torch.zeros(2 * rows - 1, width), learns)
+            block.rel_pos_columns = nn.Parameter(torch.zeros(2 * columns - 1, width), learns)
 
     def _not_pretrained(self) -> tuple[str, ...]:
         tables = (f"layers.{index}.rel_pos_" for index in range(self.num_layers))

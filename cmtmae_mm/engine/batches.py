@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cmtmae_mm.models.teacher_output import is_stored_output
+
 Batch = dict[str, Any]
-STORED = ("teacher", "momentum")  # each a list of attention and features
 
 
 def join(parts: list[Batch]) -> Batch:
@@ -41,7 +42,7 @@ def rows_in(batch: Batch) -> int:
 def _holds_batches(key: str, value: Any) -> bool:
     """`MultiView` gives a list of batches as `inputs`, and `pseudo_collate` a list of images."""
     views = key == "inputs" and isinstance(value, list) and getattr(value[0], "ndim", 0) != 3
-    return views or key in STORED
+    return views or is_stored_output(key)
 
 
 def _cut(key: str, value: Any, part: slice, rows: int) -> Any:

@@ -14,16 +14,19 @@ from mmpretrain.registry import LOOPS
 from torch import Tensor
 
 from cmtmae_mm.data.sampler import derive_seed
-from cmtmae_mm.engine.batches import Batch
+from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.micro_batches import MicroBatches
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.engine.rank_sync import RankSync
 from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.engine.step_loader import StepLoader
 from cmtmae_mm.errors import Interrupted, UserError, check_keys
+from cmtmae_mm.evaluation.gradient_shares import gradient_shares
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.runtime.signals import StopRequest
 from cmtmae_mm.weights.checkpoints import Record
+
+MOST_SHARE_IMAGES = 32
 
 
 @LOOPS.register_module()
@@ -181,8 +184,9 @@ class PretrainLoop(EpochBasedTrainLoop):
         self._losses.append(torch.stack(list(losses.values())))
         done = self._iter + 1
         due = done % self.log_interval == 0 or done in (self._first + 1, self.max_iters)
-        self.means = self._close_interval(list(losses), started) if due else None
-        if self.means:
+        self.means = None
+        if due:
+            self.means = self._close_interval(list(losses), started) | self._balance(batch)
             self.record(done, self.means)
         else:
             self._seconds["step"] += time.perf_counter() - started
@@ -212,6 +216,18 @@ class PretrainLoop(EpochBasedTrainLoop):
         }
         self._start_interval()
         return means
+
+    def _balance(self, batch: Batch) -> dict[str, float]:
+        """Alpha, and each term's share of the encoder's gradient on the batch's first images."""
+        model, rows = self.runner.bare_model, rows_in(batch)
+        shares = torch.ones(1, device=model.device)
+        if len(model.terms) > 1:
+            images = min(rows, self.micro_batches.size, max(2, min(rows // 8, MOST_SHARE_IMAGES)))
+            with self.runner.optim_wrapper.optim_context(model):
+                shares = gradient_shares(model, split(batch, math.ceil(rows / images))[0])
+            all_reduce(shares, "mean")
+        names = (f"gradient_share_{term.name}" for term in model.terms)
+        return {"alpha": model.target_alpha, **dict(zip(names, shares.tolist(), strict=True))}
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """Keeps measurements for the report, and sends them to the visualiser's back ends."""

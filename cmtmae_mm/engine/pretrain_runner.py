@@ -1,8 +1,9 @@
 """Starting, resuming and saving a pre-training stage."""
 
+import copy
 import math
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +26,24 @@ from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import (
+    Settings,
     check_unchanged,
     cure,
     default_settings,
+    hook_settings,
+    keep_defaults,
     run_settings,
     split_batch,
 )
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.stage1 import find_stage1
+from cmtmae_mm.models.stage1 import find_stage1, start_from
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, is_found_in, read_pretraining
+from cmtmae_mm.weights.config_text import parse_config
+from cmtmae_mm.weights.downloads import local_path
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 
 if TYPE_CHECKING:
@@ -53,6 +59,27 @@ class PretrainRunner(StrictRunner):
     bare_model: CMTMAE
     train_loop: "PretrainLoop"
     _saved_step: int | None = None
+    _begun_with: Settings | None = None  # the defaults at the run's beginning, unless that is now
+
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> Runner:
+        """A run keeps the defaults that it began with, through both stages."""
+        config = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        begun_with = _defaults_of_begun_run(config)
+        kept = keep_defaults(config, begun_with) if begun_with else {}
+        runner: Any = super().from_cfg(config)
+        runner._begun_with = begun_with
+        runner.console.started()
+        for key, value in kept.items():
+            runner.logger.info(
+                f"This run keeps {key}={value}, which was the default when it began."
+            )
+        return runner
+
+    @property
+    def defaults(self) -> Settings:
+        """What each setting means in this run where the config leaves it out."""
+        return default_settings(self.cfg) | (self._begun_with or {})
 
     @classmethod
     def complete(cls, config: Config) -> None:
@@ -142,19 +169,31 @@ class PretrainRunner(StrictRunner):
         if self.rank == 0 and (listing := getattr(self.train_loop.dataset, "listing", None)):
             listing.save(folder / LISTING_FILE)
 
+    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
+        """A new run takes the weights alone, at any resolution and with any decoder."""
+        if self._resume:
+            return super().load_checkpoint(filename, *args, **kwargs)
+        checkpoint = read_pretraining(local_path(filename))
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
+        start_from(self.bare_model, checkpoint)
+        self._has_loaded = True
+        return checkpoint.content
+
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """A resumed loop also takes its state from it."""
+        """The loop also takes its state from it."""
         record, loop = checkpoint.pretraining().record, self.train_loop
-        if not self._resume:
-            return
         if not record.settings or "optimizer" not in checkpoint.content:
             raise UserError(
                 f"Cannot resume {checkpoint.path}: another runner wrote it, or it has no "
                 "optimiser.\nSet resume=False to start a new work folder from its weights."
             )
         now, hint = run_settings(self), self._batch_hint(record.settings["images_per_step"])
-        before = {"teacher_class": now["teacher_class"], **record.settings}  # older files lack it
-        check_unchanged(before, now, checkpoint.path, hint, default_settings(self))
+        if record.settings["max_epochs"] != now["max_epochs"]:
+            hint += f" To go on from these weights there, add load_from={checkpoint.path}"
+        # The settings of older files lack these.
+        hooks = hook_settings(parse_config(checkpoint.meta.get("cfg", "")))
+        before = {"teacher_class": now["teacher_class"], **hooks, **record.settings}
+        check_unchanged(before, now, checkpoint.path, hint, self.defaults)
         loop.restore(record)
         # The settings cover the data set, so mmengine need not compare it.
         checkpoint.meta["dataset_meta"] = getattr(loop.dataset, "metainfo", None)
@@ -192,7 +231,8 @@ class PretrainRunner(StrictRunner):
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Any hook's checkpoint gets the entries that docs/formats.md lists."""
         self.check_finite()
-        meta, settings = kwargs.get("meta") or {}, {"settings": run_settings(self)}
+        meta = kwargs.get("meta") or {}
+        settings = {"settings": run_settings(self), "defaults": self.defaults}
         run = self.bare_model.describe() | settings | self.train_loop.recorded()
         super().save_checkpoint(
             out_dir, filename, *args, **kwargs | {"meta": {**meta, "cmtmae": run}}
@@ -201,6 +241,21 @@ class PretrainRunner(StrictRunner):
             Path(out_dir, filename), self.work_dir
         ):
             self._saved_step = meta.get("iter")
+
+
+def _defaults_of_begun_run(config: Config) -> Settings:
+    """From the checkpoint that it resumes, or else from its stage 1. A new run has none."""
+    folder, model = Path(config.get("work_dir", "")), config.get("model") or {}
+    source: str | None
+    if checkpoints_in(folder):
+        source = str(folder)
+    elif config.get("load_from"):
+        source = config.load_from if config.get("resume") else None
+    else:
+        source = stage1_source(config, model.get("stage1_from"))
+    with suppress(UserError, OSError):  # the runner names the cause when it gets there
+        return read_pretraining(local_path(source)).record.defaults if source else {}
+    return {}
 
 
 class PretrainHook(Hook):

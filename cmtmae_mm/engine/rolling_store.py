@@ -1,4 +1,4 @@
-"""One window of crops in memory, with the outputs of the teacher and the momentum encoder."""
+"""One window of crops in memory, with the outputs of the teachers and the momentum encoder."""
 
 import copy
 import math
@@ -12,7 +12,10 @@ from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.models.tokens import resize, with_class_token
+from cmtmae_mm.models.sources import MOMENTUM
+from cmtmae_mm.models.teacher_output import is_stored_output, stored_key
+from cmtmae_mm.models.tokens import with_class_token
+from cmtmae_mm.runtime.compiling import set_compiled
 from cmtmae_mm.runtime.devices import GIB, host_memory
 from cmtmae_mm.runtime.workers import local_processes
 
@@ -79,9 +82,8 @@ class RollingStore:
 
     @torch.no_grad()
     def add(self, position: int, batch: Batch) -> None:
-        if self.momentum and self.model.is_compiled and not self._tensors:  # a copy is not compiled
-            for block in self.momentum.encoder.layers:
-                block.compile(dynamic=False)
+        if self.momentum and not self._tensors:  # the copy was made before that was decided
+            set_compiled(self.momentum, self.momentum.encoder.layers, self.model.is_compiled)
         first = 0
         for part in split(batch, math.ceil(rows_in(batch) / CROPS_AT_ONCE)):
             rows = slice(first, first := first + rows_in(part))
@@ -92,7 +94,7 @@ class RollingStore:
                     room[position, rows] = value
 
     def batch(self, step: int) -> Batch:
-        """RGB `inputs` at the student's size, and the `teacher`'s and `momentum` outputs."""
+        """RGB `inputs` at the student's size, and each source's outputs."""
         origins = torch.from_numpy(self.windows.origins(step)[self.slots])
         rows = origins * len(origins) + torch.arange(len(origins))
         rows = rows.to(self._tensors["inputs"][0].device, non_blocking=True)
@@ -114,16 +116,18 @@ class RollingStore:
     def _outputs(self, batch: Batch) -> dict[str, list[Tensor]]:
         model, preprocessor = self.model, self.model.data_preprocessor
         data = preprocessor(batch, True)
-        images = preprocessor.normalise.undo(resize(data["inputs"], model.backbone.img_size))
+        crops = model.crops(data["inputs"])
+        images = preprocessor.normalise.undo(crops.for_student)
         pixels = (255 * images).round().clamp(0, 255).byte()
         outputs = {"inputs": [pixels.permute(0, 2, 3, 1)]}
         with self.runner.optim_wrapper.optim_context(model):
-            teacher = model.ask_teacher(data["inputs"], data.get("teacher_outputs"))
-            student = self.momentum(preprocessor.normalise(pixels)) if self.momentum else None
-            for name, output in (("teacher", teacher), ("momentum", student)):
-                if output:
-                    one_head = model.masker.to_map(output.attention)[:, None]
-                    outputs[name] = [one_head, output.all_features().half()]
+            stored = {key: data[key] for key in filter(is_stored_output, data)}
+            seen = {name: model.ask(name, crops, **stored) for name in model.teachers}
+            if self.momentum:
+                seen[MOMENTUM] = self.momentum(preprocessor.normalise(pixels))
+            for name, output in seen.items():
+                one_head = model.masker.to_map(output.attention)[:, None]
+                outputs[stored_key(name)] = [one_head, output.all_features().half()]
         return outputs
 
     def _room_for(self, value: Tensor) -> Tensor:
@@ -141,7 +145,6 @@ class RollingStore:
 def _crop_bytes(model: CMTMAE) -> int:
     """Pixels in uint8, and for each network a map in fp32 and features in fp16."""
     patches = math.prod(model.backbone.grid)
-    widths = [model.target_generator.width] if model.target_generator else []
-    widths += [model.backbone.embed_dims] if model.momentum_encoder else []
+    widths = [source.width for source in model.sources.values()]
     outputs = sum(4 * patches + 2 * (1 + patches) * width for width in widths)
     return model.backbone.in_channels * math.prod(model.backbone.img_size) + outputs

@@ -1,9 +1,11 @@
 """The settings that decide a run's result, which a resumed run must share."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from mmengine.config import Config
 from mmengine.registry import Registry
 from mmpretrain import registry as registries
 
@@ -29,6 +31,21 @@ _REGISTRIES: dict[str, tuple[Registry, ...]] = {
     "param_scheduler": (registries.PARAM_SCHEDULERS,),
     "dataset": (registries.DATASETS, registries.TRANSFORMS),
     "sampler": (registries.DATA_SAMPLERS,),
+    "default_hooks": (registries.HOOKS,),
+    "custom_hooks": (registries.HOOKS,),
+}
+# These hooks only watch or save a run, or are in every run. Any other may change its weights.
+_PASSIVE_HOOKS = {
+    *("LoggerHook", "IterTimerHook", "RuntimeInfoHook", "ProgressHook", "MonitorHook"),
+    *(
+        "CheckpointHook",
+        "StepCheckpointHook",
+        "ProfilerHook",
+        "EmptyCacheHook",
+        "VisualizationHook",
+    ),
+    *("TeacherStoreHook", "DamagedImagesHook", "MomentumHook", "ParamSchedulerHook"),
+    *("DistSamplerSeedHook", "SetupHook"),
 }
 PHRASES = {
     "teacher_fingerprint": "the teacher's fingerprint",
@@ -51,9 +68,16 @@ PHRASES = {
 
 def run_settings(runner: "PretrainRunner") -> Settings:
     loop, teacher = runner.train_loop, runner.bare_model.target_generator
+    further = {
+        name: each for name, each in runner.bare_model.teachers.items() if each is not teacher
+    }
     settings = {
         "teacher_fingerprint": teacher and teacher.fingerprint,
         "teacher_class": type(teacher).__name__ if teacher and not is_ours(teacher) else None,
+        **{
+            f"the fingerprint of the teacher {name}": each.fingerprint
+            for name, each in further.items()
+        },
         "image_list": loop.dataloader.fingerprint(),
         "images_per_step": loop.sampler.step_size,
         "max_epochs": loop.sampler.epochs,
@@ -61,14 +85,14 @@ def run_settings(runner: "PretrainRunner") -> Settings:
         "window_steps": loop.store and loop.store.windows.length,
         "mirror": (loop.store and loop.store.mirror) or None,  # as where older files lack it
         "seed": runner.cfg.get("randomness", {}).get("seed"),
-        **_flatten(_sections(runner)),
+        **_flatten(_sections(runner.cfg)),
     }
     return {key: value for key, value in _normalised(settings).items() if not _is_free(key)}
 
 
-def default_settings(runner: "PretrainRunner") -> Settings:
+def default_settings(config: Config) -> Settings:
     """What each key means where it is absent, from the signatures of the classes in use."""
-    sections = _sections(runner)
+    sections = _sections(config)
     model = sections["model"]
     for slot, kind in DEFAULT_TYPES.items():
         model[slot] = {"type": kind, **(model.get(slot) or {})}
@@ -78,6 +102,45 @@ def default_settings(runner: "PretrainRunner") -> Settings:
             found = (source.get(type_name(section)) for source in sources)
             defaults |= _flatten(_signature(next(filter(None, found), None)), name)
     return defaults | {"drop_last": sections["sampler"] is None}
+
+
+def keep_defaults(config: Config, begun_with: Settings) -> Settings:
+    """Writes a begun run's defaults into the config where today's differ, and returns those."""
+    today, given = default_settings(config), _flatten(_sections(config))
+    changed = (key for key in today.keys() & begun_with.keys() if today[key] != begun_with[key])
+    kept = {key: begun_with[key] for key in changed if key not in given and not _is_free(key)}
+    for key, value in kept.items():
+        config.merge_from_dict({_place_of(key, config): value})
+    return kept
+
+
+def _place_of(key: str, config: Config) -> str:
+    """Where a setting is in the config."""
+    section, _, rest = key.partition(".")
+    if section == "custom_hooks":
+        number, _, option = rest.partition(".")
+        hook = _active_hooks(config)[section][int(number)]
+        return f"{section}.{config.custom_hooks.index(hook)}.{option}"
+    return f"train_dataloader.{key}" if section in ("dataset", "sampler", "drop_last") else key
+
+
+def hook_settings(config: Any) -> Settings:
+    """Of the hooks that may change the weights."""
+    return _flatten(_active_hooks(config))
+
+
+def _active_hooks(config: Any) -> dict[str, dict]:
+    """A custom hook is known by its place among those."""
+
+    def active(hook: Any) -> bool:
+        return isinstance(hook, dict) and type_name(hook) not in ("", *_PASSIVE_HOOKS)
+
+    default = config.get("default_hooks") or {}
+    custom = filter(active, config.get("custom_hooks") or ())
+    return {
+        "default_hooks": {name: hook for name, hook in default.items() if active(hook)},
+        "custom_hooks": dict(enumerate(custom)),
+    }
 
 
 def _normalised(settings: Settings) -> Settings:
@@ -121,17 +184,17 @@ def cure(options: dict[str, int]) -> str:
     return pairs and f" To keep the batch on these devices, add --cfg-options {pairs}"
 
 
-def _sections(runner: "PretrainRunner") -> dict[str, Any]:
-    config = runner.cfg.to_dict()
+def _sections(given: Config) -> dict[str, Any]:
+    config = given.to_dict()
     loader = config["train_dataloader"]
     names = ("model", "optim_wrapper", "param_scheduler", "auto_scale_lr")
-    sections = {name: config.get(name) for name in names}
+    sections = {name: config.get(name) for name in names} | _active_hooks(config)
     sections |= {"dataset": loader["dataset"], "sampler": loader.get("sampler")}
     return plain(sections | ({"drop_last": loader["drop_last"]} if "drop_last" in loader else {}))
 
 
 def _is_free(key: str) -> bool:
-    source = key.removeprefix("model.target_generator.")
+    source = re.sub(r"^model\.(target_generator|teachers\.\w+)\.", "", key)
     return bool(_FREE & set(key.split("."))) or (source != key and source in _TEACHER_SOURCE)
 
 

@@ -1,7 +1,7 @@
 """`train_dataloader` for `PretrainLoop`: one batch for each optimiser step."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,9 @@ class StepLoader:
         """By the cores, unless the config says, and by the shared memory."""
         size = self.dataset.size if self.batches is self.dataset else model.input_size
         options, image_bytes = self.options, model.backbone.in_channels * math.prod(size)
-        if getattr(self.dataset, "crops_per_image", None) and model.target_generator:
-            image_bytes += 2 * math.prod(model.backbone.grid) * model.target_generator.width
+        if getattr(self.dataset, "crops_per_image", None):
+            widths = sum(teacher.width for teacher in model.teachers.values())
+            image_bytes += 2 * math.prod(model.backbone.grid) * widths
         wanted, prefetch = (
             options.get("num_workers", loader_workers()),
             options.get("prefetch_factor", 2),
@@ -115,6 +116,11 @@ class StepLoader:
                 raise UserError(f"train_dataloader.collate_fn is {kind}, which is not registered.")
             collate = partial(function, **options)
         return StockBatches(self.dataset, collate, seed)
+
+    @property
+    def collate_fn(self) -> Callable:
+        """A stock data set's, under the name that torch's loader has for it."""
+        return self.batches.collate
 
     def __len__(self) -> int:
         return self.sampler.steps_per_epoch

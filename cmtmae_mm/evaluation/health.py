@@ -9,7 +9,6 @@ from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.evaluation.features import Features, collect, features_by
 from cmtmae_mm.evaluation.probes import knn_accuracy, standardised, with_labels
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.models.tokens import resize
 
 FEWEST_FOR_COLLAPSE = 10
 MIN_SPREAD, MIN_RANK = 0.01, 2.0
@@ -38,8 +37,10 @@ def feature_health(model: CMTMAE, crops: CentreCrops, limit: int) -> dict[str, f
     features = pooled_features(model, crops, limit).values
     values = {"feature_spread": spread(features), "effective_rank": effective_rank(features)}
     inputs = _inputs(model, crops.batches(crops.BATCH, model.input_size)[0].tiles)
-    if teacher := model.ask_teacher(inputs):
-        student = model.backbone.forward_with_attention(resize(inputs, model.backbone.img_size))
+    if model.masker.source in model.teachers:
+        batch = model.crops(inputs)
+        teacher = model.ask(model.masker.source, batch)
+        student = model.backbone.forward_with_attention(batch.for_student)
         maps = [model.masker.to_map(output.attention) for output in (teacher, student)]
         first, second = [each - each.mean(1, keepdim=True) for each in maps]
         values["attention_agreement"] = float(F.cosine_similarity(first, second).mean())

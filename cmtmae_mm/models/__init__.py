@@ -8,7 +8,7 @@ the patches' mean stands in for a missing class token.
 
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.decoder import CMTMAEDecoder
+from cmtmae_mm.models.decoder import CMTMAEDecoder, Decoder, PromptingDecoder
 from cmtmae_mm.models.encoder import EncoderClassifier
 from cmtmae_mm.models.head import CMTMAEHead
 from cmtmae_mm.models.masker import CollaborativeMasker, Mask, Masker
@@ -17,7 +17,7 @@ from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.teachers import CLIPTeacher, Teacher, ViTTeacher
-from cmtmae_mm.models.terms import LossTerm, Step
+from cmtmae_mm.models.terms import FeatureTerm, LossTerm, Step
 from cmtmae_mm.models.tokens import take
 
 __all__ = [
@@ -28,11 +28,14 @@ __all__ = [
     "CMTMAEHead",
     "CMTMAEViT",
     "CollaborativeMasker",
+    "Decoder",
     "EncoderClassifier",
+    "FeatureTerm",
     "LossTerm",
     "Mask",
     "Masker",
     "MomentumEncoder",
+    "PromptingDecoder",
     "Step",
     "Student",
     "Teacher",

@@ -1,11 +1,12 @@
 """The standard student."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from mmengine.utils import to_2tuple
 from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
@@ -16,7 +17,7 @@ from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, gr
 from cmtmae_mm.models.blocks import adopt_blocks, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.teacher_output import TeacherOutput, last_block_output
+from cmtmae_mm.models.teacher_output import TeacherOutput, class_attention, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
 from cmtmae_mm.models.variant import apply_variant
 from cmtmae_mm.runtime.compiling import compilable
@@ -141,12 +142,19 @@ class CMTMAEViT(Student, MAEViT):
 
         return last_block_output(x, last.begin(x), finish, self.variant)
 
-    guide = forward_with_attention  # its released name
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "guide" in vars(cls):
-            cls.forward_with_attention = cls.guide  # type: ignore[method-assign]
+    def average_of_blocks(
+        self, images: Tensor, indices: Collection[int], head: Callable
+    ) -> TeacherOutput:
+        """As `forward_with_attention`, from the mean of these blocks' layer-normed outputs."""
+        x, outputs = self._embed(images), []
+        for index, block in enumerate(self.layers):
+            if index == self.num_layers - 1:
+                attention = class_attention(block.begin(x), self.variant)
+            x = block(x)
+            if index in indices:
+                outputs.append(F.layer_norm(x, x.shape[-1:], eps=1e-6))
+        mean = without_registers(torch.stack(outputs).mean(0), self.variant)
+        return TeacherOutput.of(attention, head(mean))
 
     def _patch_positions(self, grid: Grid) -> Tensor:
         table = self.pos_embed[:, int(self.variant.class_token) :]
@@ -248,3 +256,19 @@ class CMTMAEViT(Student, MAEViT):
             mlp_width=arch["feedforward_channels"],
             variant=replace(self.variant, family=family),
         )
+
+
+def block_indices(owner: str, given: Sequence[int] | None, network: object) -> tuple[int, ...]:
+    """Checks a source's `from_blocks`, in which -1 is the last block."""
+    if given is None:
+        return ()
+    if not isinstance(network, CMTMAEViT):
+        raise UserError(f"from_blocks needs a plain ViT, which {owner} is not. Leave it out.")
+    depth = network.num_layers
+    if (
+        not isinstance(given, list | tuple)
+        or not given
+        or not set(given) <= {*range(-depth, depth)}
+    ):
+        raise UserError(f"from_blocks of {owner} is {given}; give a list from 0 to {depth - 1}.")
+    return tuple(sorted({index % depth for index in given}))

@@ -21,7 +21,8 @@ class Attention(nn.Module):
         self.out_drop, self.gamma1 = stock.out_drop, stock.gamma1
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.merge_heads(attend(*self.split_heads(x)))
+        q, k, v = self.split_heads(x)
+        return self.merge_heads(attend(q, k, v))
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """From tokens (B, T, D) to queries, keys and values, each (B, T, H, D / H)."""

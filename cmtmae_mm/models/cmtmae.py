@@ -1,11 +1,7 @@
 """The self-supervisor for both stages, and for the MAE baseline."""
 
-import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,34 +10,33 @@ from mmengine.structures import BaseDataElement
 from mmpretrain.models import BaseSelfSupervisor
 from mmpretrain.registry import MODELS
 from mmpretrain.structures import DataSample
-from torch import Tensor, nn
+from torch import Tensor
 
-from cmtmae_mm.compat.moved import renamed_arguments
-from cmtmae_mm.errors import UserError, check_choice, check_share
-from cmtmae_mm.models.decoder import CMTMAEDecoder
+from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.decoder import Decoder
 from cmtmae_mm.models.encoder import load_encoder_into
 from cmtmae_mm.models.head import CMTMAEHead
-from cmtmae_mm.models.masker import Mask, Masker
+from cmtmae_mm.models.masker import Mask, Masker, Tokens
 from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
+from cmtmae_mm.models.schedules import Alphas, Scheduled
+from cmtmae_mm.models.sources import MOMENTUM, TEACHER, Crops, TargetSource
 from cmtmae_mm.models.stage1 import load_stage1
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_centre import TeacherCentre
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.teacher_output import TeacherOutput, stored_key
 from cmtmae_mm.models.teachers import Teacher
-from cmtmae_mm.models.terms import LossTerm, Step, VisibleTerm
-from cmtmae_mm.models.tokens import resize, with_class_token
+from cmtmae_mm.models.terms import LossTerm, Step
+from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.runtime.compiling import set_compiled
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import new_record
 from cmtmae_mm.weights.spec import EncoderWeights
-from cmtmae_mm.weights.strict import load_strictly
-
-Cached = Sequence[Tensor] | None  # a frozen network's attention and features, if they are stored
 
 
 class MaskedPrediction(NamedTuple):
-    """One pass of the student at the hidden patches. Both dicts are keyed by loss term."""
+    """One masked pass of the student. Both dicts are keyed by loss term."""
 
     attention_map: Tensor | None
     mask: Mask
@@ -50,26 +45,28 @@ class MaskedPrediction(NamedTuple):
 
 
 @MODELS.register_module()
-class CMTMAE(BaseSelfSupervisor):
+class CMTMAE(Alphas, BaseSelfSupervisor):
     """Masked feature prediction, guided by a frozen teacher and, in stage 2, a momentum encoder.
 
-    A part that the settings give no weight is not built.
+    A part that the settings give no weight in the whole stage is not built.
 
     Args:
-        target_generator: The teacher.
+        target_generator: The teacher whose name is `teacher`.
+        teachers: The configs of further teachers, by the names that terms or the masker ask for.
         rgb_first: Of more than three channels, an RGB teacher sees the first three.
-        centre_teacher: Subtract the teacher's mean class token and mean patch token from its
-            targets. They are measured on a stage's first crops.
-        alpha: The momentum encoder's share of the mask and the loss in stage 2.
+        centre_teacher: Subtract a teacher's mean class token and mean patch token from its targets.
+        alpha: The momentum encoder's share of the mask and the loss in stage 2. It may be a
+            schedule.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
         stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
-        compile_blocks: Apply `torch.compile` to each block. Parameter names stay the same.
+        compile_blocks: Apply `torch.compile` to the blocks, the heads and the losses. With `auto`,
+            a runner does so for a long run on a GPU.
     """
 
     backbone: Student
     target_generator: Teacher | None
     masker: Masker
-    neck: CMTMAEDecoder
+    neck: Decoder
     head: CMTMAEHead
     data_preprocessor: BatchPreprocessor
 
@@ -82,18 +79,20 @@ class CMTMAE(BaseSelfSupervisor):
         masker: dict | None = None,
         momentum_encoder: dict | None = None,
         stage: int = 1,
-        alpha: float = 0.3,
-        mask_alpha: float | None = None,
-        target_alpha: float | None = None,
-        compile_blocks: bool = False,
+        alpha: Scheduled = 0.3,
+        mask_alpha: Scheduled | None = None,
+        target_alpha: Scheduled | None = None,
+        compile_blocks: bool | str = "auto",
         data_preprocessor: dict | None = None,
         init_cfg: dict | list[dict] | None = None,
         stage1_from: str | None = None,
         rgb_first: bool = False,
-        centre_teacher: bool = False,
+        centre_teacher: bool = True,
+        teachers: dict[str, dict] | None = None,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
+        check_choice("model.compile_blocks", compile_blocks, ("auto", True, False))
         student = build_part("backbone", backbone)
         super().__init__(
             backbone=student,
@@ -101,33 +100,71 @@ class CMTMAE(BaseSelfSupervisor):
             data_preprocessor=build_preprocessor(data_preprocessor, student.in_channels),
             init_cfg=init_cfg,
         )
-        alphas = [alpha if own is None else own for own in (mask_alpha, target_alpha)]
-        for value in alphas:
-            check_share("model.alpha", value)
-        self.stage, self.stage1_from = stage, stage1_from
         self.config = plain({"type": "CMTMAE", **arguments})
-        self.mask_alpha, self.target_alpha = alphas if stage == 2 else (0.0, 0.0)
-        self.loss_weights = self.head.weights(self.target_alpha)
-        for name in self.head.terms.keys() - self.loss_weights.keys():
-            self.head.terms[name].requires_grad_(False)  # an idle parameter would break DDP
+        self.stage, self.stage1_from, self.rgb_first = stage, stage1_from, rgb_first
+        self.alpha, self.mask_alpha, self.target_alpha = alpha, mask_alpha, target_alpha
+        self.terms = self._terms_in_use()
         self.masker = build_part("masker", masker, grid=student.grid)
-        sources, guided = {term.source for term in self.terms}, self.masker.is_guided
-        self.rgb_first = rgb_first
-        if "teacher" in sources or (guided and self.mask_alpha < 1):
-            self.target_generator = self._build_teacher(target_generator)
-        self.teacher_centre: TeacherCentre | None = None
-        if centre_teacher and "teacher" in sources and self.target_generator:
-            self.teacher_centre = TeacherCentre(self.target_generator.width)
         self.momentum_encoder: MomentumEncoder | None = None
-        if "momentum" in sources or (guided and self.mask_alpha > 0):
-            self.momentum_encoder = build_part(
-                "momentum_encoder", momentum_encoder, student=student
-            )
+        self._build_sources(target_generator, teachers or {}, momentum_encoder, centre_teacher)
         self.neck = self._build_decoder(neck)
         self._has_runner = False
-        self.set_compiled(compile_blocks)
+        self.set_compiled(compile_blocks is True)
         self.register_state_dict_pre_hook(_share_statistics)
         self.register_state_dict_post_hook(_describe_state)
+
+    def _terms_in_use(self) -> list[LossTerm]:
+        weighted = {
+            name for alpha in self.planned("target_alpha") for name in self.head.weights(alpha)
+        }
+        for name in self.head.terms.keys() - weighted:
+            self.head.terms[name].requires_grad_(False)  # an idle parameter would break DDP
+        return [term for name, term in self.head.terms.items() if name in weighted]
+
+    def _build_sources(
+        self, teacher: dict | None, further: dict[str, dict], momentum: dict | None, centre: bool
+    ) -> None:
+        """Builds those that a term or the masker reads, and a centre for each teacher's targets."""
+        self._check_source_names(further)
+        give_targets = {term.source for term in self.terms}
+        give_maps = {name for alpha in self.planned("mask_alpha") for name in self._guides(alpha)}
+        for name, config in {TEACHER: teacher, **further}.items():
+            if name in give_targets | give_maps:
+                built = self._build_teacher(config)
+                setattr(self, "target_generator" if name == TEACHER else f"{name}_teacher", built)
+                if centre and name in give_targets:
+                    self.add_module(f"{name}_centre", TeacherCentre(built.width))
+        if MOMENTUM in give_targets | give_maps:
+            self.momentum_encoder = build_part("momentum_encoder", momentum, student=self.backbone)
+
+    def _check_source_names(self, further: dict[str, dict]) -> None:
+        named = {term.source for term in self.head.terms.values()} | {self.masker.source}
+        is_named = isinstance(further, dict) and all(isinstance(c, dict) for c in further.values())
+        if (
+            not is_named
+            or not all(name.isidentifier() for name in further)
+            or further.keys() & {TEACHER, MOMENTUM}
+        ):
+            raise UserError(
+                "model.teachers has a config for each name, as in dict(dino=dict(type='ViTTeacher'"
+                ", ...)). A name is one word, and neither teacher nor momentum."
+            )
+        for term in self.head.terms.values():
+            if term.source is not None:
+                check_choice(
+                    f"The {term.name} term's source", term.source, (TEACHER, MOMENTUM, *further)
+                )
+        check_choice("masker.source", self.masker.source, (TEACHER, *further))
+        for name in further.keys() - named:
+            raise UserError(
+                f"Nothing reads the teacher {name}. Add dict(type='FeatureTerm', source={name!r}) "
+                "to model.head.terms."
+            )
+
+    def _guides(self, alpha: float) -> list[str]:
+        """The sources whose maps have a weight in the mask at this alpha."""
+        weights = {self.masker.source: 1 - alpha, MOMENTUM: alpha} if self.masker.is_guided else {}
+        return [name for name, weight in weights.items() if weight > 0]
 
     def _build_teacher(self, config: dict | None) -> Teacher:
         if config is None:
@@ -143,25 +180,55 @@ class CMTMAE(BaseSelfSupervisor):
             )
         return teacher
 
-    def _build_decoder(self, config: dict | None) -> CMTMAEDecoder:
-        student, teacher = self.backbone, self.target_generator
-        widths = {"teacher": teacher.width if teacher else 0, "momentum": student.embed_dims}
-        sizes = student.patch_size, student.in_channels
-        targets = {t.name: t.width(*sizes, widths.get(t.source or "", 0)) for t in self.terms}
-        on_encoder = [term.name for term in self.terms if term.tokens == "visible"]
-        if len(on_encoder) == len(targets):
+    def _build_decoder(self, config: dict | None) -> Decoder:
+        if all(term.tokens == "visible" for term in self.terms):
             raise UserError("No loss term has a weight at the hidden patches. Set head.target.")
-        if unknown := [name for name, width in targets.items() if not width]:
-            raise UserError(f"The loss term {unknown[0]} needs a `source`, or its own `width`.")
-        supplied: dict[str, Any] = {"embed_dim": student.embed_dims, "targets": targets}
-        if set(on_encoder) - {VisibleTerm.name}:
-            supplied["on_encoder"] = on_encoder  # which a subclass of a release does not take
-        return build_part("neck", config, grid=student.grid, **supplied)
+        student, widths = self.backbone, []
+        for term in self.terms:
+            features = self.sources[term.source].width if term.source else 0
+            widths.append(term.width(student.patch_size, student.in_channels, features))
+            if not widths[-1]:
+                raise UserError(f"The loss term {term.name} needs a `source`, or its own `width`.")
+        decoder = build_part("neck", config, grid=student.grid, embed_dim=student.embed_dims)
+        if not isinstance(decoder, Decoder):
+            raise UserError(f"model.neck is a {type(decoder).__name__}, which must be a Decoder.")
+        decoder.add_heads(self.terms, widths, student.embed_dims)
+        return decoder
 
     @property
-    def terms(self) -> list[LossTerm]:
-        """Those in use."""
-        return [self.head.terms[name] for name in self.loss_weights]
+    def teachers(self) -> dict[str, Teacher]:
+        """Those that were built, by name."""
+        further = self.config["teachers"] or {}
+        found = {name: getattr(self, f"{name}_teacher", None) for name in further}
+        found = {TEACHER: self.target_generator, **found}
+        return {name: teacher for name, teacher in found.items() if teacher}
+
+    @property
+    def sources(self) -> dict[str, TargetSource]:
+        momentum = {MOMENTUM: self.momentum_encoder} if self.momentum_encoder else {}
+        return {**self.teachers, **momentum}
+
+    def teacher_names(self) -> str:
+        """For a log or a report."""
+        return " and ".join(teacher.name for teacher in self.teachers.values()) or "none"
+
+    def centre_of(self, source: str) -> TeacherCentre | None:
+        return getattr(self, f"{source}_centre", None)
+
+    def set_progress(self, progress: float) -> None:
+        """Moves every schedule to this share of the stage. A runner does so before each step."""
+        self.progress = self.masker.progress = progress
+        if self.momentum_encoder:
+            self.momentum_encoder.progress = progress
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """Of the terms in use, at this step."""
+        weights = self.head.weights(self.target_alpha)
+        in_use = {term.name: weights.pop(term.name, 0.0) for term in self.terms}
+        if weights:
+            raise _not_built(f"the {next(iter(weights))} term", self.target_alpha)
+        return in_use
 
     def forward(
         self, inputs: Tensor, data_samples: Any = None, mode: str = "tensor", **stored: Any
@@ -172,79 +239,78 @@ class CMTMAE(BaseSelfSupervisor):
         return (self.loss if mode == "loss" else self.predict)(inputs, data_samples, **stored)
 
     def loss(
-        self,
-        inputs: Tensor,
-        data_samples: Sequence | None = None,
-        teacher_outputs: Cached = None,
-        momentum_outputs: Cached = None,
+        self, inputs: Tensor, data_samples: Sequence | None = None, **stored: Sequence[Tensor]
     ) -> dict[str, Tensor]:
         """The weighted terms, which mmengine sums."""
-        if data_samples and isinstance(data_samples[0], Tensor):  # their released place
-            teacher_outputs = data_samples
-        _, _, predictions, targets = self.predict_masked(inputs, teacher_outputs, momentum_outputs)
+        _, _, predictions, targets = self.predict_masked(inputs, **stored)
         return {
             f"loss_{name}": weight * self.head.term(name, predictions[name], targets[name])
             for name, weight in self.loss_weights.items()
         }
 
-    @renamed_arguments(stored="teacher_outputs", kept="momentum_outputs")
-    def predict_masked(
-        self, inputs: Tensor, teacher_outputs: Cached = None, momentum_outputs: Cached = None
-    ) -> MaskedPrediction:
-        """The paper's figure: two frozen networks choose the mask and give the targets."""
-        images = resize(inputs, self.backbone.img_size)
+    def predict_masked(self, inputs: Tensor, **stored: Sequence[Tensor]) -> MaskedPrediction:
+        """The paper's figure: frozen networks choose the mask and give the targets."""
+        crops = self.crops(inputs)
+        images = crops.for_student
         with torch.no_grad():
-            teacher = self.ask_teacher(inputs, teacher_outputs)
-            momentum = self.ask_momentum(images, momentum_outputs)
-            a_t, a_s = (output.attention if output else None for output in (teacher, momentum))
-            attention_map = self.masker.mix(a_t, a_s, self.mask_alpha)
+            outputs = {name: self.ask(name, crops, **stored) for name in self.sources}
+            attention_map = self._mixed_map(outputs)
             mask = self.masker(images, attention_map)
-            targets = self._targets(images, mask, teacher=teacher, momentum=momentum)
-        del teacher, momentum  # frees their last blocks' activations
+            targets = self._targets(images, mask, outputs)
+        del outputs, crops  # frees the sources' last blocks' activations
         predictions = self.neck(self._encode(images, mask), mask)
         return MaskedPrediction(attention_map, mask, predictions, targets)
 
-    attempt = predict_masked  # its released name
+    def crops(self, inputs: Tensor) -> Crops:
+        return Crops(inputs, self.data_preprocessor.normalise, self.backbone.img_size)
 
-    def ask_teacher(self, inputs: Tensor, cached: Cached = None) -> TeacherOutput | None:
-        if cached:
-            return TeacherOutput.of(*cached)
-        if not (teacher := self.target_generator):
-            return None
-        output = teacher(self.data_preprocessor.normalise.undo(inputs)[:, : teacher.in_channels])
-        if output.attention.shape[2:] != (patches := math.prod(self.backbone.grid),):
+    def ask(self, source: str, crops: Crops, **stored: Sequence[Tensor]) -> TeacherOutput:
+        """That source's stored outputs if the batch has them, and otherwise its own."""
+        if stored_key(source) in stored:
+            return TeacherOutput.of(*stored[stored_key(source)])
+        output = self.sources[source].look_at(crops)
+        if output.attention.shape[2:] != (self.masker.patches,):
             raise UserError(
-                f"The teacher's attention is {tuple(output.attention.shape)}; it must be "
-                f"(images, heads, {patches}), on the student's grid."
+                f"The {source}'s attention is {tuple(output.attention.shape)}; it must be "
+                f"(images, heads, {self.masker.patches}), on the student's grid."
             )
         return output
 
-    def ask_momentum(self, images: Tensor, cached: Cached = None) -> TeacherOutput | None:
-        if cached:
-            return TeacherOutput.of(*cached)
-        return self.momentum_encoder(images) if self.momentum_encoder else None
+    def _mixed_map(self, outputs: dict[str, TeacherOutput]) -> Tensor | None:
+        for name in self._guides(self.mask_alpha):
+            if name not in outputs:
+                raise _not_built(f"the {name}'s map", self.mask_alpha)
+        maps = {name: output.attention for name, output in outputs.items()}
+        return self.masker.mix(maps.get(self.masker.source), maps.get(MOMENTUM), self.mask_alpha)
 
     def _encode(self, images: Tensor, mask: Mask) -> Tensor:
-        if getattr(self.neck, "masks_in_encoder", False):
+        if self.neck.masks_in_encoder:
             return self.backbone.encode_with_placeholders(images, mask, self.neck.mask_token)
         return self.backbone.encode_visible(images, mask.visible)
 
-    def _targets(self, images: Tensor, mask: Mask, **outputs: Any) -> dict[str, Tensor]:
-        """Each network is asked once, for all the tokens that its terms read."""
-        rows = {"visible": with_class_token(mask.visible), "hidden": mask.hidden + 1}
-        wanted = {(term.source, term.tokens) for term in self.terms}
-        features: dict[tuple, Tensor] = {}
+    def _targets(
+        self, images: Tensor, mask: Mask, outputs: dict[str, TeacherOutput]
+    ) -> dict[str, Tensor]:
+        """Each source is asked once, for all the tokens that its terms read."""
+        features = {}
         for source, output in outputs.items():
-            if own := {(source, kind): rows[kind] for kind in rows if (source, kind) in wanted}:
-                found = output.features(tokens := torch.cat([*own.values()], dim=1))
-                if source == "teacher" and self.teacher_centre:
-                    if not self.teacher_centre.is_measured:  # in a loop without a runner
-                        self.teacher_centre.measure(output.all_features())
-                    found = self.teacher_centre(found, tokens)
-                parts = found.split([each.shape[1] for each in own.values()], dim=1)
-                features |= dict(zip(own, parts, strict=True))
-        step = partial(Step, images, self.backbone.patch_size, mask)
-        return {t.name: t.target(step(features.get((t.source, t.tokens)))) for t in self.terms}
+            kinds = {term.tokens for term in self.terms if term.source == source}
+            if kinds:
+                tokens: Tokens = kinds.pop() if len(kinds) == 1 else "all"
+                features[source] = self._centred(source, output, mask.rows(tokens))
+        targets = {}
+        for term in self.terms:
+            read = mask.select(features[term.source], term.tokens) if term.source else None
+            targets[term.name] = term.target(Step(images, self.backbone.patch_size, mask, read))
+        return targets
+
+    def _centred(self, source: str, output: TeacherOutput, rows: Tensor) -> Tensor:
+        centre = self.centre_of(source)
+        if centre is None:
+            return output.features(rows)
+        if not centre.is_measured:  # in a loop without a runner
+            centre.measure(output.all_features())
+        return centre(output.features(rows), rows)
 
     def predict(self, inputs: Tensor, data_samples: Sequence | None = None) -> list:
         """Each sample with its `features`, and then the losses as `ValLoop` takes them."""
@@ -269,25 +335,30 @@ class CMTMAE(BaseSelfSupervisor):
 
     @property
     def device(self) -> torch.device:
-        return self.neck.mask_token.device
+        return next(self.backbone.parameters()).device
 
     @property
     def input_size(self) -> tuple[int, int]:
-        """The size to crop at: the student's, enlarged to cover the teacher's."""
-        (height, width), teacher = self.backbone.img_size, self.target_generator
-        scale = max(1, teacher.img_size[0] / height, teacher.img_size[1] / width) if teacher else 1
+        """The size to crop at: the student's, enlarged to cover every teacher's."""
+        height, width = self.backbone.img_size
+        sizes = [teacher.img_size for teacher in self.teachers.values()]
+        scale = max([1, *(max(rows / height, columns / width) for rows, columns in sizes)])
         return round(scale * height), round(scale * width)
 
     def set_teacher_precision(self, bf16: bool) -> None:
-        if bf16 and self.target_generator:
-            self.target_generator.hold_in_bf16()
+        if bf16:
+            for teacher in self.teachers.values():
+                teacher.hold_in_bf16()
 
     def set_compiled(self, compiled: bool) -> None:
         self.is_compiled = compiled
-        for block in self._blocks():
-            block._compiled_call_impl = None
-            if compiled:
-                block.compile(dynamic=False)
+        sizes_vary = self.masker.ratio_schedule.varies
+        blocks = [*self.backbone.layers, *getattr(self.neck, "decoder_blocks", ())]
+        if self.momentum_encoder:
+            blocks += self.momentum_encoder.encoder.layers
+        set_compiled(self, blocks, compiled, sizes_vary)
+        for teacher in self.teachers.values():
+            set_compiled(teacher.tower, teacher.blocks, compiled, sizes_vary)
 
     def encoder_weights(self) -> EncoderWeights:
         spec = self.backbone.spec(*self.data_preprocessor.statistics)
@@ -295,22 +366,16 @@ class CMTMAE(BaseSelfSupervisor):
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint records about the model; see docs/formats.md."""
-        teacher = self.target_generator
+        teachers = {
+            name: {"name": teacher.name, "fingerprint": teacher.fingerprint}
+            for name, teacher in self.teachers.items()
+        }
         return new_record(
             self.backbone.spec(*self.data_preprocessor.statistics),
             model=self.config,
-            teacher=teacher and {"name": teacher.name, "fingerprint": teacher.fingerprint},
+            teacher=teachers.pop(TEACHER, None),
+            teachers=teachers,
         )
-
-    def start_from_stage1(self, state: keys.State, source: Path) -> str:
-        """Takes stage 1's student and decoder, and makes the momentum copy."""
-        names = (*state, *self.state_dict())  # the two stages may differ in their terms
-        heads = tuple(name for name in names if re.match(r"neck\.\w+_pred\.", name))
-        optional = "momentum_encoder.", "head.terms.", "teacher_centre.", *heads
-        line = load_strictly(self, state, source, optional)
-        if self.momentum_encoder:
-            self.momentum_encoder.reset(self.backbone)
-        return line
 
     def join_runner(self, runner: Runner) -> None:
         runner.register_hook({"type": "mmpretrain.SetupHook"})
@@ -338,13 +403,12 @@ class CMTMAE(BaseSelfSupervisor):
             state.update({copy + k: v for k, v in keys.under(f"{prefix}backbone.", state).items()})
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
-    def _blocks(self) -> list[nn.Module]:
-        blocks = [*self.backbone.layers, *self.neck.decoder_blocks]
-        if self.momentum_encoder:
-            blocks += self.momentum_encoder.encoder.layers
-        if self.target_generator:
-            blocks += self.target_generator.blocks
-        return blocks
+
+def _not_built(part: str, alpha: float) -> UserError:
+    return UserError(
+        f"An alpha of {alpha:g} needs {part}, which the config's alpha left out of this run.\n"
+        "In the config, give alpha a value between 0 and 1, or a schedule."
+    )
 
 
 def _describe_state(model: CMTMAE, state: dict, prefix: str, metadata: dict) -> None:

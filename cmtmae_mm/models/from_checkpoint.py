@@ -7,6 +7,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.parts import registered, student_options
+from cmtmae_mm.models.sources import TEACHER
 from cmtmae_mm.weights.checkpoints import read_pretraining
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -22,14 +23,19 @@ def load_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMA
     config["backbone"] = {**config["backbone"], **student_options(spec, checkpoint.path)}
     config["backbone"].pop("init_cfg", None)
     config["data_preprocessor"] = {"mean": spec.mean, "std": spec.std}
-    for part in (*config.values(), *(config.get("head") or {}).get("terms", ())):
+    terms, teachers = (config.get("head") or {}).get("terms", ()), config.get("teachers") or {}
+    for part in (*config.values(), *terms, *teachers.values()):
         if isinstance(part, dict) and part.keys() & {"type", "_scope_"}:
             registered(part.get("_scope_") or part["type"], checkpoint.path)
     model = CMTMAE(**{key: value for key, value in config.items() if key != "type"})
-    teacher = model.target_generator
-    if teacher and record.teacher and teacher.fingerprint != record.teacher["fingerprint"]:
-        raise UserError(f"The teacher {teacher.name} has changed since {checkpoint.path} was made.")
-    if image_size:  # the decoder's table is fixed, so it is made anew
+    for name, teacher in model.teachers.items():
+        saved = record.teacher if name == TEACHER else record.teachers.get(name)
+        if saved and saved["fingerprint"] != teacher.fingerprint:
+            raise UserError(
+                f"The teacher {teacher.name} has changed since {checkpoint.path} was made."
+            )
+    model.set_progress(checkpoint.step / record.steps if record.steps else 1.0)
+    if image_size and "neck.decoder_pos_embed" in state:  # a fixed table, which is made anew
         state["neck.decoder_pos_embed"] = model.neck.decoder_pos_embed
     load_strictly(model, state, checkpoint.path)
     model.backbone.note_inputs(reading=spec.reading)

@@ -7,7 +7,10 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.models.terms import LossTerm, MomentumTerm, PixelTerm, TeacherTerm, VisibleTerm
+from cmtmae_mm.models.masker import Tokens
+from cmtmae_mm.models.sources import MOMENTUM, TEACHER
+from cmtmae_mm.models.terms import FeatureTerm, LossTerm, PixelTerm, VisibleTerm
+from cmtmae_mm.runtime.compiling import compilable
 
 
 @MODELS.register_module()
@@ -20,6 +23,7 @@ class CMTMAEHead(nn.Module):
         norm_pix: Standardise each patch's pixels.
         visible_weight: The weight of `VisibleTerm`.
         terms: The configs of further `LossTerm`s.
+        tokens: Score the features at the `hidden` patches, as the paper does, or at `all` tokens.
     """
 
     def __init__(
@@ -29,18 +33,22 @@ class CMTMAEHead(nn.Module):
         norm_pix: bool = True,
         visible_weight: float = 0.0,
         terms: Sequence[dict] = (),
+        tokens: Tokens = "hidden",
     ) -> None:
         super().__init__()
         check_choice("head.target", target, ("features", "pixels", None))
         check_choice("head.distance", distance, ("unit", "mse"))
+        check_choice("head.tokens", tokens, ("hidden", "all"))
+        if tokens == "all" and target != "features":
+            raise UserError("head.tokens='all' is for head.target='features'. Leave it out.")
         if not isinstance(terms, list | tuple):
             raise UserError("head.terms is a list of configs, such as [dict(type='MyTerm')].")
         self.target, self.distance = target, distance
         self.norm_pix, self.visible_weight = norm_pix, visible_weight
         self.terms: Any = nn.ModuleDict()
         for term in (
-            TeacherTerm(float(target == "features"), distance),
-            MomentumTerm(float(target == "features"), distance),
+            FeatureTerm(TEACHER, "teacher", tokens, float(target == "features"), distance),
+            FeatureTerm(MOMENTUM, "student", tokens, float(target == "features"), distance),
             PixelTerm(float(target == "pixels"), norm_pix),
             VisibleTerm(visible_weight, distance),
             *map(_build_term, terms),
@@ -54,7 +62,7 @@ class CMTMAEHead(nn.Module):
             self.terms[name] = term
 
     def weights(self, alpha: float) -> dict[str, float]:
-        """Of the terms in use."""
+        """Of the terms that have any at this alpha."""
         weights = {name: term.weight * term.share(alpha) for name, term in self.terms.items()}
         return {name: weight for name, weight in weights.items() if weight > 0}
 
@@ -67,6 +75,7 @@ class CMTMAEHead(nn.Module):
             )
         return self.terms[name].errors(prediction.float(), target.float())
 
+    @compilable
     def term(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
         return self.terms[name].reduce(self(name, prediction, target))
 

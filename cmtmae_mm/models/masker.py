@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.schedules import Schedule, Scheduled
+from cmtmae_mm.models.sources import TEACHER
+from cmtmae_mm.models.tokens import with_class_token
 from cmtmae_mm.weights.positions import Grid
 
 GUIDED = ("keep_sampled", "hide_sampled", "keep_top", "hide_top")
 UNGUIDED = ("random", "block", "grid")
 BLOCKS_PER_MASK = 4
+
+# `visible` has the class token first, and `all` is `visible` followed by `hidden`.
+Tokens = Literal["visible", "hidden", "all"]
 
 
 class Mask(NamedTuple):
@@ -22,42 +28,88 @@ class Mask(NamedTuple):
     visible: Tensor  # (B, V)
     hidden: Tensor  # (B, M), those that the decoder predicts
 
+    def rows(self, tokens: Tokens) -> Tensor:
+        """Where these tokens are among a whole image's, (B, K)."""
+        if tokens == "hidden":
+            return self.hidden + 1
+        patches = self.visible if tokens == "visible" else torch.cat([self.visible, self.hidden], 1)
+        return with_class_token(patches)
+
+    def length(self, tokens: Tokens) -> int:
+        visible, hidden = 1 + self.visible.shape[1], self.hidden.shape[1]
+        return {"visible": visible, "hidden": hidden, "all": visible + hidden}[tokens]
+
+    def select(self, values: Tensor, tokens: Tokens) -> Tensor:
+        """Those for `tokens`, from `values` (B, K, ...) that are for the same tokens or for all."""
+        count = self.length(tokens)
+        if values.shape[1] == count:
+            return values
+        return values[:, :count] if tokens == "visible" else values[:, -count:]
+
 
 class Masker(nn.Module):
     """Keeps the patches with the highest `scores` visible. A subclass gives the scores.
 
     Args:
-        ratio: The share of patches hidden.
+        ratio: The share of patches hidden. It may be a schedule.
         heads: Merge the attention heads by their `mean` or `max`.
         rescale: Make each map sum to 1 over the patches before the two are mixed.
         masks_per_image: Masks that share one pass of the teachers.
         predicted: The share of hidden patches that enter the decoder.
+        source: The teacher whose map is mixed with the momentum encoder's.
     """
 
     is_guided = True  # False if `scores` reads no attention, which may spare the teacher
+    progress = 0.0  # the share of the stage that is done
 
     def __init__(
         self,
         grid: Grid,
-        ratio: float = 0.75,
+        ratio: Scheduled = 0.75,
         heads: str = "mean",
         rescale: bool = True,
         masks_per_image: int = 1,
         predicted: float = 1.0,
+        source: str = TEACHER,
     ) -> None:
         super().__init__()
         check_choice("masker.heads", heads, ("mean", "max"))
         self.grid, self.patches = grid, grid[0] * grid[1]
-        self.visible = int(round(self.patches * (1 - ratio), 6))
-        if not 0 < self.visible < self.patches:
-            raise UserError(
-                f"masker.ratio {ratio} leaves {self.visible} of {self.patches} patches visible; "
-                "some must be visible and some hidden. Change it or the image size."
-            )
         if masks_per_image < 1 or not 0 < predicted <= 1:
             raise UserError("masker.masks_per_image must be 1 or more, and predicted in (0, 1].")
-        self.hidden = max(1, round((self.patches - self.visible) * predicted))
         self.heads, self.rescale, self.masks_per_image = heads, rescale, masks_per_image
+        self.predicted, self.source = predicted, source
+        self.ratio = ratio
+
+    @property
+    def ratio(self) -> Any:
+        """Its value at this step. A hook may set a number or a schedule."""
+        return self.ratio_schedule.at(self.progress)
+
+    @ratio.setter
+    def ratio(self, given: Scheduled) -> None:
+        schedule = Schedule("masker.ratio", given)
+        for ratio in schedule.values:
+            visible = self._visible_at(ratio)
+            if not 0 < visible < self.patches:
+                raise UserError(
+                    f"masker.ratio {ratio} leaves {visible} of {self.patches} patches visible; "
+                    "some must be visible and some hidden. Change it or the image size."
+                )
+        self.ratio_schedule = schedule
+
+    @property
+    def visible(self) -> int:
+        """How many patches the student sees."""
+        return self._visible_at(self.ratio)
+
+    @property
+    def hidden(self) -> int:
+        """How many patches the decoder predicts."""
+        return max(1, round((self.patches - self.visible) * self.predicted))
+
+    def _visible_at(self, ratio: float) -> int:
+        return int(round(self.patches * (1 - ratio), 6))
 
     def scores(self, images: Tensor, attention_map: Any) -> Tensor:
         """(B, N), from normalised images and, if `is_guided`, the mixed map (B, N).
@@ -69,11 +121,11 @@ class Masker(nn.Module):
     @contextmanager
     def predicting_all(self) -> Iterator[None]:
         """Lifts `predicted`, for a picture of every hidden patch."""
-        usual, self.hidden = self.hidden, self.patches - self.visible
+        usual, self.predicted = self.predicted, 1.0
         try:
             yield
         finally:
-            self.hidden = usual
+            self.predicted = usual
 
     def to_map(self, attention: Tensor) -> Tensor:
         """Per-head attention (B, H, N) as one map (B, N)."""
@@ -119,7 +171,7 @@ class CollaborativeMasker(Masker):
     def __init__(
         self,
         grid: Grid,
-        ratio: float = 0.75,
+        ratio: Scheduled = 0.75,
         strategy: str = "keep_sampled",
         *args: Any,
         **options: Any,

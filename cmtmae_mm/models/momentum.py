@@ -1,38 +1,70 @@
 """The momentum copy of the student."""
 
 import copy
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from mmpretrain.registry import MODELS
-from torch import Tensor, nn
+from torch import Tensor
 
-from cmtmae_mm.errors import check_choice, check_share
+from cmtmae_mm.errors import check_choice
+from cmtmae_mm.models.backbone import block_indices
+from cmtmae_mm.models.schedules import Schedule, Scheduled
+from cmtmae_mm.models.sources import Crops, TargetSource
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.runtime.compiling import compilable
 
 
 @MODELS.register_module()
-class MomentumEncoder(nn.Module):
+class MomentumEncoder(TargetSource):
     """Its weights stay in fp32: in bf16 an update of a thousandth would round to nothing.
 
     Args:
-        momentum: The weight of the old value in each update.
+        momentum: The weight of the old value in each update. It may be a schedule.
         norm: Layer-norm the features without affine (`plain`), apply the encoder's own `final`
             norm, or `none`.
+        from_blocks: Start from the mean of these blocks' layer-normed outputs, and not from the
+            last block's output. The first block is 0.
     """
 
-    def __init__(self, student: Student, momentum: float = 0.999, norm: str = "plain") -> None:
+    progress = 0.0  # the share of the stage that is done
+
+    def __init__(
+        self,
+        student: Student,
+        momentum: Scheduled = 0.999,
+        norm: str = "plain",
+        from_blocks: Sequence[int] | None = None,
+    ) -> None:
         super().__init__()
         check_choice("momentum_encoder.norm", norm, ("plain", "final", "none"))
-        check_share("momentum_encoder.momentum", momentum)
-        self.encoder = copy.deepcopy(student).requires_grad_(False).eval()
-        self.momentum, self.norm = momentum, norm
+        self.encoder: Any = copy.deepcopy(student).requires_grad_(False).eval()
+        self.width, self.norm = student.embed_dims, norm
+        self.from_blocks = block_indices("momentum_encoder", from_blocks, student)
+        self.momentum = momentum
+
+    @property
+    def momentum(self) -> Any:
+        """Its value at this step. A hook may set a number or a schedule."""
+        return self._momentum.at(self.progress)
+
+    @momentum.setter
+    def momentum(self, given: Scheduled) -> None:
+        self._momentum = Schedule("momentum_encoder.momentum", given)
+
+    def look_at(self, crops: Crops) -> TeacherOutput:
+        return self(crops.for_student)
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
+        if self.from_blocks:
+            return self.encoder.average_of_blocks(images, self.from_blocks, self._normalise)
         return self.encoder.forward_with_attention(images, self._normalise)
 
+    @compilable
     def _normalise(self, features: Tensor) -> Tensor:
         if self.norm == "plain":
             return F.layer_norm(features, features.shape[-1:], eps=1e-6)

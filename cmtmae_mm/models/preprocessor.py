@@ -10,6 +10,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.teacher_output import is_stored_output
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean and deviation of values in [0, 1]
@@ -82,8 +83,8 @@ class BatchPreprocessor(BaseDataPreprocessor):
             "inputs": self._convert(images, is_bgr, samples, training),
             "data_samples": samples,
         }
-        for name in data.keys() & {"teacher", "momentum"}:
-            batch[f"{name}_outputs"] = [self._to_device(tensor) for tensor in data[name]]
+        for name in filter(is_stored_output, data):
+            batch[name] = [self._to_device(tensor) for tensor in data[name]]
         return batch
 
     def _convert(self, images: Tensor, is_bgr: bool, samples: Any, training: bool) -> Tensor:

@@ -1,17 +1,23 @@
-"""Starting stage 2 from stage 1."""
+"""Starting a run from another run's weights: stage 2 from stage 1, or from `load_from`."""
 
+import inspect
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.logging import print_log
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.models.parts import DEFAULT_TYPES
+from cmtmae_mm.models.student import Student
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_pretraining
 from cmtmae_mm.weights.downloads import local_path
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
+from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.strict import load_strictly
 
 if TYPE_CHECKING:
     from cmtmae_mm.models.cmtmae import CMTMAE
@@ -34,13 +40,65 @@ def load_stage1(model: "CMTMAE", source: str | None) -> Checkpoint:
     checkpoint = read_pretraining(path := find_stage1(source, model.stage))
     record, teacher = checkpoint.record, model.target_generator
     if record.model.get("stage", 1) != 1:
-        raise UserError(f"stage1_from leads to {checkpoint.path}, a checkpoint of stage 2.")
+        raise UserError(
+            f"stage1_from leads to {checkpoint.path}, a checkpoint of stage 2. To go on from its "
+            "weights, give it as load_from."
+        )
     _check_finished(checkpoint, is_named=not path.is_dir())
-    model.backbone.accept(record.encoder, checkpoint.path)
-    print_log(model.start_from_stage1(checkpoint.state, checkpoint.path), "current")
+    start_from(model, checkpoint)
     if record.teacher and teacher and record.teacher["fingerprint"] != teacher.fingerprint:
         warn(f"Stage 1 had another teacher, {record.teacher['name']}.")
     return checkpoint
+
+
+def start_from(model: "CMTMAE", checkpoint: Checkpoint) -> None:
+    """Takes the weights of a pre-training checkpoint, whose resolution and terms may differ.
+
+    The teachers' centres are left to be measured. A missing momentum encoder is a copy of the
+    student.
+    """
+    _load_student(model.backbone, checkpoint, "backbone.")
+    if model.momentum_encoder:
+        prefix = "momentum_encoder.encoder."
+        if keys.under(prefix, checkpoint.state):
+            _load_student(model.momentum_encoder.encoder, checkpoint, prefix)
+        else:
+            model.momentum_encoder.reset(model.backbone)
+    _load_decoder(model, checkpoint)
+    terms = keys.under("head.", checkpoint.state)
+    load_strictly(model.head, terms, checkpoint.path, optional=("terms.",))
+
+
+def _load_student(student: Student, checkpoint: Checkpoint, prefix: str) -> None:
+    weights = EncoderWeights(checkpoint.record.encoder, keys.under(prefix, checkpoint.state))
+    print_log(student.load_pretrained(weights, checkpoint.path), "current")
+
+
+def _load_decoder(model: "CMTMAE", checkpoint: Checkpoint) -> None:
+    """A decoder of another kind or size stays new, and so does a head of another width."""
+    configs = checkpoint.record.model.get("neck"), model.config["neck"]
+    before, now = (_decoder_settings(config, type(model.neck)) for config in configs)
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    if changed:
+        warn(f"{checkpoint.path} has another neck.{changed[0]}, so the decoder starts anew.")
+        return
+    state, fresh = keys.under("neck.", checkpoint.state), model.neck.state_dict()
+    heads = tuple(name for name in state | fresh if re.match(r"\w+_pred\.", name))
+    for name in heads:
+        if name in state and name in fresh and state[name].shape != fresh[name].shape:
+            del state[name]
+    if "decoder_pos_embed" in fresh and checkpoint.record.encoder.grid != model.backbone.grid:
+        state["decoder_pos_embed"] = fresh["decoder_pos_embed"]  # a fixed table
+    print_log(load_strictly(model.neck, state, checkpoint.path, heads), "current")
+
+
+def _decoder_settings(config: dict | None, kind: type) -> dict[str, Any]:
+    """Those that shape its weights, with the defaults filled in."""
+    parameters = inspect.signature(kind).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    settings = {"type": DEFAULT_TYPES["neck"], **defaults, **(config or {})}
+    settings["type"] = settings["type"].removeprefix("mmpretrain.")
+    return {key: value for key, value in settings.items() if key not in ("with_cp", "_scope_")}
 
 
 def _check_finished(checkpoint: Checkpoint, is_named: bool) -> None:

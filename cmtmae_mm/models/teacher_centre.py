@@ -1,10 +1,15 @@
-"""Centring the teacher's targets. What all images share would otherwise dominate each cosine."""
+"""Centring a teacher's targets.
+
+Much of a teacher's features is one vector that all patches share. The decoder learns it at once,
+which leaves the teacher's term with little gradient beside the momentum encoder's.
+"""
 
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce
 from torch import Tensor, nn
+
+from cmtmae_mm.runtime.compiling import compilable
 
 
 class TeacherCentre(nn.Module):
@@ -18,12 +23,12 @@ class TeacherCentre(nn.Module):
         self.is_measured = False
 
     def measure(self, features: Tensor) -> None:
-        """From all tokens of some images, (B, 1 + N, D), on every rank."""
+        """From all tokens of some images, (B, 1 + N, D)."""
         by_token = features.float().mean(0)
         self.means.copy_(torch.stack([by_token[0], by_token[1:].mean(0)]))
-        all_reduce(self.means, "mean")
         self.is_measured = True
 
+    @compilable
     def forward(self, features: Tensor, rows: Tensor) -> Tensor:
         """`features` (B, K, D) are those of the token rows (B, K)."""
         return features - self.means[rows.clamp_max(1)]

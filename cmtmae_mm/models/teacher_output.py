@@ -34,18 +34,31 @@ class TeacherOutput(NamedTuple):
         return self.features(rows.expand(batch, -1))
 
 
+def stored_key(source: str) -> str:
+    """Under this key, a batch may hold that source's attention and all its features."""
+    return f"{source}_outputs"
+
+
+def is_stored_output(key: str) -> bool:
+    return key.endswith("_outputs")
+
+
+def class_attention(qkv: tuple[Tensor, ...], variant: Variant) -> Tensor:
+    """The class token's weights on the patches, (B, H, N), or else those of their mean query."""
+    q, k, _ = qkv
+    query = q[:, :1] if variant.class_token else q[:, variant.registers :].mean(1, keepdim=True)
+    logits = (query.detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
+    return logits.transpose(1, 2).softmax(-1)[..., variant.prefix_tokens :]
+
+
 def last_block_output(
     x: Tensor, qkv: tuple[Tensor, ...], finish: Callable[[Tensor, Tensor], Tensor], variant: Variant
 ) -> TeacherOutput:
     """From a last block's input `x`, which is finished only for the tokens asked for.
 
-    `finish` maps some rows of `x` and their attention output to features. Without a class token,
-    the patches' mean query gives the map.
+    `finish` maps some rows of `x` and their attention output to features.
     """
     q, k, v = qkv
-    query = q[:, :1] if variant.class_token else q[:, variant.registers :].mean(1, keepdim=True)
-    logits = (query.detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
-    attention = logits.transpose(1, 2).softmax(-1)[..., variant.prefix_tokens :]
 
     def features(rows: Tensor) -> Tensor:
         if rows.numel() >= x.shape[0] * x.shape[1] or not variant.class_token:
@@ -54,4 +67,4 @@ def last_block_output(
         queries = take(q.flatten(2), per_image).unflatten(-1, q.shape[2:])
         return finish(take(x, per_image), attend(queries, k, v)).view(*rows.shape, -1)
 
-    return TeacherOutput(attention, features)
+    return TeacherOutput(class_attention(qkv, variant), features)

@@ -1,14 +1,16 @@
 """The terms of the loss: what each predicts, from which tokens, and how far off it is."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-import torch.nn.functional as F
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.masker import Mask, Tokens
+from cmtmae_mm.models.sources import MOMENTUM, TEACHER
 from cmtmae_mm.models.tokens import patchify, take
+
+SHORTEST = 1e-12  # the length that stands in for a zero vector's
 
 
 class Step(NamedTuple):
@@ -33,17 +35,16 @@ class LossTerm(nn.Module):
         distance: `unit` sums squares between unit vectors; `mse` averages them between raw ones.
     """
 
-    name: ClassVar[str]
-    source: ClassVar[Literal["teacher", "momentum"] | None] = None
-    # The decoder's at the hidden patches, or the encoder's class token and visible patches.
-    tokens: ClassVar[Literal["hidden", "visible"]] = "hidden"
+    name: str
+    source: str | None = None  # `teacher`, `momentum`, or a name in the model's `teachers`
+    # The decoder's at the `hidden` patches or at `all` tokens, or the encoder's `visible` ones.
+    tokens: Tokens = "hidden"
 
     def __init__(self, weight: float = 1.0, distance: str = "unit") -> None:
         super().__init__()
         own = type(self).__name__
         check_choice(f"{own}'s distance", distance, ("unit", "mse"))
-        check_choice(f"{own}.source", self.source, ("teacher", "momentum", None))
-        check_choice(f"{own}.tokens", self.tokens, ("hidden", "visible"))
+        check_choice(f"{own}.tokens", self.tokens, get_args(Tokens))
         if not weight >= 0:
             raise UserError(f"{own}'s weight is {weight}; it must be 0 or more.")
         self.weight, self.distance = weight, distance
@@ -56,6 +57,10 @@ class LossTerm(nn.Module):
         """Of the target. `features` is the source's width."""
         return features
 
+    def head_input(self, tokens: Tensor) -> Tensor:
+        """What the head reads, of the term's tokens (B * R, K, D)."""
+        return tokens
+
     def target(self, step: Step) -> Tensor:
         """(B * R, K, width), computed without gradients."""
         return step.features
@@ -64,34 +69,45 @@ class LossTerm(nn.Module):
         """Of each token, (B * R, K). Both arguments are in fp32."""
         if self.distance == "mse":
             return (prediction - target).square().mean(-1)
-        return (F.normalize(prediction, dim=-1) - F.normalize(target, dim=-1)).square().sum(-1)
+        return unit_distance(prediction, target)
 
     def reduce(self, errors: Tensor) -> Tensor:
         return errors.mean()
 
 
-class TeacherTerm(LossTerm):
-    """(1 - alpha) * d(f_t, pred_t)"""
+def unit_distance(prediction: Tensor, target: Tensor) -> Tensor:
+    """|p / |p| - t / |t||^2, which is 2 - 2 cos. That form reads each tensor less often."""
+    lengths = [each.norm(dim=-1).clamp_min(SHORTEST) for each in (prediction, target)]
+    return 2 - 2 * (prediction * target).sum(-1) / lengths[0] / lengths[1]
 
-    name, source = "teacher", "teacher"
+
+@MODELS.register_module()
+class FeatureTerm(LossTerm):
+    """The paper's: alpha * d(f_s, pred_s) for the momentum encoder, and the rest for a teacher.
+
+    Args:
+        name: By default the source's.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        name: str | None = None,
+        tokens: Tokens = "hidden",
+        weight: float = 1.0,
+        distance: str = "unit",
+    ) -> None:
+        self.name, self.source, self.tokens = name or source, source, tokens
+        super().__init__(weight, distance)
 
     def share(self, alpha: float) -> float:
-        return 1 - alpha
-
-
-class MomentumTerm(LossTerm):
-    """alpha * d(f_s, pred_s)"""
-
-    name, source = "student", "momentum"
-
-    def share(self, alpha: float) -> float:
-        return alpha
+        return alpha if self.source == MOMENTUM else 1 - alpha
 
 
 class VisibleTerm(LossTerm):
     """The teacher's features at the tokens that the encoder gives. Ours, beyond the paper."""
 
-    name, source, tokens = "visible", "teacher", "visible"
+    name, source, tokens = "visible", TEACHER, "visible"
 
     def reduce(self, errors: Tensor) -> Tensor:
         """The class token counts as much as all the patches."""
@@ -102,10 +118,13 @@ class VisibleTerm(LossTerm):
 class PooledTerm(LossTerm):
     """The teacher's class token from the mean of the visible patches, which is what probes read."""
 
-    name, source, tokens = "pooled", "teacher", "visible"
+    name, source, tokens = "pooled", TEACHER, "visible"
 
-    def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return super().errors(prediction[:, 1:].mean(1, keepdim=True), target[:, :1])
+    def head_input(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 1:].mean(1, keepdim=True)
+
+    def target(self, step: Step) -> Tensor:
+        return step.features[:, :1]
 
 
 class PixelTerm(LossTerm):

@@ -5,7 +5,7 @@ time, and DDP still reduces the gradients block by block.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from random import SystemRandom
 from typing import Any, TypeVar, cast
 
@@ -23,16 +23,12 @@ MOST_VARIANTS = 64  # of one region: for each network, batch size and mode
 def compilable(method: Method) -> Method:
     """Makes a module's method a region, which runs compiled after `set_compiled`."""
 
-    @cache
-    def compiled(dynamic: bool | None) -> Callable:
-        return torch.compile(method, dynamic=dynamic)
-
     @wraps(method)
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        options = getattr(module, "compile_options", None)
-        if options is None or torch.compiler.is_compiling():
+        compiled = getattr(module, "compiler", None)
+        if compiled is None or torch.compiler.is_compiling():
             return method(module, *args, **kwargs)
-        return compiled(**options)(module, *args, **kwargs)
+        return compiled(method)(module, *args, **kwargs)
 
     return cast(Method, call)
 
@@ -41,16 +37,17 @@ def set_compiled(
     network: nn.Module, blocks: Iterable[nn.Module], compiled: bool, sizes_vary: bool = False
 ) -> None:
     """Switches these blocks and the network's `compilable` methods. Parameter names stay."""
-    options: dict[str, Any] = {"dynamic": None if sizes_vary else False}
+    dynamic = None if sizes_vary else False
+    compiler = cache(partial(torch.compile, dynamic=dynamic))
     if compiled:
         limit = torch._dynamo.config.cache_size_limit
         torch._dynamo.config.cache_size_limit = max(limit, MOST_VARIANTS)
     for module in network.modules():
-        vars(module)["compile_options"] = options if compiled else None
+        vars(module)["compiler"] = compiler if compiled else None
     for block in blocks:
         block._compiled_call_impl = None
         if compiled:
-            block.compile(**options)
+            block.compile(dynamic=dynamic)
 
 
 def compiling_failure(device: torch.device) -> str | None:

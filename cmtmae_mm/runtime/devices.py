@@ -18,6 +18,7 @@ from cmtmae_mm.runtime.log import warn
 
 GIB = 2**30
 MEMORY_LIMITS = [Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")]
+INSTRUCTIONS_BEFORE_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -38,19 +39,20 @@ def has_bf16() -> bool:
 
 
 def cpu_has_bf16() -> bool:
+    """Whether it has the instructions, and oneDNN, which runs them, is allowed to."""
+    newest = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    if newest in INSTRUCTIONS_BEFORE_BF16:
+        return False
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def auto_precision() -> str:
-    """What `auto` means in a config. On a CPU that is always fp32."""
+    """The fastest for training, which is what `auto` means in a config."""
+    if not torch.cuda.is_available():
+        return "bf16" if cpu_has_bf16() else "fp32"
     if has_bf16():
         return "bf16"
-    tensor_cores = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 0)
-    return "fp16" if tensor_cores else "fp32"
-
-
-def fastest_precision() -> str:
-    return "bf16" if not torch.cuda.is_available() and cpu_has_bf16() else auto_precision()
+    return "fp16" if torch.cuda.get_device_capability() >= (7, 0) else "fp32"
 
 
 @contextmanager

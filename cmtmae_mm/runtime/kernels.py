@@ -29,7 +29,7 @@ def _avoids_mkl(x: Tensor) -> bool:
     """Compilers and exporters get the standard operators."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
         return False
-    return x.is_cpu and mkl_is_slow() and torch.backends.mkldnn.enabled
+    return x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
 
 
 def _takes_onednn(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ History = list[dict[str, float]]
 class Chart(NamedTuple):
     title: str
     meaning: str
-    series: dict[str, str]  # history key to legend label; `loss_` stands for every term
+    series: dict[str, str]  # history key to legend label; one without a label is a prefix
 
 
 CHARTS = (
@@ -20,6 +20,12 @@ CHARTS = (
         "Should fall. The terms are weighted and add up to the total. Stage 2 mixes in a second "
         "target, so its level differs from stage 1's.",
         {"loss": "total", "loss_": "", "val_loss": "held out"},
+    ),
+    Chart(
+        "Share of the encoder's gradient",
+        "What each weighted term supplies. In stage 2, the student's should stay near alpha; near "
+        "1, the encoder has stopped learning from the teacher.",
+        {"gradient_share_": "", "alpha": "alpha"},
     ),
     Chart(
         "k-NN top-1, %",

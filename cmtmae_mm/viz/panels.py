@@ -35,8 +35,9 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
     blank = torch.zeros(len(masked.mask.visible), model.masker.patches, device=inputs.device)
     visible = blank.scatter(1, masked.mask.visible, 1)[first_mask, :, None]
     error = (blank + torch.nan).scatter(1, masked.mask.hidden, _errors(model, masked))
-    student = model.ask_momentum(own) or model.backbone.forward_with_attention(own)
-    teacher = model.ask_teacher(inputs)
+    student = (model.momentum_encoder or model.backbone.forward_with_attention)(own)
+    guide = model.masker.source
+    teacher = model.ask(guide, model.crops(inputs)) if guide in model.teachers else None
     maps = {
         "Teacher attention": teacher and model.masker.to_map(teacher.attention),
         "Student attention": model.masker.to_map(student.attention),
@@ -57,10 +58,11 @@ def draw_panels(model: CMTMAE, images: Tensor) -> Image.Image:
 
 
 def _errors(model: CMTMAE, masked: MaskedPrediction) -> Tensor:
-    terms = [
-        model.loss_weights[name] * model.head(name, masked.predictions[name], masked.targets[name])
-        for name in (term.name for term in model.terms if term.tokens == "hidden")
-    ]
+    """The weighted errors at the hidden patches."""
+    terms = []
+    for name in (term.name for term in model.terms if term.tokens != "visible"):
+        errors = model.head(name, masked.predictions[name], masked.targets[name])
+        terms.append(model.loss_weights[name] * masked.mask.select(errors, "hidden"))
     return torch.stack(terms).sum(0)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cmtmae_mm import migrations
 from cmtmae_mm.compat import format1
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.log import warn
@@ -14,7 +15,7 @@ from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import read_weights_file
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SERIES = ("step", "epoch", "iter")  # ours, and the two of mmengine's CheckpointHook
 GIVE_PRETRAINING = "Give a .pth file of pre-training, or the work folder that holds it."
 
@@ -28,7 +29,9 @@ class Record:
     task: dict[str, Any] = field(default_factory=dict)  # of a model file
     model: dict[str, Any] = field(default_factory=dict)  # of pre-training, under any runner
     teacher: dict[str, str] | None = None
+    teachers: dict[str, dict[str, str]] = field(default_factory=dict)  # the further ones
     settings: dict[str, Any] = field(default_factory=dict)  # the rest is `PretrainRunner`'s
+    defaults: dict[str, Any] = field(default_factory=dict)  # as they were when the run began
     steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
@@ -43,15 +46,17 @@ class Record:
                 f"{FORMAT_VERSION}. Upgrade cmtmae_mm."
             )
         stored = format1.upgraded_record(stored) if version == 1 else stored
+        stored = migrations.upgraded_from_version_3(stored) if version <= 3 else stored
         return replace(cls(**stored), encoder=EncoderSpec.of(stored["encoder"]))
 
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
-    """A `Record` as plain data. It stays in version 2 if it can, which older releases read too."""
+    """A `Record` as plain data. It has the oldest version that can hold it."""
     spec, is_tiled = asdict(encoder), "tile" in more.get("task", {})
     if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
         del spec["channels"], spec["student"]
-    return {"format_version": 2 if is_older else FORMAT_VERSION, "encoder": spec, **more}
+    version = FORMAT_VERSION if "model" in more else 2 if is_older else 3
+    return {"format_version": version, "encoder": spec, **more}
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
     if (source / "finetune.json").exists():
         raise UserError(
             f"The `finetune` run in {source} is unfinished. Run its command again to finish it.\n"
-            "Its best epoch so far, if it has scored one, is training/best.safetensors."
+            "Its latest weights, if it has scored an epoch, are training/last.safetensors."
         )
     raise UserError(
         f"{source} holds no whole checkpoint{' with an optimiser' * resumable}. "

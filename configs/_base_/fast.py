@@ -15,7 +15,6 @@ fast_mini = dict(
 # What `cmtmae pretrain` adds to that. Stage 1 then has most of the steps.
 tuned_mini = dict(
     model=dict(
-        centre_teacher=True,
         target_generator=dict(scale=0.75),
         head=dict(terms=[dict(type="PooledTerm")]),
         masker=dict(predicted=1 / 6),

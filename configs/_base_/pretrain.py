@@ -41,4 +41,3 @@ model_wrapper_cfg = dict(
 )
 env_cfg = dict(dist_cfg=dict(backend="nccl"))  # CPUs use gloo
 randomness = dict(seed=0)
-resume = True

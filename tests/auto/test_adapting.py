@@ -128,7 +128,9 @@ def test_adapting_resumes_bit_for_bit(adapted, tmp_path):
 
 def test_the_fitted_head_is_the_least_squares_one_and_a_rescaling_keeps_the_loss(clip, monkeypatch):
     monkeypatch.setattr("cmtmae_mm.engine.hooks.adapt.RIDGE", 1e-12)
-    model = make_model(clip, head=dict(visible_weight=1), masker=dict(strategy="keep_top"))
+    model = make_model(
+        clip, head=dict(visible_weight=1), masker=dict(strategy="keep_top"), centre_teacher=False
+    )
     batch = {"inputs": torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8)}
     fit_visible_head(model, iter([batch]))
     inputs = model.data_preprocessor(batch)["inputs"]

@@ -37,7 +37,7 @@ def test_each_pass_is_named_and_square_photos_get_one_fit(
     ],
 )
 def test_it_scores_in_the_runs_precision(mini_run, photos, monkeypatch, trained, fastest, scored):
-    monkeypatch.setattr("cmtmae_mm.auto.held_out.fastest_precision", lambda: fastest)
+    monkeypatch.setattr("cmtmae_mm.auto.held_out.auto_precision", lambda: fastest)
     encoder, seen = load_encoder(mini_run), set()
     encoder.backbone.layers[0].attn.qkv.register_forward_hook(lambda *call: seen.add(call[2].dtype))
     HeldOut(gather(photos), encoder.spec, trained).by_fit(encoder, "The result")

@@ -70,11 +70,13 @@ def test_fast_rolls_its_store_at_every_size(planned, images, memory, times_seen)
         assert config.optim_wrapper.optimizer.type == "MuonAdamW"
 
 
-@pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16"), (False, "auto")])
-def test_a_cpu_with_bf16_gets_it_by_name(planned, monkeypatch, has_bf16, precision):
-    monkeypatch.setattr("cmtmae_mm.runtime.devices.cpu_has_bf16", lambda: has_bf16)
-    assert planned(1000, "fast")[0].optim_wrapper.precision == precision
-    assert auto_precision() == "fp32"
+@pytest.mark.parametrize(("limit", "precision"), [("ALL", "bf16"), ("avx2", "fp32")])
+def test_a_cpu_with_bf16_trains_in_it(planned, monkeypatch, limit, precision):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert planned(1000, "fast")[0].optim_wrapper.precision == "auto"
+    assert auto_precision() == precision
 
 
 def test_minis_fast_recipe_has_a_short_and_gentle_stage_2(planned):

@@ -41,3 +41,9 @@ def test_a_patch_reaches_its_window_only_until_a_global_block():
 
     assert reached([]) == [[0, 0, 1, 1, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 0]]
     assert reached([1]) == [[1] * 5] * 3
+
+
+def test_a_frozen_block_has_frozen_relative_positions():
+    vit = WindowedViT(arch=ARCH, img_size=32, patch_size=8, frozen_blocks=1)
+    trained = [name for name, p in vit.named_parameters() if p.requires_grad and "rel_pos" in name]
+    assert trained == ["layers.1.rel_pos_rows", "layers.1.rel_pos_columns"]

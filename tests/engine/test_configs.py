@@ -132,7 +132,7 @@ def test_paper_configs_match_the_teachers_grid_and_the_papers_batch(
     monkeypatch.setattr("cmtmae_mm.models.backbone.init_like_mae", lambda module: None)
     config = load_config(f"cmtmae_vit-{size}_stage2.py")
     model = MODELS.build(config.model)
-    output = model.ask_teacher(torch.zeros(1, 3, *model.input_size))
+    output = model.ask("teacher", model.crops(torch.zeros(1, 3, *model.input_size)))
     assert model.target_generator.img_size == (teacher_px, teacher_px)
     assert output.all_features().shape == (1, 1 + model.masker.patches, width) == (1, 197, width)
     assert 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts == 4096

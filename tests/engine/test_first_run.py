@@ -169,7 +169,7 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     refused(*command, "--batch-size", 4)
     refused(*command, "--batch-size", 8)  # unedited configs are planned anew
     file = tmp_path / "run/stage1.py"
-    edited = file.read_text().replace("compile_blocks=False", "compile_blocks=True")
+    edited = file.read_text().replace("compile_blocks='auto'", "compile_blocks=True")
     file.write_text(edited := edited.replace("batch_size=8", "batch_size=2"))
     assert "delete stage1.py" in refused(*command, "--batch-size", 4)
     assert refused(*command, "--batch-size", 8) == "Stopped.\n"

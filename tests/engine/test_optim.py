@@ -41,7 +41,10 @@ def test_it_steps_as_torchs_muon_and_adamw_do():
 
 
 def wrapped(clip, **options):
-    model, config = make_model(clip), load_config("cmtmae_vit-b_fast_stage1.py").optim_wrapper
+    model, config = (
+        make_model(clip, centre_teacher=False),
+        load_config("cmtmae_vit-b_fast_stage1.py").optim_wrapper,
+    )
     return model, build_optim_wrapper(model, config | options)
 
 
@@ -75,10 +78,32 @@ def test_fp16_scales_the_loss_and_skips_only_the_step_that_overflows(clip):
     assert not torch.equal(model.backbone.cls_token, before["backbone.cls_token"])
 
 
-def test_a_run_that_began_without_fp16_does_not_resume_in_it(clip, monkeypatch):
+@pytest.mark.parametrize(
+    ("began", "offered", "kept"),
+    [
+        ("fp32", "fp16", "fp32"),
+        ("fp32", "bf16", "fp32"),
+        (None, "bf16", "fp32"),
+        ("bf16", "bf16", "bf16"),
+    ],
+)
+def test_a_resumed_run_does_not_fall_to_a_lower_precision(clip, monkeypatch, began, offered, kept):
     saved = wrapped(clip)[1].state_dict()
-    monkeypatch.setattr("cmtmae_mm.engine.optim.wrapper.auto_precision", lambda: "fp16")
+    saved |= {"precision": began}  # format version 3 has none
+    monkeypatch.setattr("cmtmae_mm.engine.optim.wrapper.auto_precision", lambda: offered)
     wrapper = wrapped(clip)[1]
-    assert wrapper.precision == "fp16"
+    assert wrapper.precision == offered
     wrapper.load_state_dict(saved)
-    assert wrapper.precision == "fp32"
+    assert wrapper.precision == kept
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16)])
+@pytest.mark.parametrize("steps", [1, 3, 5, 8])
+def test_orthogonalising_applies_the_quintic_to_the_singular_values(shape, steps):
+    matrices = torch.randn(2, *shape) * torch.logspace(0, -2, shape[1])
+    u, values, vt = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = (u * values[:, None] @ vt).float()
+    assert_close(orthogonalise(matrices, steps), expected, atol=2e-3, rtol=0)

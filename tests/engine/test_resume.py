@@ -127,7 +127,7 @@ input()
 def test_a_checkpoint_is_plain_data_with_a_version_and_no_teacher(clip, trained):
     checkpoint = torch.load(trained / "stage2" / "step_8.pth", weights_only=True)
     run = checkpoint["meta"]["cmtmae"]
-    assert (run["format_version"], run["teacher"]["name"]) == (2, f"local-dir:{clip}")
+    assert (run["format_version"], run["teacher"]["name"]) == (4, f"local-dir:{clip}")
     assert len(run["teacher"]["fingerprint"]) == 16
     assert not [name for name in checkpoint["state_dict"] if "target_generator" in name]
 

@@ -93,9 +93,12 @@ def test_stored_outputs_are_those_of_the_crops_that_they_come_with(unbroken):
     for step, batch in enumerate(batches.seen):
         inputs = model.data_preprocessor({"inputs": batch["inputs"]})["inputs"]
         at_window_start = batches.encoders[step // 6 * 6]
-        live = {"teacher": model.ask_teacher(inputs), "momentum": at_window_start(inputs)}
+        live = {
+            "teacher": model.ask("teacher", model.crops(inputs)),
+            "momentum": at_window_start(inputs),
+        }
         for name, output in live.items():
-            attention, features = batch[name]
+            attention, features = batch[f"{name}_outputs"]
             assert_close(model.masker.to_map(attention), model.masker.to_map(output.attention))
             assert_close(features, output.all_features().half(), rtol=2e-3, atol=1e-4)
 
@@ -116,7 +119,7 @@ def test_every_other_round_is_mirrored_with_its_outputs(config, tmp_path):
     first, second, third = batches.seen[:3]
     assert torch.equal(second["inputs"], first["inputs"].flip(3))
     assert torch.equal(third["inputs"], first["inputs"])
-    for name in ("teacher", "momentum"):
+    for name in ("teacher_outputs", "momentum_outputs"):
         (maps, tokens), (mirrored_maps, mirrored) = first[name], second[name]
         assert torch.equal(mirrored_maps.view(-1, 4, 4), maps.view(-1, 4, 4).flip(2))
         assert torch.equal(mirrored[:, [0, 1, 6]], tokens[:, [0, 4, 7]])

@@ -22,6 +22,8 @@ from tests.support import (
     train,
 )
 
+QUICKLY_LEARNT = {"model.centre_teacher": False}  # in a few steps, a decoder learns only the mean
+
 
 @pytest.mark.parametrize("epochs", [2, 5])
 def test_the_rate_counts_accumulation_and_follows_the_epoch_count(
@@ -91,14 +93,15 @@ def test_loader_workers_change_nothing(clip, photos, trained, tmp_path):
     assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
 
 
-def test_monitoring_changes_nothing_and_reaches_tensorboard(clip, photos, trained, tmp_path):
+def test_monitoring_changes_nothing_and_reaches_tensorboard(clip, photos, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    options = {
+    unwatched = train(run_config(clip, photos, tmp_path / "unwatched", options=QUICKLY_LEARNT))
+    options = QUICKLY_LEARNT | {
         "default_hooks.monitor": dict(type="MonitorHook", val_root=str(photos), times=2),
         "visualizer.vis_backends": [dict(type="TensorboardVisBackend")],
     }
     history = train(run_config(clip, photos, tmp_path, options=options)).train_loop.history
-    assert_same_bits(final_state(tmp_path), final_state(trained / "stage1"))
+    assert_same_bits(final_state(tmp_path), unwatched.bare_model.state_dict())
     held_out = {row["step"]: row["val_loss"] for row in history if "val_loss" in row}
     assert list(held_out) == [0, 4, 8]
     assert held_out[8] < held_out[4] < held_out[0]
@@ -142,7 +145,9 @@ def test_fewer_images_than_a_batch_still_train(clip, photos, tmp_path):
     (tmp_path / "one").mkdir()
     shutil.copy(photos / "cat" / "0.jpg", tmp_path / "one")
     runner = train(
-        run_config(clip, tmp_path / "one", tmp_path, options={"train_cfg.max_epochs": 9})
+        run_config(
+            clip, tmp_path / "one", tmp_path, options=QUICKLY_LEARNT | {"train_cfg.max_epochs": 9}
+        )
     )
     assert runner.iter == 9
     assert runner.train_loop.history[-1]["loss"] < runner.train_loop.history[0]["loss"]
@@ -222,5 +227,5 @@ def test_teachers_at_other_scales_share_no_store(clip, photos, tmp_path):
         options = {"model.backbone.img_size": size, "model.target_generator.scale": scale}
         config = run_config(clip, photos, tmp_path, options=fixed | options)
         config.work_dir = str(tmp_path / str(size))
-        _, features = train(config).train_loop.dataset.store.read([0])
+        _, features = train(config).train_loop.dataset.stores["teacher_outputs"].read([0])
         assert features.shape[1] == 1 + (size // 8) ** 2

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from cmtmae_mm.engine.hooks.whiten import whitening
+from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
 from tests.support import final_state, run_config, train
 
@@ -26,8 +27,7 @@ def test_only_random_weights_are_whitened(clip, photos, tmp_path):
         return final_state(tmp_path / name / "stage1")[WEIGHT], runner
 
     plain, runner = embedding("plain", {})
-    pixels = torch.cat([batch["inputs"] for batch in runner.train_dataloader])
-    images = runner.bare_model.data_preprocessor({"inputs": pixels})["inputs"].double()
+    images = sample_inputs(runner.bare_model, runner.train_dataloader).double()
     rows = images.unfold(2, 8, 8).unfold(3, 8, 8).permute(0, 2, 3, 1, 4, 5).reshape(-1, 192)
     expected = plain.flatten(1).double() @ whitening(rows.T @ rows / len(rows))
     assert_close(embedding("white", WHITEN)[0].flatten(1), expected.float())

@@ -18,16 +18,20 @@ def norm(w, name, x):
     return layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"])
 
 
-def block(w, name, x, heads=2):
-    """For one image (T, D). Returns the output and the attention (H, T, T)."""
-    q, k, v = linear(w, f"{name}.attn.qkv", norm(w, f"{name}.ln1", x)).chunk(3, dim=1)
+def block(w, name, x, heads=2, fixed=0):
+    """For one image (T, D). Returns the output and the attention (H, T, T).
+
+    The first `fixed` tokens are a prompt: they are neither normed nor changed.
+    """
+    prompt = x[:fixed]
+    normed = torch.cat([prompt, norm(w, f"{name}.ln1", x)[fixed:]])
+    q, k, v = linear(w, f"{name}.attn.qkv", normed).chunk(3, dim=1)
     q, k, v = (torch.stack(part.chunk(heads, dim=1)) for part in (q, k, v))
     attention = (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1)
     x = x + linear(w, f"{name}.attn.proj", torch.cat(list(attention @ v), dim=1))
     h = linear(w, f"{name}.ffn.layers.0.0", norm(w, f"{name}.ln2", x))
-    return x + linear(
-        w, f"{name}.ffn.layers.1", h * (1 + torch.erf(h / math.sqrt(2))) / 2
-    ), attention
+    x = x + linear(w, f"{name}.ffn.layers.1", h * (1 + torch.erf(h / math.sqrt(2))) / 2)
+    return torch.cat([prompt, x[fixed:]]), attention
 
 
 def vit(w, name, image, keep=None, depth=2):
@@ -62,6 +66,12 @@ def decode(w, latent, visible, hidden):
 
 def distance(a, b):
     return (a / a.norm(dim=-1, keepdim=True) - b / b.norm(dim=-1, keepdim=True)).square().sum(-1)
+
+
+def centred(tokens):
+    """(B, 1 + N, D), less the mean class token and the mean patch token."""
+    first, patches = tokens[:, :1], tokens[:, 1:]
+    return torch.cat([first - first.mean(0), patches - patches.mean((0, 1))], dim=1)
 
 
 def loss(w, image, f_t, visible, hidden, alpha, visible_weight=0.0):

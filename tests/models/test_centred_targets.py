@@ -1,10 +1,12 @@
-"""`centre_teacher` and `PooledTerm`, which `mini`'s fast recipe uses."""
+"""The teacher's centre, and `PooledTerm`."""
 
 import open_clip
 import pytest
 import torch
 from torch.testing import assert_close
 
+from cmtmae_mm.data.crops import ImageCrops
+from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models.from_checkpoint import load_model
 from tests.models import reference
@@ -19,7 +21,7 @@ from tests.support import (
 )
 
 TERMS = [dict(type="PooledTerm", weight=0.5)]
-TUNED = {"model.centre_teacher": True, "model.head.terms": TERMS}
+TUNED = {"model.head.terms": TERMS}
 
 
 def teacher_tokens(clip, pixels):
@@ -28,7 +30,7 @@ def teacher_tokens(clip, pixels):
 
 
 def test_the_loss_equals_the_equations(clip):
-    model = make_model(clip, centre_teacher=True, head=dict(visible_weight=1, terms=TERMS))
+    model = make_model(clip, head=dict(visible_weight=1, terms=TERMS))
     pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
     inputs = model.data_preprocessor({"inputs": pixels})["inputs"]
     with model.fixed_masks():
@@ -36,9 +38,8 @@ def test_the_loss_equals_the_equations(clip):
     with model.fixed_masks():
         total = sum(model.loss(inputs).values())
 
-    f_t, w = teacher_tokens(clip, pixels), {k: v.double() for k, v in model.state_dict().items()}
-    f_t[:, 0] -= f_t[:, 0].mean(0)
-    f_t[:, 1:] -= f_t[:, 1:].mean((0, 1))
+    f_t = reference.centred(teacher_tokens(clip, pixels))
+    w = {name: value.double() for name, value in model.state_dict().items()}
     expected = 0
     for image, tokens, visible, hidden in zip(inputs.double(), f_t, *mask, strict=True):
         latent = reference.norm(w, "backbone.ln1", reference.vit(w, "backbone", image, visible)[0])
@@ -48,14 +49,16 @@ def test_the_loss_equals_the_equations(clip):
     assert_close(total.double(), expected, rtol=1e-4, atol=0)
 
 
-def test_the_centre_is_that_of_the_first_crops_of_each_stage(clip, photos, tmp_path):
+def test_the_centre_is_that_of_evenly_spaced_crops_in_any_stage_and_batch(clip, photos, tmp_path):
     runner = train(run_config(clip, photos, tmp_path, 1, TUNED))
-    tokens = teacher_tokens(clip, torch.cat([batch["inputs"] for batch in runner.train_dataloader]))
+    draws = [Draw(visit // 4, visit) for visit in range(64)]  # of the 16 photos
+    tokens = teacher_tokens(clip, ImageCrops(photos, (32, 32))[draws]["inputs"])
     means = torch.stack([tokens[:, 0].mean(0), tokens[:, 1:].mean((0, 1))]).float()
-    assert_close(runner.bare_model.teacher_centre.means, means, atol=1e-4, rtol=0)
-    train(run_config(clip, photos, tmp_path, 2, TUNED | {"train_dataloader.dataset.area": (1, 1)}))
-    later = load_model(tmp_path / "stage2").teacher_centre
-    assert later.is_measured and not torch.allclose(later.means, means, atol=1e-3)
+    centre = runner.bare_model.teacher_centre.means
+    assert_close(centre, means, atol=1e-4, rtol=0)
+    other = {"train_dataloader.batch_size": 8, "randomness.seed": 5}
+    train(run_config(clip, photos, tmp_path, 2, TUNED | other))
+    assert torch.equal(load_model(tmp_path / "stage2").teacher_centre.means, centre)
 
     with pytest.raises(Interrupted):
         train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED), stop_at(3))

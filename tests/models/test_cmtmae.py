@@ -1,3 +1,5 @@
+from functools import partial
+
 import open_clip
 import pytest
 import torch
@@ -5,6 +7,7 @@ from mmpretrain.registry import MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.runtime import kernels
 from tests.models import reference
 from tests.support import ARCH, DECODER, assert_same_bits, make_model, model_config
 
@@ -35,10 +38,23 @@ def teacher_outputs(clip, pixels):
         (dict(stage=2, **FAST), 0.3),
         (dict(stage=2, **RECOMPUTED), 0.3),
         (dict(stage=2, compile_blocks=True), 0.3),
+        (dict(stage=2, **FAST), 0.3),
     ],
-    ids=["stage1", "stage2", "alpha0", "alpha1", "two-alphas", "fast", "recomputed", "compiled"],
+    ids=[
+        "stage1",
+        "stage2",
+        "alpha0",
+        "alpha1",
+        "two-alphas",
+        "fast",
+        "recomputed",
+        "compiled",
+        "amd",
+    ],
 )
-def test_loss_and_gradients_equal_the_equations(clip, changes, alpha):
+def test_loss_and_gradients_equal_the_equations(clip, changes, alpha, request, monkeypatch):
+    monkeypatch.setattr(kernels, "mkl_is_slow", lambda: request.node.callspec.id == "amd")
+    monkeypatch.setattr(kernels, "FEWEST_ROWS", 1)
     model = make_model(clip, **changes)
     pixels, inputs = batch(model)
     with model.fixed_masks():
@@ -48,7 +64,8 @@ def test_loss_and_gradients_equal_the_equations(clip, changes, alpha):
     total.backward()
 
     weights = {name: value.double().requires_grad_() for name, value in model.state_dict().items()}
-    f_t, per_image = teacher_outputs(clip, pixels)[0].double(), model.masker.masks_per_image
+    f_t = reference.centred(teacher_outputs(clip, pixels)[0].double())
+    per_image = model.masker.masks_per_image
     losses = [
         reference.loss(
             weights,
@@ -148,6 +165,7 @@ def test_frozen_parts_stay_in_eval_mode_and_the_teacher_is_not_saved(clip):
         "backbone",
         "neck",
         "momentum_encoder",
+        "teacher_centre",
     }
 
 
@@ -167,7 +185,7 @@ def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
     with torch.autocast("cpu", torch.bfloat16), model.fixed_masks():
         rough = model.loss(inputs)
         masked = model.predict_masked(inputs)
-    assert masked.predictions["teacher"].dtype == masked.targets["teacher"].dtype == torch.bfloat16
+    assert masked.predictions["teacher"].dtype == torch.bfloat16
     assert masked.attention_map.dtype == torch.float32
     assert_close(rough, exact, rtol=0.02, atol=0)
 
@@ -188,19 +206,28 @@ def test_bad_settings_are_named(clip, changes, cause):
         make_model(clip, **changes)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 breaks the graph in mmengine")
-def test_each_block_compiles_to_one_graph_and_keeps_its_names(clip):
-    model = make_model(clip, stage=2)
-    for block, width in (
-        (model.backbone.layers[0], 32),
-        (model.neck.decoder_blocks[0], 16),
-        (model.target_generator.tower.blocks[0], 32),
-    ):
-        assert torch._dynamo.explain(block)(torch.randn(2, 5, width)).graph_count == 1
-    assert (
-        make_model(clip, stage=2, compile_blocks=True).state_dict().keys()
-        == model.state_dict().keys()
-    )
+@pytest.mark.parametrize("neck", ["CMTMAEDecoder", "PromptingDecoder"])
+@torch._dynamo.config.patch(suppress_errors=False)
+def test_no_compiled_region_breaks_its_graph_and_the_names_stay(clip, monkeypatch, neck):
+    graphs = []
+
+    def run_as_it_is(graph, inputs):
+        graphs.append({str(node.target) for node in graph.graph.nodes})
+        return graph
+
+    whole = partial(torch.compile, backend=run_as_it_is, fullgraph=True)
+    monkeypatch.setattr(torch, "compile", whole)
+    torch.compiler.reset()
+    changes = dict(stage=2, neck=DECODER | dict(type=neck), **FAST)
+    model, eager = make_model(clip, compile_blocks=True, **changes), make_model(clip, **changes)
+    _, inputs = batch(model)
+    with model.fixed_masks():
+        found = model.loss(inputs)
+    with model.fixed_masks():
+        assert_close(found, eager.loss(inputs))
+    for operator in ("scaled_dot_product_attention", "clamp_min", "index_select"):
+        assert any(operator in name for graph in graphs for name in graph)
+    assert model.state_dict().keys() == eager.state_dict().keys()
 
 
 def test_mask_tokens_in_the_encoder_give_maes_ablation(clip):

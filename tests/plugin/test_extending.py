@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,7 +28,8 @@ from cmtmae_mm.models import (
     TeacherOutput,
 )
 from cmtmae_mm.models.from_checkpoint import load_model
-from cmtmae_mm.weights.checkpoints import read_checkpoint
+from cmtmae_mm.models.stage1 import start_from
+from cmtmae_mm.weights.checkpoints import Checkpoint, read_checkpoint
 from cmtmae_mm.weights.encoder_file import write_encoder
 from examples import convnet_teacher, edge_masker, edge_term, torch_student  # noqa: F401
 from tests.support import (
@@ -220,7 +222,7 @@ def test_a_terms_parameters_train_only_while_it_has_a_weight(clip):
     first, second = (make_model(clip, head=head, stage=stage) for stage in (1, 2))
     assert [m.head.terms["learnt"].scale.requires_grad for m in (first, second)] == [False, True]
     without = make_model(clip)
-    second.start_from_stage1(without.state_dict(), "A stage 1 without the term")
+    start_from(second, Checkpoint(Path("without the term"), {"state_dict": without.state_dict()}))
     assert_same_bits(second.backbone.state_dict(), without.backbone.state_dict())
 
 
@@ -281,24 +283,24 @@ def test_a_subclass_of_a_teacher_shares_neither_its_runs_nor_its_cache(clip, pho
 
 
 @MODELS.register_module(name="Renamed")
-class ReleasedViT(CMTMAEViT):
-    """As one would have written it against a release."""
+class AmplifiedViT(CMTMAEViT):
+    """It fixes its own sizes."""
 
     def __init__(self, img_size, gain=1, init_cfg=None):
         super().__init__(ARCH, img_size, 8, init_cfg=init_cfg)
         self.gain = gain
 
-    def guide(self, images, head=lambda x: x):
-        return super().guide(images, lambda x: self.gain * head(x))
+    def forward_with_attention(self, images, head=lambda x: x):
+        return super().forward_with_attention(images, lambda x: self.gain * head(x))
 
 
-class ReleasedDecoder(CMTMAEDecoder):
-    def __init__(self, grid, embed_dim, targets):
-        super().__init__(grid, embed_dim, targets, **DECODER)
+class SmallDecoder(CMTMAEDecoder):
+    def __init__(self, grid, embed_dim):
+        super().__init__(grid, embed_dim, **DECODER)
 
 
-def test_subclasses_of_a_release_keep_working(clip, tmp_path):
-    backbone, neck = dict(type="Renamed", img_size=32, gain=np.int64(0)), dict(type=ReleasedDecoder)
+def test_subclasses_with_their_own_arguments_train_and_teach(clip, tmp_path):
+    backbone, neck = dict(type="Renamed", img_size=32, gain=np.int64(0)), dict(type=SmallDecoder)
     model = make_model(clip, stage=2, backbone=backbone, neck=neck, head=dict(visible_weight=1))
     assert not model.predict_masked(torch.randn(1, 3, 32, 32)).targets["student"].any()
     write_encoder(file := tmp_path / "encoder.safetensors", model.encoder_weights())
@@ -328,12 +330,12 @@ def test_a_teachers_options_are_part_of_its_fingerprint(resnet):
     assert first == Tempered((2, 2), temperature=1).fingerprint != Tempered((4, 4), 2).fingerprint
 
 
-def test_released_names_of_arguments_and_methods_still_work(clip):
-    model, inputs = make_model(clip, stage=2), torch.randn(2, 3, 32, 32)
+def test_stored_outputs_take_the_networks_place(clip):
+    model, inputs = make_model(clip, stage=2, centre_teacher=False), torch.randn(2, 3, 32, 32)
     attention, features = torch.rand(2, 1, 16), torch.ones(2, 17, 32)
-    masked = model.predict_masked(inputs, stored=[attention, features], kept=[attention, -features])
+    stored = dict(teacher_outputs=[attention, features], momentum_outputs=[attention, -features])
+    masked = model.predict_masked(inputs, **stored)
     assert [masked.targets[name].unique().item() for name in ("teacher", "student")] == [1, -1]
-    assert model.backbone.guide == model.backbone.forward_with_attention
 
 
 @DATASETS.register_module()

@@ -11,7 +11,6 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 from mmpretrain.registry import MODELS
-from mmpretrain.structures import DataSample
 from PIL import Image
 from torch.testing import assert_close
 
@@ -184,17 +183,6 @@ def test_red_is_red_under_their_runner(clip, red, tmp_path, preprocessor, datase
     seen = watch_colours(runner.model)
     runner.train()
     assert_red(seen)
-
-
-def test_stored_teacher_outputs_have_two_ways_in(clip):
-    model, inputs = make_model(clip), torch.randn(2, 3, 32, 32)
-    output = model.ask_teacher(inputs.flip(0))
-    stored, samples, losses = [output.attention, output.all_features()], [DataSample()] * 2, []
-    for arguments in ((stored,), (samples, stored), (samples,), ()):
-        with model.fixed_masks():
-            losses.append(model.loss(inputs, *arguments)["loss_teacher"].item())
-    assert losses[0] == losses[1] != losses[2] == losses[3]
-    assert model.attempt == model.predict_masked
 
 
 def test_a_model_without_a_runner_starts_from_stage_1(clip, trained):

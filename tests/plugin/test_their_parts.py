@@ -291,7 +291,8 @@ def test_a_hook_may_change_the_batch(configure):
         def before_train_iter(self, runner, batch_idx, data_batch):
             data_batch["inputs"] = torch.tensor([255, 0, 0]).view(3, 1, 1).expand(8, 3, 32, 32)
 
-    runner = build_runner(configure({"optim_wrapper.accumulative_counts": 2}))
+    options = {"optim_wrapper.accumulative_counts": 2, "model.centre_teacher": False}
+    runner = build_runner(configure(options))
     runner.register_hook(Redden())
     seen = watch_colours(runner.model)
     runner.train()

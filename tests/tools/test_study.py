@@ -23,8 +23,7 @@ from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation.probes import Labelled
 from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
-from tests.models import reference
-from tests.support import ROOT, assert_same_bits, final_state, make_model
+from tests.support import ROOT, assert_same_bits, final_state
 from tests.weights import public_models as public
 
 
@@ -234,16 +233,3 @@ def test_a_tempered_mask_draws_by_a_power_of_the_map():
     assert (visible.bincount() / 20_000).tolist() == pytest.approx(
         [1 / 30, 4 / 30, 9 / 30, 16 / 30], abs=0.01
     )
-
-
-def test_the_middle_blocks_features_come_with_the_last_blocks_map(clip):
-    model = make_model(
-        clip, stage=2, momentum_encoder=dict(type="EarlierMomentumEncoder", share=0.5)
-    )
-    weights, image = {k: v.double() for k, v in model.state_dict().items()}, torch.randn(3, 32, 32)
-    output, name = model.momentum_encoder(image[None]), "momentum_encoder.encoder"
-    tokens = reference.vit(weights, name, image.double(), depth=1)[0]
-    expected = torch.nn.functional.layer_norm(tokens, [32])
-    torch.testing.assert_close(output.all_features()[0].double(), expected, atol=1e-3, rtol=0)
-    last = reference.patch_map(reference.vit(weights, name, image.double())[1])
-    torch.testing.assert_close(model.masker.to_map(output.attention)[0], last.float())

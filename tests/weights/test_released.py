@@ -76,6 +76,7 @@ def test_a_half_finished_work_folder_is_finished_by_the_same_command(half_run, c
     assert "Stage 1 step 3/6" not in out
     assert "Storing the teacher's outputs" not in out
     assert "Warning" not in out
+    assert out.count("keeps model.centre_teacher=False") == 2
     # The steps that were left move the weights by 3e-4.
     found, expected = (read_encoder(file).state for file in (half_run, "half_run_end.safetensors"))
     for state in (found, expected):

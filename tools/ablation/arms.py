@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 
 NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
 PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
+ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
+SECOND_TEACHER = {
+    "teachers.dinov2": {"type": "ViTTeacher", "name": "facebook/dinov2-small"},
+    "head.terms": [{"type": "FeatureTerm", "source": "dinov2"}],
+}
 
 
 class Training(NamedTuple):
@@ -56,6 +61,7 @@ ABLATIONS = {
     "alpha-0.7": Arm(alpha=0.7, one_seed=True),
     "alpha-1": Arm(alpha=1.0, paper_linear=77.6),
     "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
+    "all-tokens": _main(Training(model=ALL_TOKENS)),
     "fast": _main(Training("fast")),
     "fast-half": _fast(length=1 / 2),
     "fast-quarter": _fast(length=1 / 4),
@@ -88,6 +94,7 @@ FROM_MAE = {
     "from-mae": _main(Training("from-mae")),
     "from-mae-alpha-0": Arm(Training("from-mae"), alpha=0.0, on_davis=True),
     "from-mae-random-mask": _main(Training("from-mae", model=RANDOM)),
+    "from-mae-pixels": _main(Training("from-mae", model=PIXELS | RANDOM, stages=1)),
     "mae-download": Arm(Training("from-mae", stages=0), one_seed=True, on_davis=True),
     "teacher": Arm(Training("teacher", stages=0), one_seed=True, on_davis=True),
 }
@@ -98,9 +105,19 @@ READINGS = {
     "flat-map": _tempered(2.0),
     "quick-momentum": Arm(stage2={"momentum_encoder.momentum": 0.9}),
     "slow-momentum": Arm(stage2={"momentum_encoder.momentum": 0.999}),
-    "middle-block": Arm(
-        stage2={"momentum_encoder.type": "EarlierMomentumEncoder", "momentum_encoder.share": 0.5}
+    "middle-block": Arm(stage2={"momentum_encoder.from_blocks": [1]}),
+    "rising-alpha": Arm(stage2={"alpha": [(0, 0.0), (1, 0.6)]}),
+    "uncentred": Arm(Training(model={"centre_teacher": False})),
+    "half-hidden": Arm(Training(model={"masker.ratio": 0.5})),
+    "block-mask": Arm(Training(model={"masker.strategy": "block"})),
+    "larger-teacher": Arm(Training(model={"target_generator.scale": 1.75})),
+    "before-projection": Arm(Training(model={"target_generator.features": "norm"})),
+    "earlier-blocks": Arm(
+        Training(
+            model={"target_generator.features": "block", "target_generator.from_blocks": [-4, -3]}
+        )
     ),
+    "with-dinov2": Arm(Training(model=SECOND_TEACHER)),
 }
 ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 

@@ -29,11 +29,13 @@ CLAIMS = (
     Claim("The teacher adds to the momentum encoder", "both", "alpha-1"),
     Claim("Ours: keep the attended patches visible", "both", "hide-attended"),
     Claim("Ours: a loss on the visible tokens helps", "fast", "both"),
+    Claim("MILAN's decoder and loss help", "all-tokens", "both"),
     Claim("Adapting beats the download", "adapt", "download"),
     Claim("Adapting beats centring alone", "adapt", "download-centred"),
     Claim("When adapting, the momentum encoder adds to the teacher", "adapt", "adapt-alpha-0"),
     Claim("When adapting, attention masking beats a random mask", "adapt", "adapt-random-mask"),
     Claim("Continuing MAE with CMT-MAE helps", "from-mae", "mae-download"),
+    Claim("It helps more than continuing with pixels", "from-mae", "from-mae-pixels"),
     Claim("The momentum encoder adds to the teacher", "from-mae", "from-mae-alpha-0"),
     Claim("The masking adds to the targets", "from-mae", "from-mae-random-mask"),
     Claim("A sharper map beats a random mask", "sharp-map", "targets-only"),
@@ -42,6 +44,14 @@ CLAIMS = (
     Claim("A quick momentum encoder adds to the teacher", "quick-momentum", "alpha-0"),
     Claim("A slow momentum encoder adds to the teacher", "slow-momentum", "alpha-0"),
     Claim("Its middle block adds to the teacher", "middle-block", "alpha-0"),
+    Claim("With a rising alpha, it adds to the teacher", "rising-alpha", "alpha-0"),
+    Claim("Centring the teacher's targets helps", "both", "uncentred"),
+    Claim("Hiding half of the patches helps", "half-hidden", "both"),
+    Claim("Masks in blocks beat a random mask", "block-mask", "targets-only"),
+    Claim("A teacher at a larger size helps", "larger-teacher", "both"),
+    Claim("The teacher's features before its projection help", "before-projection", "both"),
+    Claim("The teacher's earlier blocks help", "earlier-blocks", "both"),
+    Claim("DINOv2 as a second teacher helps", "with-dinov2", "both"),
 )
 
 

@@ -15,6 +15,7 @@ from ablation.claims import Results
 from ablation.configs import stages_of
 from ablation.scores import Samples, davis_samples, probe_samples
 from ablation.split import Folders
+from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.devices import best_device
@@ -90,6 +91,6 @@ def _train(configs: list[Config], stages: int, devices: int) -> Path:
     for config in configs[:stages]:
         folder = Path(config.work_dir)
         if not (folder / ENCODER_FILE).exists():
-            write_text(folder.with_suffix(".py"), config.pretty_text)
+            write_text(folder.with_suffix(".py"), config_text(config))
             train(folder.with_suffix(".py"), devices)
     return folder

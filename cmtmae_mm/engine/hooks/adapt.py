@@ -17,7 +17,8 @@ from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.channels import FEWEST_IMAGES, equalising, fold_into
 from cmtmae_mm.evaluation.health import pooled_features
-from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.models import CMTMAE, CMTMAEDecoder
+from cmtmae_mm.models.teacher_output import is_stored_output
 from cmtmae_mm.models.terms import VisibleTerm
 from cmtmae_mm.models.tokens import resize
 
@@ -54,6 +55,8 @@ class AdaptHook(PretrainHook):
         model = runner.bare_model
         if self.centre and runner.train_loop.dataloader.files is None:
             raise UserError("AdaptHook centres on image files, and this data set has none.")
+        if self.centre and not isinstance(model.neck, CMTMAEDecoder):
+            raise UserError("AdaptHook cannot centre the input of your decoder. Set centre=False.")
         if self.fit_head and VisibleTerm.name not in model.loss_weights:
             raise UserError("AdaptHook has no head to fit. Set model.head.visible_weight=1.")
         if self.fit_head and model.stage == 1 and not runner._has_loaded:
@@ -89,7 +92,8 @@ def fit_visible_head(model: CMTMAE, batches: Iterator[dict]) -> None:
     sums = head.weight.new_zeros(width, width + head.out_features, dtype=torch.float64)
     for batch in batches:
         data = model.data_preprocessor(batch)
-        masked = model.predict_masked(data["inputs"], data.get("teacher_outputs"))
+        stored = {key: data[key] for key in filter(is_stored_output, data)}
+        masked = model.predict_masked(data["inputs"], **stored)
         images = resize(data["inputs"], model.backbone.img_size)
         tokens = F.pad(model.backbone.encode_visible(images, masked.mask.visible), (0, 1), value=1)
         rows = torch.cat([tokens, masked.targets[VisibleTerm.name]], dim=-1).double()
@@ -107,6 +111,7 @@ def fit_visible_head(model: CMTMAE, batches: Iterator[dict]) -> None:
 def transform_features(model: CMTMAE, scale: Tensor, shift: Tensor) -> None:
     """Scales and shifts every token that the encoder gives. The layers that read them undo it."""
     fold_into(model.backbone.ln1, scale, shift)
-    for layer in (model.neck.decoder_embed, *map(model.neck.head, model.neck.on_encoder)):
+    heads = [model.neck.head(term.name) for term in model.terms if term.tokens == "visible"]
+    for layer in (model.neck.decoder_embed, *heads):
         layer.weight /= scale
         layer.bias -= layer.weight @ shift

@@ -111,14 +111,14 @@ class MonitorHook(PretrainHook):
         names, images = names[chosen][:PICTURES], images[chosen][:PICTURES]
         picture = draw_panels(model, images)
         runner.visualizer.add_image("panels", np.asarray(picture), step)
-        teacher, spec = model.target_generator, model.encoder_weights().spec
+        spec = model.encoder_weights().spec
         facts = {
             "Progress": f"stage {model.stage}, step {step:,} of {loop.max_iters:,}",
             "Images": loop.dataloader.summary(),
             "Held out": self.val.summary() if self.val else "none",
             "Encoder": f"{spec.depth} blocks of width {spec.width}, patches of {spec.patch_size} "
             f"at {spec.image_size[0]} x {spec.image_size[1]} px",
-            "Teacher": teacher.name if teacher else "none",
+            "Teacher": model.teacher_names(),
             "Images per step": f"{loop.sampler.step_size:,}",
         }
         report = Report(facts, loop.history, picture, names, list(loop.damaged.values()), warning)

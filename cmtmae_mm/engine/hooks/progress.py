@@ -28,12 +28,11 @@ class ProgressHook(PretrainHook):
 
     def before_train(self, runner: PretrainRunner) -> None:
         loop, model = runner.train_loop, runner.bare_model
-        teacher = model.target_generator
         runner.logger.info(loop.dataloader.summary())
         runner.logger.info(
             f"Stage {model.stage}: {loop.max_iters:,} steps in "
             f"{precision_of(runner.optim_wrapper)}, "
-            f"teacher {teacher.name if teacher else 'none'}"
+            f"teacher {model.teacher_names()}"
         )
         if loop.store:
             runner.logger.info(loop.store.summary())
@@ -65,6 +64,9 @@ class ProgressHook(PretrainHook):
                 in_all = left + self.later_steps * loop.sampler.step_size / speed
                 status += f", over {tqdm.format_interval(in_all)} in all"
             line = f"{self._label} step {step}/{loop.max_iters}, lr {means['lr']:.2e}, {status}"
+            if len(terms) > 1:
+                shares = (means[f"gradient_share_{term.name}"] for term in runner.bare_model.terms)
+                line += f", gradient shares {' '.join(f'{share:.0%}' for share in shares)}"
             runner.logger.info(line, extra={"on_bar": not self._bar.disable})
             self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()

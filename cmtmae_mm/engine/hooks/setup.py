@@ -1,26 +1,27 @@
 """What `CMTMAE` needs from any runner. The model registers this hook itself."""
 
-from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
+from mmengine.dist import broadcast
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
-from torch import Tensor
+from torch import nn
 
 from cmtmae_mm.data.pipelines import channel_orders, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models import CMTMAE, TeacherOutput
+from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.stage1 import find_stage1, load_stage1
-from cmtmae_mm.runtime.compiling import compiling_failure
+from cmtmae_mm.runtime.compiling import STEPS_WORTH_COMPILING, compiling_failure
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
 
-FIRST_CROPS = 64
+CROPS_AT_ONCE = 16
 
 
 def stage1_source(config: Any, own: str | None) -> str | None:
@@ -30,7 +31,10 @@ def stage1_source(config: Any, own: str | None) -> str | None:
 
 @HOOKS.register_module()
 class SetupHook(Hook):
-    """Starts stage 2, has the momentum encoder updated, and refuses what would be ignored."""
+    """Starts stage 2, centres the teachers, moves the schedules, and adds `MomentumHook`.
+
+    It also refuses settings that would be ignored.
+    """
 
     priority = "HIGHEST"
 
@@ -58,32 +62,49 @@ class SetupHook(Hook):
         if files := getattr(runner.train_dataloader.dataset, "files", None):
             model.backbone.note_inputs(reading=getattr(files, "reading", None))
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
-        if runner.iter == 0:  # stage 1's centre may be of another teacher, or other images
-            _measure_centre(model, runner.train_dataloader)
-        if model.is_compiled and (cause := compiling_failure(model.device)):
-            warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
-            model.set_compiled(False)
+        model.set_progress(runner.iter / runner.max_iters)
+        _set_centres(model, runner)
+        _choose_compiling(model, runner.max_iters)
+        if runner.model is not model:
+            runner.model.register_forward_pre_hook(_pass_on_alphas)
         if not any(isinstance(hook, MomentumHook) for hook in runner.hooks):
             runner.register_hook(MomentumHook())
 
+    def before_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        unwrapped(runner.model).set_progress(runner.iter / runner.max_iters)
 
-def first_inputs(model: CMTMAE, batches: Iterable[dict]) -> Tensor:
-    """This rank's first crops, normalised."""
-    crops: list[Tensor] = []
-    for batch in batches:
-        crops += model.data_preprocessor(batch)["inputs"][: FIRST_CROPS - len(crops)]
-        if len(crops) == FIRST_CROPS:
-            break
-    return torch.stack(crops)
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        runner.message_hub.update_scalar("train/alpha", unwrapped(runner.model).target_alpha)
 
 
 @torch.no_grad()
-def _measure_centre(model: CMTMAE, batches: Iterable[dict]) -> None:
-    if not model.teacher_centre:
-        return
-    with torch.compiler.set_stance("force_eager"):
-        teacher = cast(TeacherOutput, model.ask_teacher(first_inputs(model, batches)))
-        model.teacher_centre.measure(teacher.all_features())
+def _set_centres(model: CMTMAE, runner: Runner) -> None:
+    """A run keeps those that it began with, which are zero if its checkpoint has none."""
+    centres = {name: centre for name in model.teachers if (centre := model.centre_of(name))}
+    if centres and runner.iter == 0:
+        batches = sample_inputs(model, runner.train_dataloader).split(CROPS_AT_ONCE)
+        for name, centre in centres.items():
+            with torch.compiler.set_stance("force_eager"):
+                outputs = (model.ask(name, model.crops(inputs)) for inputs in batches)
+                centre.measure(torch.cat([output.all_features() for output in outputs]))
+            broadcast(centre.means)  # the ranks must stay bit-equal
+    for centre in centres.values():
+        centre.is_measured = True
+
+
+def _choose_compiling(model: CMTMAE, steps: int) -> None:
+    is_worth_it = model.device.type == "cuda" and steps >= STEPS_WORTH_COMPILING
+    if model.config["compile_blocks"] == "auto" and is_worth_it:
+        model.set_compiled(True)
+    if model.is_compiled and (cause := compiling_failure(model.device)):
+        warn(f"torch.compile fails here, so the run goes on without it, slower: {cause}.")
+        model.set_compiled(False)
+
+
+def _pass_on_alphas(wrapper: nn.Module, arguments: tuple) -> None:
+    """On several ranks, a hook's `runner.model.alpha = ...` lands on the model's wrapper."""
+    for name in vars(wrapper).keys() & {"alpha", "mask_alpha", "target_alpha"}:
+        setattr(wrapper.module, name, vars(wrapper).pop(name))
 
 
 def _as_list(value: Any) -> list:

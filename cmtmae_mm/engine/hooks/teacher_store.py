@@ -1,4 +1,4 @@
-"""Runs the teacher once over a data set's fixed crops, before training."""
+"""Runs each teacher once over a data set's fixed crops, before training."""
 
 import hashlib
 from contextlib import nullcontext, suppress
@@ -15,6 +15,7 @@ from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.models import CMTMAE, Teacher
+from cmtmae_mm.models.teacher_output import stored_key
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.progress import Progress
 
@@ -37,27 +38,29 @@ class TeacherStoreHook(PretrainHook):
     def before_train(self, runner: PretrainRunner) -> None:
         loop, model = runner.train_loop, runner.bare_model
         dataset = loop.dataset
-        if (
-            not getattr(dataset, "crops_per_image", None)
-            or not model.target_generator
-            or loop.iter == loop.max_iters
-        ):
+        has_fixed_crops = getattr(dataset, "crops_per_image", None)
+        if not has_fixed_crops or not model.teachers or loop.iter == loop.max_iters:
             return
+        dataset.stores = {stored_key(name): self._filled(runner, name) for name in model.teachers}
+        dataset.size = tuple(model.backbone.img_size)  # only the teachers needed larger crops
+
+    def _filled(self, runner: PretrainRunner, name: str) -> TeacherStore:
+        """The store of that teacher, with every crop in it."""
+        loop, teacher = runner.train_loop, runner.bare_model.teachers[name]
         parent = Path(self.folder or Path(runner.work_dir).with_name("teacher_store"))
-        rows = len(dataset) * dataset.crops_per_image
-        store = TeacherStore(parent / _identity(runner, model.target_generator), rows)
+        rows = len(loop.dataset) * loop.dataset.crops_per_image
+        store = TeacherStore(parent / _identity(runner, teacher), rows)
         with locked(store.folder, wait=True) if runner.rank == 0 else nullcontext():
             if missing := loop.ranks.gather(store.missing())[0]:
                 crops = sum(map(len, missing))
                 runner.logger.info(f"Storing the teacher's outputs for {crops:,} crops in {parent}")
-                _fill(store, missing[runner.rank :: runner.world_size], runner)
+                _fill(store, missing[runner.rank :: runner.world_size], runner, name)
             loop.ranks.wait()
             if runner.rank == 0:
-                _fill_holes(store, runner)
+                _fill_holes(store, runner, name)
             loop.ranks.wait()
         store.refresh()
-        dataset.store = store
-        dataset.size = tuple(model.backbone.img_size)  # only the teacher needed larger crops
+        return store
 
 
 def _identity(runner: PretrainRunner, teacher: Teacher) -> str:
@@ -80,32 +83,34 @@ def _identity(runner: PretrainRunner, teacher: Teacher) -> str:
     return digest.hexdigest()[:16]
 
 
-def _fill(store: TeacherStore, chunks: list[range], runner: PretrainRunner) -> None:
+def _fill(store: TeacherStore, chunks: list[range], runner: PretrainRunner, name: str) -> None:
     loop, fixed = runner.train_loop, runner.train_loop.dataset.crops_per_image
     draws = ([Draw(*divmod(row, fixed)) for row in chunk] for chunk in chunks)
     loader = DataLoader(loop.dataset, None, sampler=draws, num_workers=loop.dataloader.num_workers)
     shown = Progress(chunks, "Teacher", disable=runner.rank > 0)
     for chunk, batch in zip(shown, loader, strict=True):
-        attention, features = _teacher_outputs(runner.bare_model, batch["inputs"])
+        attention, features = _teacher_outputs(runner.bare_model, name, batch["inputs"])
         attention[[row // fixed in batch["damaged"] for row in chunk]] = torch.nan
         store.write(chunk, attention, features)
 
 
-def _fill_holes(store: TeacherStore, runner: PretrainRunner) -> None:
+def _fill_holes(store: TeacherStore, runner: PretrainRunner, name: str) -> None:
     """A read error may have passed."""
     dataset = runner.train_loop.dataset
     for row in store.holes():
         with suppress(DamagedImage, WrongBands):
             crop = dataset.crop(Draw(*divmod(row, dataset.crops_per_image))).permute(2, 0, 1)
-            attention, features = _teacher_outputs(runner.bare_model, crop[None])
+            attention, features = _teacher_outputs(runner.bare_model, name, crop[None])
             store.fill_hole(row, attention[0], features[0])
 
 
 @torch.no_grad()
-def _teacher_outputs(model: CMTMAE, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _teacher_outputs(
+    model: CMTMAE, name: str, crops: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     attention, features = [], []
     for inputs in model.data_preprocessor({"inputs": crops})["inputs"].split(IMAGES_AT_ONCE):
-        if output := model.ask_teacher(inputs):
-            attention.append(output.attention)
-            features.append(output.all_features())
+        output = model.ask(name, model.crops(inputs))
+        attention.append(output.attention)
+        features.append(output.all_features())
     return torch.cat(attention), torch.cat(features)

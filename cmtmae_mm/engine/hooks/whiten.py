@@ -1,13 +1,13 @@
 """A better start for a student with random weights."""
 
 import torch
-from mmengine.dist import all_reduce, broadcast
+from mmengine.dist import broadcast
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
-from cmtmae_mm.engine.hooks.setup import first_inputs
+from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.tokens import resize
@@ -18,7 +18,7 @@ NOISE = 0.01  # of the pixels' mean square; weaker directions are not raised fur
 
 @HOOKS.register_module()
 class WhitenHook(Hook):
-    """Has a random patch embedding whiten the first crops' patches. Loaded weights are left alone.
+    """Has a random patch embedding whiten some crops' patches. Loaded weights are left alone.
 
     A few directions, such as the mean colour, hold most of a patch's variance and hide its texture.
     """
@@ -32,10 +32,10 @@ class WhitenHook(Hook):
             raise UserError("WhitenHook needs a CMTMAEViT. Set default_hooks.whiten=None.")
         if model.stage == 2 or runner._has_loaded or student.loaded_spec:
             return
-        images = resize(first_inputs(model, runner.train_dataloader), student.img_size)
+        images = resize(sample_inputs(model, runner.train_dataloader), student.img_size)
         patches = torch.nn.functional.unfold(images, student.patch_size, stride=student.patch_size)
         rows = patches.mT.flatten(0, 1).double()
-        all_reduce(moments := rows.T @ rows / len(rows), "mean")
+        moments = rows.T @ rows / len(rows)
         weight = student.patch_embed.projection.weight
         weight.copy_((weight.flatten(1).double() @ whitening(moments)).view_as(weight))
         broadcast(weight.data)  # the ranks must stay bit-equal

@@ -8,8 +8,10 @@ from mmpretrain.registry import OPTIMIZERS
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError, check_share
+from cmtmae_mm.runtime.kernels import batched_product
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
+STEPS_ON_GRAM = 3  # in fp32; more would let the Gram matrix's rounding errors grow
 ADAMW_RMS = 0.2  # of a typical update, so that both share a learning rate (Liu et al., 2025)
 
 
@@ -75,10 +77,25 @@ class MuonAdamW(torch.optim.AdamW):
 
 def orthogonalise(matrices: Tensor, steps: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Brings the singular values of each of (B, rows, columns) near 1."""
-    tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], QUINTIC
+    tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)).to(dtype)
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    is_wide = x.shape[2] >= 2 * x.shape[1]
+    at_once = STEPS_ON_GRAM if is_wide and dtype == torch.float32 else 1
+    for done in range(0, steps, at_once):
+        x = batched_product(_newton_schulz(batched_product(x, x.mT), min(at_once, steps - done)), x)
     return x.mT if tall else x
+
+
+def _newton_schulz(gram: Tensor, steps: int) -> Tensor:
+    """The matrix that applies these iterations to X, from the smaller matrix G = X X^T alone.
+
+    One iteration is X <- P X with P = a + b G + c G^2, which makes G <- P G P.
+    """
+    a, b, c = QUINTIC
+    polynomial = batched_product(gram, gram).mul_(c).add_(gram, alpha=b)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    if steps == 1:
+        return polynomial
+    next_gram = batched_product(batched_product(polynomial, gram), polynomial)
+    return batched_product(_newton_schulz(next_gram, steps - 1), polynomial)

@@ -24,7 +24,7 @@ class GuardedOptimWrapper(OptimWrapper):
     In fp16 the loss is scaled instead, and a step that overflows is skipped.
 
     Args:
-        precision: `bf16`, `fp16`, `fp32`, or `auto` for the first of them that a GPU has.
+        precision: `bf16`, `fp16`, `fp32`, or `auto` for the first of them that the device has.
         defer_check: Leave `check_finite`, which waits for the GPU, to the training loop.
     """
 
@@ -73,13 +73,15 @@ class GuardedOptimWrapper(OptimWrapper):
 
     def state_dict(self) -> dict:
         scale = self.scaler.state_dict()
-        return super().state_dict() | ({"loss_scaler": scale} if scale else {})
+        state = super().state_dict() | {"precision": self.precision}
+        return state | ({"loss_scaler": scale} if scale else {})
 
     def load_state_dict(self, state_dict: dict) -> None:
-        """A run that did not begin in fp16 does not fall to it by itself."""
+        """With `auto`, a run does not fall to fp16 by itself, nor to bf16 on a CPU."""
+        was_bf16 = state_dict.pop("precision", None) == "bf16"
         if scale := state_dict.pop("loss_scaler", None):
             self.scaler.load_state_dict(scale)
-        elif self._is_auto and self.precision == "fp16":
+        elif self._is_auto and (self.precision == "fp16" or (self.tripped.is_cpu and not was_bf16)):
             self._use("fp32")
         super().load_state_dict(state_dict)
 
@@ -88,7 +90,7 @@ class GuardedOptimWrapper(OptimWrapper):
             raise UserError(
                 "The loss or its gradient is not finite; that step was neither applied nor saved.\n"
                 "Train in a new --work-dir with --cfg-options optim_wrapper.optimizer.lr=LOWER; "
-                "add resume=False load_from=CHECKPOINT to keep the weights."
+                "add load_from=CHECKPOINT to keep the weights."
             )
 
 

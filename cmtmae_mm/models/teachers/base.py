@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from cmtmae_mm.models.parts import KeepsArguments
+from cmtmae_mm.models.sources import Crops, TargetSource
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.weights.keys import State
 
 
-class Teacher(KeepsArguments, nn.Module):
+class Teacher(KeepsArguments, TargetSource):
     """A subclass takes the student's `grid` and its own options, and writes `forward`.
 
     Args:
@@ -45,6 +46,9 @@ class Teacher(KeepsArguments, nn.Module):
     def forward(self, images: Tensor) -> TeacherOutput:
         """From images in [0, 1], of any size, to attention and features on the student's grid."""
         raise NotImplementedError
+
+    def look_at(self, crops: Crops) -> TeacherOutput:
+        return self(crops.pixels[:, : self.in_channels])
 
     @property
     def output_options(self) -> tuple:

@@ -34,6 +34,7 @@ class CLIPTeacher(PretrainedTeacher):
         scale: float = 1,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        from_blocks: Sequence[int] | None = None,
     ) -> None:
         if (mean is None) != (std is None):
             raise UserError("Give both target_generator.mean and .std, or neither.")
@@ -53,4 +54,4 @@ class CLIPTeacher(PretrainedTeacher):
             else:
                 statistics = (mean, std) if mean and std else None
                 model = read_open_clip(model_name, pretrained, quick_gelu, statistics)
-        super().__init__(name, model, grid, features, scale)
+        super().__init__(name, model, grid, features, scale, from_blocks)

@@ -17,6 +17,8 @@ from cmtmae_mm.weights.spec import EncoderWeights
 class PlainTower(CMTMAEViT):
     """Its last block is finished only for the tokens that the mask picks."""
 
+    from_blocks: tuple[int, ...] = ()
+
     def __init__(
         self,
         weights: EncoderWeights,
@@ -52,14 +54,17 @@ class PlainTower(CMTMAEViT):
 
     def forward(self, images: Tensor) -> TeacherOutput:  # type: ignore[override]
         if self.pos_embed.dtype == torch.float32:
-            return self.forward_with_attention(images, self.head)
+            return self._outputs(images)
         # Autocast would widen every norm to fp32.
         own_precision = torch.autocast(images.device.type, enabled=False)
         with own_precision:
-            attention, features = self.forward_with_attention(
-                images.to(self.pos_embed.dtype), self.head
-            )
+            attention, features = self._outputs(images.to(self.pos_embed.dtype))
         return TeacherOutput(attention, own_precision(features))
+
+    def _outputs(self, images: Tensor) -> TeacherOutput:
+        if self.from_blocks:
+            return self.average_of_blocks(images, self.from_blocks, self.head)
+        return self.forward_with_attention(images, self.head)
 
 
 def with_slope_in_mlp(state: keys.State) -> keys.State:

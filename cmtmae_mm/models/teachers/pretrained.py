@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.backbone import block_indices
 from cmtmae_mm.models.parts import is_ours
 from cmtmae_mm.models.preprocessor import Normalise
 from cmtmae_mm.models.teacher_output import TeacherOutput
@@ -31,6 +32,8 @@ class PretrainedTeacher(Teacher):
             straight from the last `block`.
         scale: See the image this many times as large, and average the outputs back to `grid`. With
             a fraction below 1, see it smaller, and interpolate them.
+        from_blocks: The mean of these blocks' layer-normed outputs takes the place of the last
+            block's output. The first block is 0.
     """
 
     def __init__(
@@ -40,17 +43,16 @@ class PretrainedTeacher(Teacher):
         grid: Grid,
         features: str,
         scale: float,
+        from_blocks: Sequence[int] | None = None,
     ) -> None:
         check_choice("target_generator.features", features, ("projection", "norm", "block"))
-        if not (isinstance(scale, int | float) and scale > 0 and (scale < 1 or scale % 1 == 0)):
-            raise UserError(
-                f"target_generator.scale is {scale}; it must be a whole number from 1, or a "
-                "fraction between 0 and 1."
-            )
+        if not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise UserError(f"target_generator.scale is {scale}; it must be a number above 0.")
         self.own_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
         inputs = source if isinstance(source, PublicModel) else source.spec
         fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
         tower = _tower(name, source, self.own_grid, features)
+        tower.from_blocks = block_indices(name, from_blocks, tower)
         super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
         self.features, self.grid, self.scale = features, grid, scale
         self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
@@ -61,6 +63,7 @@ class PretrainedTeacher(Teacher):
         return (
             size,
             self.features,
+            *self.tower.from_blocks,
             *(() if is_ours(self) else (type(self).__name__, self.arguments)),
         )
 
@@ -85,7 +88,7 @@ class PretrainedTeacher(Teacher):
         maps = values.unflatten(2, self.own_grid)
         if self.scale < 1:
             return F.interpolate(maps, tuple(self.grid), mode="bilinear").flatten(2)
-        return F.avg_pool2d(maps, int(self.scale)).flatten(2)
+        return F.adaptive_avg_pool2d(maps, self.grid).flatten(2)
 
 
 def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> Any:

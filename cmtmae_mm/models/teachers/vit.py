@@ -1,5 +1,7 @@
 """Any other ViT as a teacher."""
 
+from collections.abc import Sequence
+
 from mmpretrain.registry import MODELS
 
 from cmtmae_mm.models.teachers.pretrained import PretrainedTeacher
@@ -16,7 +18,14 @@ class ViTTeacher(PretrainedTeacher):
             (`facebook/dinov2-small`), or any other ENCODER.
     """
 
-    def __init__(self, grid: Grid, name: str, features: str = "norm", scale: float = 1) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        name: str,
+        features: str = "norm",
+        scale: float = 1,
+        from_blocks: Sequence[int] | None = None,
+    ) -> None:
         public = public_name(name)
         source = read_public(public) if public else read_encoder(name)
-        super().__init__(name, source, grid, features, scale)
+        super().__init__(name, source, grid, features, scale, from_blocks)

@@ -1,0 +1,107 @@
+"""Several teachers, and targets from several blocks."""
+
+import open_clip
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cmtmae_mm import UserError
+from tests.models import reference
+from tests.support import make_clip, make_model
+
+SECOND_TERM = dict(terms=[dict(type="FeatureTerm", source="second", weight=0.5)])
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    return make_clip(tmp_path_factory.mktemp("second"), seed=1)
+
+
+def config_of(clip, **options):
+    return dict(type="CLIPTeacher", pretrained=str(clip), **options)
+
+
+def visual(clip):
+    return open_clip.create_model(f"local-dir:{clip}").visual
+
+
+def batch(model):
+    pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    return pixels / 255, model.data_preprocessor({"inputs": pixels})["inputs"]
+
+
+def test_a_second_teacher_gives_its_term_and_may_give_the_map(clip, second):
+    masker = dict(source="second", strategy="keep_top")
+    teachers = dict(second=config_of(second))
+    model = make_model(
+        clip, stage=2, mask_alpha=0, teachers=teachers, head=SECOND_TERM, masker=masker
+    )
+    pixels, inputs = batch(model)
+    losses, mask = model.loss(inputs), model.predict_masked(inputs).mask
+
+    w = {name: value.double() for name, value in model.state_dict().items()}
+    f_t = reference.centred(reference.open_clip_outputs(visual(clip), pixels)[0].double())
+    tokens, attention = reference.open_clip_outputs(visual(second), pixels)
+    f_2, paper, further = reference.centred(tokens.double()), 0, 0
+    for index, (visible, hidden) in enumerate(zip(*mask, strict=True)):
+        image = inputs[index].double()
+        assert visible.tolist() == reference.patch_map(attention[index]).topk(4).indices.tolist()
+        latent = reference.norm(w, "backbone.ln1", reference.vit(w, "backbone", image, visible)[0])
+        predicted = reference.linear(
+            w, "neck.second_pred", reference.decode(w, latent, visible, hidden)
+        )
+        further += 0.5 * 0.7 * reference.distance(predicted, f_2[index, hidden + 1]).mean() / 2
+        paper += reference.loss(w, image, f_t[index], visible, hidden, 0.3) / 2
+    assert_close(losses.pop("loss_second").double(), further, rtol=1e-5, atol=0)
+    assert_close(sum(losses.values()).double(), paper, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("blocks", [[0], [0, -1]])
+def test_targets_from_blocks_are_the_mean_of_their_normed_outputs(clip, blocks):
+    teacher = config_of(clip, from_blocks=blocks, features="block")
+    momentum = dict(from_blocks=blocks, norm="none")
+    model = make_model(clip, stage=2, target_generator=teacher, momentum_encoder=momentum)
+    pixels, inputs = batch(model)
+    network, outputs = visual(clip), []
+    for block in network.transformer.resblocks:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output.double()))
+    attention = reference.open_clip_outputs(network, pixels)[1]
+    found = model.ask("teacher", model.crops(inputs))
+    expected = sum(reference.layer_norm(outputs[index]) for index in blocks) / len(blocks)
+    assert_close(found.all_features(), expected.float(), atol=1e-4, rtol=0)
+    assert_close(found.attention, attention[:, :, 0, 1:])
+
+    w = {name: value.double() for name, value in model.state_dict().items()}
+    own = [
+        reference.vit(w, "momentum_encoder.encoder", inputs[0].double(), depth=d)[0] for d in (1, 2)
+    ]
+    expected = sum(reference.layer_norm(own[index]) for index in blocks) / len(blocks)
+    assert_close(
+        model.momentum_encoder(inputs).all_features()[0], expected.float(), atol=1e-4, rtol=0
+    )
+
+
+def test_a_teacher_at_any_larger_size_is_averaged_to_the_students_grid(clip):
+    model = make_model(clip, target_generator=config_of(clip, scale=1.5))
+    pixels = torch.rand(1, 3, 48, 48)
+    own = make_model(clip, backbone=model.config["backbone"] | dict(img_size=48)).target_generator
+    patches = own(pixels).all_features()[0, 1:].view(6, 6, -1)
+    found = model.target_generator(pixels).all_features()[0, 1:].view(4, 4, -1)
+    assert_close(found[0, 3], patches[:2, 4:].mean((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (dict(teachers=dict(second={})), "Nothing reads the teacher second"),
+        (dict(teachers=dict(momentum={})), "neither teacher nor momentum"),
+        (dict(teachers=[{}]), "a config for each name"),
+        (dict(head=SECOND_TERM), "second term's source is 'second'"),
+        (dict(masker=dict(source="second")), "masker.source"),
+        (dict(stage=2, momentum_encoder=dict(from_blocks=[2])), "from 0 to 1"),
+        (dict(head=dict(tokens="all", target="pixels")), "is for head.target='features'"),
+    ],
+)
+def test_bad_settings_are_named(clip, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        make_model(clip, **changes)
