@@ -3,7 +3,6 @@
 
 import argparse
 import json
-import platform
 import sys
 import tempfile
 from functools import partial
@@ -14,10 +13,10 @@ import cmtmae_mm  # noqa: F401  (makes mmpretrain importable)
 
 # isort: split
 import torch
-from bench import embedding, loaders, quality, serving, steps, timing
+from bench import embedding, loaders, products, quality, serving, steps, timing
 from bench.setting import Setting, prepare
 
-from cmtmae_mm.runtime.devices import cores, cpu_has_bf16
+from cmtmae_mm.runtime.devices import cores, cpu_has_bf16, has_bf16
 
 # Each group's contenders are alive together and take turns.
 GROUPS: dict[str, dict[str, Any]] = {
@@ -65,11 +64,16 @@ def parse_arguments() -> argparse.Namespace:
     usual = [name for name in names if name != "bf16" or not slow_bf16]
     add("--only", nargs="+", choices=names, default=usual, metavar="NAME", help=", ".join(names))
     add("--images", type=Path, help="a folder for the loaders (default: made from sample photos)")
-    add("--batch-size", type=int, help="masked crops a step (default: 8, or 128 on a GPU)")
+    add(
+        "--batch-size",
+        type=int,
+        help="masked crops a step (default: 8, 128 on a GPU, 512 for --counts)",
+    )
     add("--rounds", type=int, default=9)
     add("--compile", action=argparse.BooleanOptionalAction, help="our blocks (default: on a GPU)")
     add("--json", action="store_true", help="print one JSON object")
     add("--profile", type=Path, nargs="?", const=Path("work_dirs/traces"), metavar="DIR")
+    add("--counts", action="store_true", help="count a step's FLOPs, bytes and kernels instead")
     add = parser.add_argument_group("time to quality, instead of the steps").add_argument
     add("--quality", type=Path, nargs=2, metavar=("TRAIN", "VAL"), help="class folders")
     add("--runs", nargs="+", default=quality.RUNS, metavar="RUN", help="such as 'fast --epochs 3'")
@@ -90,6 +94,12 @@ def gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, "CPU")
+
+
 def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     gpu = timing.in_child(gpu_name)
     setting = Setting(
@@ -103,25 +113,33 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         arguments.profile.mkdir(parents=True, exist_ok=True)
     rows: dict[str, Any] = {}
     results: dict[str, timing.Result] = {}
-    rates = []
+    usual = "bf16" if timing.in_child(has_bf16) else "fp32"
+    rates: dict[str, float] = {}  # of each library's matrix product, at its best
     for group, contenders in GROUPS.items():
         chosen: Any = {k: partial(v, setting) for k, v in contenders.items() if k in arguments.only}
         if not chosen:
             continue
         # On a GPU a round must outlast the loader's prefetched batches.
         count = 100 if gpu and group not in LOADED else 1
+        yardsticks = {
+            name: products.contenders(name if name == "bf16" else usual) for name in chosen
+        }
+        libraries = {name: work for each in yardsticks.values() for name, work in each.items()}
         results |= timing.time_in_turns(
-            {**chosen, "matrix": timing.matrix_product}, arguments.rounds, count, arguments.profile
+            chosen | libraries, arguments.rounds, count, arguments.profile
         )
-        rates.append(results["matrix"].flops / results["matrix"].median)
-        crops = LOADED.get(group, setting.batch_size)
-        rows |= {name: describe(results[name], crops, rates[-1]) for name in chosen}
+        found = {library: products.FLOPS / results[library].median for library in libraries}
+        rates |= {library: max(rate, rates.get(library, 0)) for library, rate in found.items()}
+        for name in chosen:
+            fastest = max(found[library] for library in yardsticks[name])
+            rows[name] = describe(results[name], LOADED.get(group, setting.batch_size), fastest)
     return {
-        "device": gpu or f"{platform.machine()} CPU, {cores()} cores",
+        "device": gpu or f"{cpu_name()}, {cores()} cores",
         "torch": torch.__version__,
         "batch_size": setting.batch_size,
         "compiled": setting.compile_blocks,
-        "matrix_gflops": max(rates) / 1e9,
+        "matrix_gflops": max(rates[name] for name in rates if name.endswith(usual)) / 1e9,
+        "library_gflops": {library: rate / 1e9 for library, rate in rates.items()},
         "contenders": rows,
         "speedup": {
             name: results[name].speedup_over(results[baseline])
@@ -145,9 +163,12 @@ def describe(result: timing.Result, crops: int, matrix_rate: float) -> dict[str,
 
 def print_table(report: dict[str, Any]) -> None:
     print(
-        "{device}, torch {torch}, {batch_size} masked crops a step, compiled: {compiled}, "
-        "matrix products at {matrix_gflops:,.0f} GFLOP/s\n".format(**report)
+        "{device}, torch {torch}, {batch_size} masked crops a step, compiled: {compiled}".format(
+            **report
+        )
     )
+    rates = (f"{library} {rate:,.0f}" for library, rate in report["library_gflops"].items())
+    print(f"Matrix products in GFLOP/s: {', '.join(rates)}\n")
     print(
         f"{'':19}{'s/step (range)':>24}{'img/s':>9}{'GFLOP':>7}{'of rate':>9}{'GiB':>6}  speed-up"
     )
@@ -164,13 +185,18 @@ def print_table(report: dict[str, Any]) -> None:
 def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        report = (
-            quality.measure(arguments) if arguments.quality else measure(arguments, Path(scratch))
-        )
+        if arguments.quality:
+            report, show = quality.measure(arguments), quality.print_table
+        elif arguments.counts:
+            from bench import counts  # which needs a recent torch's inductor
+
+            report, show = counts.measure(Path(scratch), arguments.batch_size), counts.print_table
+        else:
+            report, show = measure(arguments, Path(scratch)), print_table
     if arguments.json:
         print(json.dumps(report))
     else:
-        (quality.print_table if arguments.quality else print_table)(report)
+        show(report)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
 from bench import loaders
 from bench.plain import PlainStage2
 from bench.quality import curves, minutes_to, speedup_over
+from bench.setting import repeated
 from bench.timing import Result
 from torch.testing import assert_close
 
@@ -13,7 +15,7 @@ from tests.support import ARCH, DECODER, ROOT, make_model, run
 
 
 def test_the_plain_implementation_gives_our_loss_and_gradients(clip, monkeypatch):
-    ours = make_model(clip, stage=2, masker=dict(strategy="keep_top"))
+    ours = make_model(clip, stage=2, masker=dict(strategy="keep_top"), centre_teacher=False)
     plain = PlainStage2(f"local-dir:{clip}", dict(arch=ARCH, img_size=32, patch_size=8), DECODER)
     plain.student.load_state_dict(ours.backbone.state_dict())
     plain.average.load_state_dict(ours.momentum_encoder.encoder.state_dict())
@@ -64,3 +66,19 @@ def test_the_speed_up_is_taken_at_the_peers_best_run():
     scores |= {"lightly --epochs 9 --lr 1": (45, 40), "lightly --epochs 6": (30, 65)}
     runs = {run: dict(minutes=m, knn=knn) for run, (m, knn) in scores.items()}
     assert (speedup_over("lightly", runs), speedup_over("released", runs)) == (10, None)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_counts_are_those_of_the_tensors_shapes(compiled):
+    counts = pytest.importorskip("bench.counts", reason="needs a recent torch")
+    x, weight = torch.randn(100, 20), torch.randn(20, 30)
+
+    def build():
+        def step(x, weight):
+            return (x @ weight).sin().cos()
+
+        return repeated(partial(torch.compile(step) if compiled else step, x, weight))
+
+    found, passes = counts.count_step(build), 1 if compiled else 2
+    assert (found["flops"], found["product_bytes"]) == (2 * 100 * 20 * 30, 4 * (2000 + 600 + 3000))
+    assert (found["kernels"], found["other_bytes"]) == (1 + passes, passes * 2 * 4 * 3000)

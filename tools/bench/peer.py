@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 ARCHITECTURE, SIZE = "vit_base_patch16_224", 112
 STUDENT = {"img_size": SIZE, "patch_size": 14, "embed_dim": 192, "depth": 4, "num_heads": 3}
+PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed"}
 
 
 def main() -> None:
@@ -24,6 +25,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     given = parser.parse_args()
     student = timm.create_model(ARCHITECTURE, num_classes=0, **STUDENT)
     lightly_train.pretrain(
@@ -37,6 +39,7 @@ def main() -> None:
         },
         epochs=given.epochs,
         batch_size=64,
+        precision=PRECISIONS[given.precision],
         optim="adamw",
         optim_args={"lr": given.lr},
         transform_args={"image_size": (SIZE, SIZE)},

@@ -68,6 +68,8 @@ def _missing(name: str, arguments: Namespace) -> str | None:
 
 def _train_and_probe(run: str, data: list[str], folder: Path, arguments: Namespace) -> dict:
     (name, *options), ours = shlex.split(run), [sys.executable, "-m", "cmtmae_mm"]
+    if not torch.cuda.is_available() and "--precision" not in options:
+        options += ["--precision", "fp32"]  # the same for every contender
     command = [*ours, "pretrain", data[0], "--work-dir", str(folder), *options]
     environment = dict(os.environ)
     if name == "released":
@@ -79,8 +81,6 @@ def _train_and_probe(run: str, data: list[str], folder: Path, arguments: Namespa
         command = [arguments.peer_python, peer, data[0], str(teacher), str(folder), *options]
     else:
         command += ["--recipe", name]
-        if not torch.cuda.is_available() and "--precision" not in options:
-            command += ["--precision", "fp32"]  # as the release trains
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     started = time.perf_counter()

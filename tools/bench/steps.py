@@ -87,9 +87,10 @@ def stock_milan(setting: Setting) -> Work:
     )
 
 
-def _config(name: str, setting: Setting) -> Config:
-    keep_freed_memory()  # as `cmtmae` and tools/train.py do
+def _config(name: str, setting: Setting, precision: str | None = None) -> Config:
+    """By default in the other contenders' precision."""
     config = load_config(name, {"model.compile_blocks": setting.compile_blocks})
+    config.optim_wrapper.precision = precision or ("bf16" if has_bf16() else "fp32")
     if config.model.target_generator:
         config.model.target_generator.pretrained = setting.teacher
     return config
@@ -97,9 +98,9 @@ def _config(name: str, setting: Setting) -> Config:
 
 def ours(name: str, setting: Setting, precision: str | None = None) -> Work:
     """The bare step of a shipped config with AdamW, on a batch that is already on the device."""
-    config = _config(name, setting)
-    precision = precision or ("bf16" if has_bf16() else "fp32")  # as the other contenders
-    config.optim_wrapper.precision, config.optim_wrapper.optimizer.type = precision, "AdamW"
+    keep_freed_memory()  # as `cmtmae` and tools/train.py do
+    config = _config(name, setting, precision)
+    config.optim_wrapper.optimizer.type = "AdamW"
     init_default_scope("mmpretrain")
     model = MODELS.build(config.model).to(best_device())
     optimizer = build_optim_wrapper(model, config.optim_wrapper)
@@ -137,6 +138,7 @@ class _StepDone(Hook):
 
 def runner(setting: Setting) -> Work:
     """Stage 2 through the Runner with real files, between its checkpoints and measurements."""
+    keep_freed_memory()
     config = _config("cmtmae_vit-b_stage2.py", setting)
     config.work_dir, config.log_level = str(setting.scratch / "run"), "ERROR"
     config.train_dataloader.batch_size = setting.batch_size

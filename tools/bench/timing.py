@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import flop_counter
 
+from bench.flops import flop_counter_mode
 from bench.setting import Work
-from cmtmae_mm.runtime.devices import best_device, has_bf16
 
 # Forking saves the imports, and is safe as the parent runs no torch operation. CUDA forbids it.
 PROCESSES: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
@@ -84,7 +83,7 @@ def _serve(build: Callable[[], Work], pipe: Connection, steps: int) -> None:
 def _script(pipe: Connection, steps: int) -> Any:
     """Runs between the contender's steps; each `yield` lets it take one."""
     _reset_peak()
-    with torch.compiler.set_stance("force_eager"), _flop_counter() as counter:
+    with torch.compiler.set_stance("force_eager"), flop_counter_mode() as counter:
         yield
     for _ in range(steps - 1):  # a GPU needs these to compile and settle
         yield
@@ -109,23 +108,6 @@ def _script(pipe: Connection, steps: int) -> Any:
     raise _Finished
 
 
-def _flop_counter() -> flop_counter.FlopCounterMode:
-    """torch's counter knows the GPU's fused attention only."""
-    aten = torch.ops.aten
-
-    def forward(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
-        return flop_counter.sdpa_flop_count(q, k, v)
-
-    def backward(grad: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
-        return flop_counter.sdpa_backward_flop_count(grad, q, k, v)
-
-    mapping = {
-        aten._scaled_dot_product_flash_attention_for_cpu: forward,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
-    }
-    return flop_counter.FlopCounterMode(display=False, custom_mapping=mapping)
-
-
 def _wait() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -142,20 +124,6 @@ def _peak() -> int | None:
     with suppress(OSError):
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return None
-
-
-def matrix_product() -> Work:
-    """The machine's ceiling: large square products, in the precision that training uses."""
-    size = 8192 if torch.cuda.is_available() else 3072
-    dtype = torch.bfloat16 if has_bf16() else torch.float32
-    a, b, out = torch.randn(3, size, size, device=best_device(), dtype=dtype)
-
-    def work(step_done: Callable[[], None]) -> None:
-        while True:
-            torch.mm(a, b, out=out)
-            step_done()
-
-    return work
 
 
 def in_child(function: Callable, *arguments: Any) -> Any:

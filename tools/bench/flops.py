@@ -1,0 +1,37 @@
+"""torch's FLOP counter, with the CPU's operators that it lacks."""
+
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+
+
+def _attention(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
+    return flop_counter.sdpa_flop_count(q, k, v)
+
+
+def _attention_backward(gradient: Any, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
+    return flop_counter.sdpa_backward_flop_count(gradient, q, k, v)
+
+
+def _linear(x: torch.Size, weight: torch.Size, *args: Any, **kwargs: Any) -> int:
+    return 2 * x.numel() * weight[0]
+
+
+def flop_counter_mode() -> flop_counter.FlopCounterMode:
+    mapping = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    }
+    if torch.backends.mkldnn.is_available():
+        mapping[torch.ops.mkldnn._linear_pointwise] = _linear
+    return flop_counter.FlopCounterMode(display=False, custom_mapping=mapping)
+
+
+_FORMULAS = flop_counter_mode().flop_registry
+
+
+def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Of one call. Only products, convolutions and attention have any."""
+    formula = _FORMULAS.get(operator)
+    return formula(*args, **kwargs, out_val=result) if formula else 0

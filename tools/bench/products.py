@@ -1,0 +1,44 @@
+"""The machine's ceiling: a large square product, by each installed library that has one."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from bench.setting import Work, repeated
+from cmtmae_mm.engine.optim.wrapper import DTYPES
+from cmtmae_mm.runtime.devices import best_device
+
+SIZE = 8192 if torch.cuda.is_available() else 3000  # a CPU's cache dislikes powers of two
+FLOPS = 2 * SIZE**3
+
+
+def _matrices(precision: str) -> torch.Tensor:
+    return torch.randn(3, SIZE, SIZE, device=best_device(), dtype=DTYPES[precision])
+
+
+def _by_torch(precision: str) -> Work:
+    a, b, out = _matrices(precision)
+    return repeated(lambda: torch.mm(a, b, out=out))
+
+
+def _by_onednn(precision: str) -> Work:
+    a, b, _ = _matrices(precision)
+    return repeated(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+
+
+def _by_numpy(precision: str) -> Work:
+    a, b, out = _matrices(precision).numpy()
+    return repeated(lambda: np.matmul(a, b, out=out))
+
+
+def contenders(precision: str) -> dict[str, Callable[[], Work]]:
+    """By the name of the library and the precision."""
+    libraries = {"torch": _by_torch}
+    if not torch.cuda.is_available():
+        if torch.backends.mkldnn.is_available():
+            libraries["oneDNN"] = _by_onednn
+        if precision == "fp32":
+            libraries["NumPy"] = _by_numpy
+    return {f"{name} {precision}": partial(build, precision) for name, build in libraries.items()}
