@@ -20,12 +20,20 @@ from cmtmae_mm.data.decode import Source, measure, read_whole
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.downstream.class_folders import as_bgr
+from cmtmae_mm.downstream.scenes import (
+    BEYOND_DOUBT,
+    findings_in,
+    is_far_larger,
+    may_be_scene,
+    tiles_see_more,
+)
 from cmtmae_mm.downstream.scores.thresholds import Threshold
 from cmtmae_mm.downstream.tasks import KINDS, task_of
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction
 from cmtmae_mm.downstream.tiling.windows import OFF, Tile, Window, checked_tile, windows
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.model_file import TaskModel
 from cmtmae_mm.weights.spec import ImageLoadOptions
@@ -45,7 +53,10 @@ KNOWN_TYPES = SHARED_TYPES.union(*({*task.models, *task.types} for task in KINDS
 
 
 class Predictor:
-    """`tile` is a height and width in the photo, or `off`; by default it is the model's."""
+    """`tile` is a height and width in the photo, or `off`.
+
+    By default it is the model's. A model without tiles still takes a wide scene in them.
+    """
 
     def __init__(
         self,
@@ -60,6 +71,7 @@ class Predictor:
         self.task.codes = (saved.mask_values or {}).get("codes")
         given = checked_tile(tile, task.is_dense)
         self.tile = None if given == OFF else given or saved.tile
+        self._tiles_scenes = task.is_dense and not (given or saved.tile)
         self._reading, self.seconds = saved.reading, 0.0  # the time spent in the model
         require(self.scope)
         self.steps = [step for step in saved.pipeline if not type_name(step).startswith("Load")]
@@ -103,7 +115,7 @@ class Predictor:
         batches = load_batches(load, len(paths), self.batch_size, INPUT_BYTES, forks=not self.tile)
         with Progress(desc="Predicting", total=len(paths)) as progress:
             for photos in batches:
-                yield from self.run(list(photos.values()))
+                yield from self.run(paths, list(photos.values()))
                 progress.update(len(photos))
 
     @property
@@ -125,17 +137,18 @@ class Predictor:
         return Prediction(at, (width, height), photo, None if self.tile else self._input(photo))
 
     @torch.no_grad()
-    def run(self, photos: list[Prediction]) -> list[Prediction]:
+    def run(self, paths: Sequence[Source], photos: list[Prediction]) -> list[Prediction]:
+        """The predictions for what `load` gave of these paths."""
         start = time.perf_counter()
-        samples = (
-            list(map(self._in_tiles, photos))
-            if self.tile
-            else self._step([p.sample for p in photos])
-        )
+        if self.tile:
+            samples = list(map(self._in_tiles, photos))
+        else:
+            samples = self._step([photo.sample for photo in photos])
+        done = [p._replace(sample=sample) for p, sample in zip(photos, samples, strict=True)]
+        if self._tiles_scenes:
+            done = [self._whole_or_tiled(paths, whole) for whole in done]
         self.seconds += time.perf_counter() - start
-        return [
-            p._replace(sample=self.task.decide(s)) for p, s in zip(photos, samples, strict=True)
-        ]
+        return [each._replace(sample=self.task.decide(each.sample)) for each in done]
 
     def _input(self, photo: np.ndarray) -> dict:
         shape = {"img_shape": photo.shape[:2], "ori_shape": photo.shape[:2]}
@@ -144,14 +157,55 @@ class Predictor:
     def _step(self, inputs: list[dict]) -> list:
         return [sample.cpu() for sample in self.model.test_step(pseudo_collate(inputs))]
 
+    def _whole_or_tiled(self, paths: Sequence[Source], whole: Prediction) -> Prediction:
+        """Takes a second look at a photo that is far larger than any of training."""
+        sizes = self.saved.photo_sizes
+        if not sizes:
+            self._hint_at_tiles(whole)
+        if not sizes or not is_far_larger(whole.size, sizes["largest"]):
+            return whole
+        height, width = sizes["median"]
+        fact, option = (
+            "Some photos are far larger than those of training",
+            f"--tile {height}x{width}",
+        )
+        findings = findings_in(whole.sample, whole.photo.shape[:2])
+        if may_be_scene(whole.size, sizes["largest"]) and findings.sureness < BEYOND_DOUBT:
+            tiler = copy.copy(self)
+            tiler.tile = height, width
+            scene = tiler.load(paths, whole.number)
+            if tiles_see_more(findings, tiler._windows(scene), partial(self._run_tile, scene)):
+                warn(f"{fact}, and are taken as with {option}. --tile off takes them whole.")
+                return scene._replace(sample=tiler._in_tiles(scene))
+        warn(f"{fact}, and are taken whole. If they show a wider scene, give {option}.")
+        return whole
+
+    def _hint_at_tiles(self, whole: Prediction) -> None:
+        """An older model file does not say how large its training photos were."""
+        if not self.saved.spec or not is_far_larger(whole.size, self.saved.spec.image_size):
+            return
+        if not findings_in(whole.sample, whole.photo.shape[:2]).sureness:
+            warn(
+                "Nothing was found in a photo far larger than the model's input. If it is far "
+                "larger than those of training too, give their size as --tile."
+            )
+
+    def _windows(self, loaded: Prediction) -> list[list[Window]]:
+        assert self.tile
+        share = min(1, loaded.photo.shape[1] / loaded.size[0])
+        tile = round(share * self.tile[0]), round(share * self.tile[1])
+        return windows(loaded.photo.shape[:2], tile)
+
+    def _run_tile(self, loaded: Prediction, tile: Window) -> Any:
+        return self._step([self._input(tile.of(loaded.photo))])[0]
+
     def _in_tiles(self, loaded: Prediction) -> Any:
-        assert isinstance(self.task, DenseTask) and self.tile
-        photo, share = loaded.photo, min(1, loaded.photo.shape[1] / loaded.size[0])
-        rows = windows(photo.shape[:2], (round(share * self.tile[0]), round(share * self.tile[1])))
+        assert isinstance(self.task, DenseTask)
+        rows = self._windows(loaded)
         with Progress(desc="Tiles", total=sum(map(len, rows)), delay=TILES_SHOWN_AFTER) as progress:
 
             def run(tile: Window) -> Any:
                 progress.update()
-                return self._step([self._input(tile.of(photo))])[0]
+                return self._run_tile(loaded, tile)
 
             return self.task.stitch(rows, run)

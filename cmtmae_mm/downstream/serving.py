@@ -42,7 +42,7 @@ class Model:
         for start in range(0, len(sources), predictor.batch_size):
             numbers = range(len(sources))[start : start + predictor.batch_size]
             photos = [predictor.load(sources, number) for number in numbers]
-            results += map(predictor.task.result, predictor.run(photos))
+            results += map(predictor.task.result, predictor.run(sources, photos))
         return results
 
 
