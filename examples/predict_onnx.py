@@ -8,6 +8,18 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageOps
 
+BITS_PER_SAMPLE = 258  # a TIFF's tag
+
+
+def read(path: str) -> Image.Image:
+    photo = Image.open(path)
+    # Pillow clips deep grey values, and opens deep colour ones as if they had 8 bits.
+    is_deep_png = photo.format == "PNG" and ";16" in str(photo.tile)
+    is_deep_tiff = photo.format == "TIFF" and max(photo.tag_v2.get(BITS_PER_SAMPLE, [1])) > 8
+    if is_deep_png or is_deep_tiff or photo.mode[0] in "IF":
+        sys.exit(f"{path} is deeper than 8 bits. Convert it, or use `cmtmae predict --range`.")
+    return ImageOps.exif_transpose(photo)
+
 
 def prepare(photo: Image.Image, spec: dict) -> np.ndarray:
     if spec["bands"] or spec["range"] or spec["tile"] or spec["crop_share"]:
@@ -23,7 +35,7 @@ def prepare(photo: Image.Image, spec: dict) -> np.ndarray:
 
 
 def answer(session: onnxruntime.InferenceSession, pipeline: dict, path: str) -> object:
-    photo, names = ImageOps.exif_transpose(Image.open(path)), pipeline["classes"]
+    photo, names = read(path), pipeline["classes"]
     images = prepare(photo, pipeline["input"])
     first, *rest = session.run(None, {"images": images})
     if pipeline["task"] == "detect":

@@ -5,6 +5,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -133,3 +134,20 @@ def test_threads_that_decode_leave_the_programs_settings():
         may_leave.set()
     assert later.result() == limit > before[0]
     assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before
+
+
+@pytest.mark.parametrize("name", ["grey.png", "colour.png", "grey.tif", "colour.tif", "grey.pgm"])
+def test_the_onnx_script_refuses_deep_files(tmp_path, name):
+    pytest.importorskip("onnxruntime")
+    from examples.predict_onnx import read
+
+    values, path = (RED if "colour" in name else RED[..., 0]), tmp_path / name
+    Image.fromarray(values).save(path)
+    assert np.array_equal(read(path), values)
+    deep = values.astype("u2") * 16
+    if path.suffix == ".pgm":
+        Image.fromarray(deep).save(path)
+    else:
+        imagecodecs.imwrite(path, deep)
+    with pytest.raises(SystemExit, match="deeper than 8 bits"):
+        read(path)
