@@ -39,5 +39,5 @@ def first_line(error: BaseException) -> str:
 
 def some(names: Collection[str], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
-    shown = ", ".join(sorted(names)[:limit])
+    shown = ", ".join(sorted(names)[:limit]).replace("\n", "\\n").replace("\r", "\\r")
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

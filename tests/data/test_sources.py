@@ -84,6 +84,11 @@ def test_a_label_after_a_path_is_left_aside(tmp_path):
     lines = ["a.png 0", '"b c.png"  1 4', "d 1.png\tno defect", "# e.png 1", "e.png"]
     (listing := tmp_path / "train.txt").write_text("\n".join(lines))
     assert list(gather(listing)) == names
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "val").mkdir()
+    (tmp_path / "val/f.png").touch()
+    (tmp_path / "meta/val.txt").write_text("f.png 3")
+    assert list(gather(tmp_path / "meta/val.txt")) == ["val/f.png"]
     for line in ("gone.png 0", "a.png copy.png"):
         listing.write_text(line)
         with pytest.raises(UserError, match="Line 1"):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cmtmae_mm.data.sources.folders import SUFFIXES, is_image_file
+from cmtmae_mm.data.tables import listed_root
 from cmtmae_mm.data.text import path_in, read_lines
 from cmtmae_mm.errors import UserError
 
@@ -20,19 +21,35 @@ def as_line(path: str) -> str:
 
 def listed_files(listing: Path) -> list[Path]:
     """The images and shards that a text file names. A label after a path is left aside."""
-    files = []
-    for number, line in read_lines(listing).items():
-        file = next(filter(_is_image_or_shard, _meanings(line, listing.parent)), None)
+    lines, files = read_lines(listing), []
+    first_line = next((line for line in lines.values() if not line.startswith("#")), "")
+    folder = _folder_of(listing, first_line)
+    for number, line in lines.items():
+        file = _file_in(folder, line)
         if file is not None:
             files.append(file)
         elif not line.startswith("#"):
-            named = _path_of(line, listing.parent)
+            named = _path_of(line, folder)
             raise UserError(
                 f"Line {number} of {listing} names {named}, which is no image file or shard."
             )
     if not files:
         raise UserError(f"{listing} lists no images.")
     return files
+
+
+def _folder_of(listing: Path, line: str) -> Path:
+    """The folder that the paths start from, which may be a split's beside mmpretrain's meta/."""
+    folders = (
+        listing.parent,
+        listed_root(listing, line),
+        listed_root(listing, line.rpartition(" ")[0]),
+    )
+    return next((folder for folder in folders if _file_in(folder, line)), listing.parent)
+
+
+def _file_in(folder: Path, line: str) -> Path | None:
+    return next(filter(_is_image_or_shard, _meanings(line, folder)), None)
 
 
 def _meanings(line: str, folder: Path) -> Iterator[Path]:
