@@ -20,9 +20,10 @@ FOUND = 0.25  # the least score of a box that counts as found
 UNSURE, BEYOND_DOUBT = 0.5, 0.9
 # The area that only the tiles find, over the area that the whole photo gave: above the first they
 # win if they are surer, and above the second in any case.
-MUCH_MORE, FAR_MORE = 0.5, 2
+MUCH_MORE, FAR_MORE = 0.5, 1
 MOST_PROBES, ENOUGH_WITH_FINDINGS = 12, 4  # tiles
 NOTHING = -1
+ANY_OBJECT = 0  # a box's class is left aside, since a tile often misnames a part of an object
 
 
 class Findings(NamedTuple):
@@ -58,7 +59,7 @@ def findings_in(sample: Any, size: tuple[int, ...]) -> Findings:
     boxes = sample.pred_instances[sample.pred_instances.scores >= FOUND]
     for index in boxes.scores.argsort().tolist():  # the surest is painted last
         box = Window(*boxes.bboxes[index].round().int().tolist())
-        box.of(labels)[:] = int(boxes.labels[index])
+        box.of(labels)[:] = ANY_OBJECT
         box.of(scores)[:] = float(boxes.scores[index])
     return Findings(labels, scores)
 
