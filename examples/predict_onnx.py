@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from PIL import Image, ImageOps
-
-BITS_PER_SAMPLE = 258  # a TIFF's tag
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 
 def read(path: str) -> Image.Image:
     photo = Image.open(path)
     # Pillow clips deep grey values, and opens deep colour ones as if they had 8 bits.
     is_deep_png = photo.format == "PNG" and ";16" in str(photo.tile)
-    is_deep_tiff = photo.format == "TIFF" and max(photo.tag_v2.get(BITS_PER_SAMPLE, [1])) > 8
+    tags = dict(photo.tag_v2) if isinstance(photo, TiffImageFile) else {}
+    is_deep_tiff = max(tags.get(BITSPERSAMPLE, [1])) > 8
     if is_deep_png or is_deep_tiff or photo.mode[0] in "IF":
         sys.exit(f"{path} is deeper than 8 bits. Convert it, or use `cmtmae predict --range`.")
     return ImageOps.exif_transpose(photo)

@@ -78,7 +78,7 @@ def tiles_see_more(whole: Findings, rows: list[list[Window]], run: Callable[[Win
         seen = findings_in(run(tile), before.shape)
         is_found = seen.labels != NOTHING
         probed_area += before.size
-        missed_area += np.count_nonzero(is_found & (seen.labels != before))
+        missed_area += int(np.sum(is_found & (seen.labels != before)))
         if is_found.any():
             scores.append(seen.scores[is_found])
         if len(scores) == ENOUGH_WITH_FINDINGS:
