@@ -13,8 +13,8 @@ from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import SIZES, is_tuned, shipped_config
 from cmtmae_mm.data.labels.class_folders import has_class_folders
-from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.listing import Listing, list_images
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.preprocessor import default_statistics
@@ -172,7 +172,7 @@ def _summarise(request: PretrainRequest, choices: Choices, stages: list[Config])
             lines["Crops"] += "; some images are not seen"
     if choices.images < choices.found:
         lines["Images"] = f"evenly spaced among the {choices.found:,}; with --epochs, all are used"
-    if request.val and not has_class_folders(gather(request.val, request.exclude)):
+    if request.val and not has_class_folders(gather_photos(request.val, request.exclude)):
         lines["Held out"] = (
             "--val gives no k-NN, since its images are not in two or more class folders"
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cmtmae_mm.auto.held_out import HeldOut, best
 from cmtmae_mm.data.labels.class_folders import has_class_folders
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.encoder import Encoder, load_encoder
 from cmtmae_mm.models.parts import build_part
@@ -53,7 +53,7 @@ def judge(
     """For the work folder of both stages, whose stage 1 has the config `first`."""
     if not val:
         return Verdict([UNLABELLED, ADD_VAL])
-    if not has_class_folders(files := gather(val, exclude)):
+    if not has_class_folders(files := gather_photos(val, exclude)):
         return Verdict([UNLABELLED, SORT_VAL])
     spec = (encoder := load_encoder(folder / "stage2")).spec
     held_out = HeldOut(files, spec, first.optim_wrapper.get("precision", "fp32"))

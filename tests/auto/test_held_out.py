@@ -50,3 +50,10 @@ def test_vit_b_in_fp32_is_scored_on_half_as_many_images(mini_run, tmp_path):
     mini = load_encoder(mini_run).spec
     base = replace(mini, width=768, depth=12, grid=(14, 14))
     assert [len(HeldOut(files, spec, "fp32").files) for spec in (mini, base)] == [1000, 500]
+
+
+def test_a_val_without_class_folders_is_named_before_training(clip, photos, tmp_path, cmtmae):
+    options = "--teacher", clip, "--epochs", 0.5, "--batch-size", 4, "--val", photos / "cat"
+    out = cmtmae("pretrain", photos, "--work-dir", tmp_path, *options)
+    assert "--val gives no k-NN" in out.partition("Stage 1")[0]
+    assert "Give them as --val" not in out

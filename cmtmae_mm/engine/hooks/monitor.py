@@ -12,7 +12,7 @@ from mmpretrain.registry import HOOKS
 from cmtmae_mm.data.fits import CentreCrops, Unreadable
 from cmtmae_mm.data.labels.class_folders import has_class_folders
 from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
@@ -47,7 +47,7 @@ class MonitorHook(PretrainHook):
         report: str | None = None,
         exclude: Sequence[str] | None = None,
     ) -> None:
-        self.val = gather(val_root, exclude) if val_root else None
+        self.val = gather_photos(val_root, exclude) if val_root else None
         self.labelled = self.val is not None and has_class_folders(self.val)
         self.times, self.images, self.knn_images, self.report = times, images, knn_images, report
 
