@@ -115,22 +115,6 @@ def test_other_photos_or_weights_under_the_same_names_are_refused(encoder, refus
     assert "digest of the photos" in refused(*command, tmp_path / "run")
 
 
-def test_left_and_right_are_learnt_without_flips(encoder, cmtmae, refused, tmp_path):
-    random = np.random.default_rng(0)
-    for index in range(24):
-        pixels = random.integers(0, 60, (28, 28, 3), np.uint8)
-        pixels[:, :7] += 190
-        side, pixels = ("left", pixels) if index % 2 else ("right", pixels[:, ::-1])
-        labelled.save(Image.fromarray(pixels), tmp_path / f"set/{side}/{index}.png")
-    command = "finetune", "classify", encoder, "--train", tmp_path / "set", "--epochs", 16
-    command += "--batch-size", 4, "--image-size", 28, "--work-dir"
-    assert "add --no-flip" in cmtmae(*command, tmp_path / "mirrored")
-    assert "--no-flip was False" in refused(*command, tmp_path / "mirrored", "--no-flip")
-    shown = cmtmae(*command, tmp_path / "plain", "--no-flip")
-    assert "Top-1 100.0" in shown
-    assert "--no-flip" not in shown
-
-
 def test_one_photo_with_boxes_gives_a_model_and_no_score(tuned, encoder, cmtmae, tmp_path):
     tuned("detect")
     labels = labelled.as_coco(tmp_path, dict.fromkeys(TRAIN, ()) | {"p00": TRAIN["p00"]})

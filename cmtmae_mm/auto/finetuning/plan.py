@@ -17,6 +17,7 @@ from cmtmae_mm.auto.finetuning.choices import (
 )
 from cmtmae_mm.auto.finetuning.configure import configure
 from cmtmae_mm.auto.finetuning.labelled import Labelled
+from cmtmae_mm.auto.finetuning.mirroring.decision import mixed_by_mirroring
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample, paths_of
 from cmtmae_mm.data.labels.split import classes_in
@@ -68,6 +69,9 @@ def plan(
     length = choose_length(request, choices, budget, len(epoch.train), len(val))
     recipe = task.recipe(choices, epoch.train)
     recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
+    is_trained = task.is_dense or not choices.is_teacher  # or else only its head is fitted
+    mixed = request.flip and is_trained and mixed_by_mirroring(labels, request.encoder, choices)
+    request = replace(request, flip=False) if mixed else request
     config = configure(request, task, choices.spec, recipe, length)
     sizes = photo_sizes(labels.train) if task.is_dense else None
     recorded = {"tile": tile, "mask_values": labels.mask_values, "photo_sizes": sizes}
@@ -92,6 +96,7 @@ def plan(
         ),
         ("Taught", f"{len(taught):,} more, with the teacher's labels" if taught else ""),
         ("Tiles", tiling),
+        ("Flips", f"none, since mirroring would mix {mixed}" if mixed else ""),
         (
             "Length",
             f"{length.epochs} epochs, {length.batch} {'tiles' if tile else 'photos'} a step",

@@ -16,6 +16,7 @@ from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.data.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS
+from cmtmae_mm.downstream.tasks.recipe import FLIP
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.finetune import LAST_FILE
 from cmtmae_mm.engine.launch import train
@@ -68,7 +69,8 @@ class Run:
 
     def finish(self, labels: Labelled) -> None:
         predictor = Predictor(read_model(self.last), trusted=True).on_device()
-        self.keep(score_and_report(predictor, labels, self.path / REPORT_FILE, self.request.flip))
+        flips = FLIP in load_config(self.config).train_dataloader.dataset.pipeline
+        self.keep(score_and_report(predictor, labels, self.path / REPORT_FILE, flips))
         copy_file(self.last, self.model)
         for path in (*checkpoints_in(self.last.parent), self.last):
             path.unlink()

@@ -1,0 +1,1 @@
+"""Decides from the training photos whether they may be mirrored."""
