@@ -42,7 +42,7 @@ def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
     """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
-    task = {key: metainfo.get(key) for key in ("classes", "palette", "trained_on")}
+    task: dict[str, Any] = {key: metainfo.get(key) for key in ("classes", "palette", "trained_on")}
     task |= _essentials(config)
     task |= {key: config[key] for key in RECORDED if config.get(key)}
     reading = replace(reading_in(task["pipeline"]), fit="whole")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +163,26 @@ def test_an_older_model_takes_its_photos_from_its_work_folder(first, tmp_path, w
     assert count_scored(cmtmae_mm.evaluate(run, photos)) == 4
     assert count_scored(cmtmae_mm.evaluate(tmp_path / "alone.safetensors", photos)) == 20
     assert "alone.safetensors does not record its training photos" in warnings()
+
+
+def test_an_older_run_resumes_and_scores_only_new_photos(first, tmp_path, monkeypatch):
+    def stop(hook, runner):
+        raise UserError("stopped")
+
+    photos, run = write_photos(tmp_path / "photos", range(40)), tmp_path / "run"
+    finetune = partial(cmtmae_mm.finetune, "classify", first, photos, work_dir=run, **QUICK)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="stopped"):
+        patch.setattr(TrainedPhotos, "of_model", lambda model: TrainedPhotos())
+        patch.setattr(FinetuneHook, "before_val_epoch", stop)
+        finetune()
+    record = json.loads((run / "finetune.json").read_text())
+    del record["trained_before"]
+    (run / "finetune.json").write_text(json.dumps(record))
+    new = saved(run, "val") - saved(first, "train")
+    assert count_scored(finetune()) == len(new) < len(saved(run, "val"))
+    (photos / "a/0.png").rename(photos / "b/0.png")
+    with pytest.raises(UserError, match=r"0\.png is gone or has changed"):
+        finetune()
 
 
 def test_the_last_epoch_is_kept_though_another_scored_higher(encoder, tmp_path, monkeypatch):

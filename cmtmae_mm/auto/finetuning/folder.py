@@ -108,7 +108,10 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         check_unchanged(facts, {name: found.get(name, facts[name]) for name in facts}, self.path)
         classes = self.labels.classes
         trained = self._trained_before() | TrainedPhotos.of_samples(self.labels.train, classes)
-        self.labels = self.labels._replace(val=trained.new_among(self.labels.val, classes))
+        new = trained.new_among(self.labels.val, classes)
+        if count := len(self.labels.val) - len(new):
+            warn(f"Left out {count:,} of this run's validation photos, which were trained on.")
+        self.labels = self.labels._replace(val=new)
 
     def _saved_labels(self) -> Labelled:
         """The run's own copy of its labels, if the photos are still the same."""

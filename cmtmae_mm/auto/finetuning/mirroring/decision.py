@@ -18,7 +18,7 @@ from cmtmae_mm.auto.finetuning.mirroring.descriptions import StartFeatures, plai
 from cmtmae_mm.auto.finetuning.mirroring.views import NO_CLASS, View, views_of
 from cmtmae_mm.downstream.tasks.recipe import Choices
 
-FALSE_ALARMS = 0.05  # at most, among the sets whose photos favour no side
+FALSE_ALARMS = 0.01  # at most, among the sets whose photos favour no side
 CLEARLY_WORSE = 1.5  # times as many errors, and two more
 ROUNDING = 1e-3
 SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -48,13 +49,18 @@ def views_of(samples: list[Sample], classes: int, spec: EncoderSpec) -> Iterator
                 counts.update(labels)
                 yield View(labels, read_whole(path, spec.image_size, spec.reading).numpy())
             continue
-        regions = _boxes(sample) if "instances" in sample else _regions(sample)
-        regions = {label: found for label, found in regions.items() if counts[label] < wanted}
-        if regions:
-            photo = read_pixels(path, spec.reading)
-            for label, windows in regions.items():
-                counts[label] += min(len(windows), PHOTO_VIEWS)
-                yield from _object_views(photo, label, windows)
+        is_mask = "seg_map_path" in sample
+        regions = _regions(sample) if is_mask else _boxes(sample)
+        labels = {label for label in regions if counts[label] < wanted}
+        if not labels:
+            continue
+        photo = read_pixels(path, spec.reading)
+        objects = [found for label, found in regions.items() if label > 0 or not is_mask]
+        for label in sorted(labels):
+            labelled = [*regions[label], *chain(*objects)]
+            for window in regions[label][:PHOTO_VIEWS]:
+                counts[label] += 1
+                yield from _object_views(photo, window, label, labelled)
 
 
 def _boxes(sample: Sample) -> dict[int, list[Window]]:
@@ -78,20 +84,21 @@ def _regions(sample: Sample) -> dict[int, list[Window]]:
     return by_label
 
 
-def _object_views(photo: np.ndarray, label: int, windows: list[Window]) -> Iterator[View]:
-    """The first objects of a class, and what lies opposite to them if that is not of the class.
+def _object_views(
+    photo: np.ndarray, window: Window, label: int, labelled: list[Window]
+) -> Iterator[View]:
+    """An object, and the place opposite to it unless something there is `labelled`.
 
-    Where only the left one of two like things is labelled, the right one is such a place.
+    Where only the left one of two like things has a label, the right one is such a place.
     """
     width = photo.shape[1]
-    for window in windows[:PHOTO_VIEWS]:
-        opposite = Window(width - window.right, window.top, width - window.left, window.bottom)
-        if not (window.of(photo).size and opposite.of(photo).size):
-            continue
-        yield _view(photo, window, label)
-        x, y = (opposite.left + opposite.right) / 2, (opposite.top + opposite.bottom) / 2
-        if not any(w.left <= x <= w.right and w.top <= y <= w.bottom for w in windows):
-            yield _view(photo, opposite, NO_CLASS - label)
+    opposite = Window(width - window.right, window.top, width - window.left, window.bottom)
+    if not (window.of(photo).size and opposite.of(photo).size):
+        return
+    yield _view(photo, window, label)
+    x, y = (opposite.left + opposite.right) / 2, (opposite.top + opposite.bottom) / 2
+    if not any(left <= x <= right and top <= y <= bottom for left, top, right, bottom in labelled):
+        yield _view(photo, opposite, NO_CLASS - label)
 
 
 def _view(photo: np.ndarray, window: Window, label: int) -> View:
