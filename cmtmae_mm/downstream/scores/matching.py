@@ -27,7 +27,8 @@ class Objects(NamedTuple):
     @classmethod
     def of(cls, entries: Iterable[dict[str, Any]]) -> "Objects":
         """From entries as COCO's files have them."""
-        numbers, masks = [], []
+        numbers: list[float] = []
+        masks = []
         for entry in entries:
             numbers += entry["image_id"], entry["category_id"], *entry["bbox"]
             numbers += entry.get("score", 1), entry.get("iscrowd", 0)
