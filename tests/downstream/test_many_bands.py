@@ -137,8 +137,11 @@ def test_indian_pines_with_its_200_bands(encoder, tmp_path):
     cube, truth = (np.load(data / f"Indian_pines_{name}.npy") for name in ("corrected", "gt"))
     save(cube, tmp_path / "set/images/a.tif")
     labelled.save(Image.fromarray(truth.astype(np.uint8)), tmp_path / "set/masks/a.png")
+    cube, truth = cube[::-1].copy(), truth[::-1].copy()  # a scene that is not trained on
+    save(cube, tmp_path / "val/images/a.tif")
+    labelled.save(Image.fromarray(truth.astype(np.uint8)), tmp_path / "val/masks/a.png")
     options = dict(work_dir=tmp_path / "run", epochs=1, image_size=56, bands="all", tile=64)
-    figures = cmtmae_mm.finetune("segment", encoder, tmp_path / "set", tmp_path / "set", **options)
+    figures = cmtmae_mm.finetune("segment", encoder, tmp_path / "set", tmp_path / "val", **options)
     mask = cmtmae_mm.load_model(tmp_path / "run")(cube).mask
     assert read_encoder(tmp_path / "run").spec.channels == 200
     assert figures["per_class"]["0"]["recall"] == pytest.approx(

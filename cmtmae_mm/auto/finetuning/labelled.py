@@ -141,7 +141,7 @@ def _with_val(
         notes.append(f"Left out {count:,} of the {len(given):,} photos {origin}: {TRAINED_BEFORE}.")
     train, val = kept_apart(labels.train, new)
     if len(val) < len(given) and not has_labels(val):
-        notes.append(f"No labelled photo {origin} is new, so some of --train are held out instead.")
+        notes.append(f"No labelled photo {origin} is new, so none of them is scored.")
         return labels._replace(notes=notes)
     return labels._replace(train=train, val=val, notes=notes, val_origin=origin)
 
