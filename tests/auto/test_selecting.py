@@ -71,3 +71,11 @@ def test_earlier_labels_keep_their_splits(mini_run, photos, tmp_path):
         cmtmae_mm.select(mini_run, photos, 1, output, labelled=labels)
         rows = sorted((row["split"], row["label"]) for row in read_csv(output))
         assert rows == [("test", "cat"), ("train", ""), ("train", "cat"), ("train", "dog")]
+
+
+def test_earlier_labels_may_be_lines_of_path_and_label(mini_run, photos, tmp_path):
+    own = shutil.copytree(photos, tmp_path / "my photos")
+    (labels := tmp_path / "train.txt").write_text("my photos/cat/0.jpg 3\nmy photos/cat/1.jpg 7\n")
+    cmtmae_mm.select(mini_run, own, 1, tmp_path / "next.csv", labelled=labels)
+    rows = [(row["path"], row["label"]) for row in read_csv(tmp_path / "next.csv")]
+    assert rows[:-1] == [("my photos/cat/0.jpg", "3"), ("my photos/cat/1.jpg", "7")]

@@ -109,6 +109,13 @@ def labelled_rows(
     return [row for row in found if row.flagged != (UNLABELLED,)]
 
 
+def lists_labels(file: Path) -> bool:
+    """Whether a text file has labels beside its paths, as a list of a split's photos has not."""
+    is_image = partial(_names_image, file.parent)
+    rows = read_rows(file, is_image).values()
+    return any(len(row) > 1 and any(map(is_image, row)) for row in rows)
+
+
 def read_table(file: Path) -> tuple[list[Row], list[Column]]:
     """Each row's photo and split, and all the other columns."""
     is_image = cache(partial(_names_image, file.parent))

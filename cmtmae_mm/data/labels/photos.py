@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cmtmae_mm.data.labels.class_folders import class_of, has_class_folders
-from cmtmae_mm.data.labels.class_table import labelled_rows
+from cmtmae_mm.data.labels.class_table import labelled_rows, lists_labels
 from cmtmae_mm.data.labels.formats import read_annotations
 from cmtmae_mm.data.labels.label_columns import FOLDER_TABLE
 from cmtmae_mm.data.labels.mask_pairs import find_pairs, has_mask_files
@@ -11,6 +11,7 @@ from cmtmae_mm.data.labels.names import split_name
 from cmtmae_mm.data.labels.painting import holds_shapes
 from cmtmae_mm.data.labels.samples import Split, find_photos
 from cmtmae_mm.data.labels.voc import xml_files
+from cmtmae_mm.data.text import TEXT_SUFFIXES
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -21,7 +22,7 @@ def photos_of(split: Split) -> dict[Path, str | None]:
     if has_mask_files(path):
         return {photo: None for photo, _ in find_pairs(path)}
     path = path / FOLDER_TABLE if (path / FOLDER_TABLE).is_file() else path
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if _is_table(path):
         cells: dict[Path, list[str]] = {}
         for row in labelled_rows(path):
             if split.name in (None, row.split):
@@ -32,3 +33,9 @@ def photos_of(split: Split) -> dict[Path, str | None]:
     files = find_photos(path)
     has_classes = all(map(class_of, files)) if split_name(path.name) else has_class_folders(files)
     return {files.root / name: class_of(name) if has_classes else None for name in files}
+
+
+def _is_table(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    may_be_list = suffix in TEXT_SUFFIXES and path.is_file()
+    return suffix in TABLE_SUFFIXES or (may_be_list and lists_labels(path))
