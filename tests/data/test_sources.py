@@ -14,6 +14,7 @@ from PIL import Image
 import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.data.fits import fit_image
+from cmtmae_mm.data.labels.mask_pairs import find_pairs
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.listing import list_images, own_listing
@@ -104,6 +105,24 @@ def test_pretraining_leaves_out_a_folder_of_masks_unless_it_began_with_them(phot
     begun.save(tmp_path / "images.npz")
     moved = (tmp_path / "set").rename(tmp_path / "moved")
     assert len(own_listing(moved, None, plain, str(tmp_path / "images.npz")).files) == 16
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("images/set/images/a.jpg", "images/set/masks/a.png"),
+        ("images/images/a.jpg", "masks/images/a.png"),
+    ],
+)
+def test_a_folder_of_masks_is_found_at_any_depth(photos, tmp_path, photo, mask):
+    for name in (photo, mask, "face_masks/b.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(photos / "cat/0.jpg", tmp_path / name)
+    kept = list_images(tmp_path, None, ImageLoadOptions()).files
+    assert sorted(kept) == ["face_masks/b.jpg", photo]
+    assert find_pairs(tmp_path, lambda path: path.name == "b.jpg") == [
+        (tmp_path / photo, [tmp_path / mask])
+    ]
 
 
 def test_a_bad_source_is_named(shards, tmp_path):

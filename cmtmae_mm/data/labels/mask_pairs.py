@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,7 +71,7 @@ def has_mask_files(source: Path) -> bool:
     if _apart(folder):
         return True
     names = list(walk(folder, Counter(), SUFFIXES))
-    return bool(masks_among(names) or _in_mask_folders(names))
+    return bool(masks_among(names) or masks_beside_images(names))
 
 
 def masks_among(names: Iterable[str]) -> list[str]:
@@ -89,10 +89,27 @@ def masks_among(names: Iterable[str]) -> list[str]:
     ]
 
 
+def masks_beside_images(names: Collection[str]) -> dict[str, str]:
+    """The files in any masks/ beside an images/, each with its name in the latter."""
+    parents = {parent for name in names for parent, _ in _around(name, "images")}
+    return {
+        name: f"{parent}images/{rest}"
+        for name in names
+        for parent, rest in _around(name, "masks")
+        if parent in parents
+    }
+
+
+def _around(name: str, folder: str) -> Iterator[tuple[str, str]]:
+    """What a path has before and after each folder of that name."""
+    for match in re.finditer(f"(?<![^/]){folder}/", name):
+        yield name[: match.start()], name[match.end() :]
+
+
 def masks_in_class_folders(files: ImageFiles) -> set[str]:
     """The files that are both named and drawn as masks. A face with a mask is a photo."""
     names = list(files)
-    named = {*masks_among(names), *_in_mask_folders(names)}
+    named = {*masks_among(names), *masks_beside_images(names)}
     photos = {without_image_suffix(name): name for name in names if name not in named}
     masks = set()
     for name in named:
@@ -130,7 +147,7 @@ def _by_names(folder: Path) -> tuple[dict[Path, str], dict[Path, str]]:
         )
         return photos, masks
     names = list(find_photos(folder))
-    found = {name: name for name in masks_among(names)} | _in_mask_folders(names)
+    found = {name: name for name in masks_among(names)} | masks_beside_images(names)
     if not found:
         raise UserError(f"{folder} holds no masks. {LAYOUTS}")
     photos = {
@@ -150,18 +167,6 @@ def _apart(folder: Path) -> tuple[Path, Path] | None:
 def _voc_masks(folder: Path) -> Path | None:
     places = (folder / name for name in VOC_MASKS)
     return next((place for place in places if any(place.glob("[!.]*"))), None)
-
-
-def _in_mask_folders(names: list[str]) -> dict[str, str]:
-    """The files in any masks/ beside an images/, each with its name in the latter."""
-    rooted = [f"/{name}" for name in names]
-    parents = {name.partition("/images/")[0] for name in rooted if "/images/" in name}
-    found = {}
-    for name in rooted:
-        parent, masks, rest = name.partition("/masks/")
-        if masks and parent in parents:
-            found[name[1:]] = f"{parent}/images/{rest}"[1:]
-    return found
 
 
 def _listed(split_file: Path, known: Iterable[str]) -> list[str]:

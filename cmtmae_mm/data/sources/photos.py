@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cmtmae_mm.data.decode import read_whole
-from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among
+from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among, masks_beside_images
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import is_image_file
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
@@ -25,11 +25,9 @@ def gather_photos(images: Images, exclude: Sequence[str] | None = None) -> Image
 
 def in_mask_folders(files: ImageFiles) -> set[str]:
     """The files in masks/ beside images/, as `finetune segment` takes them."""
-    if b"masks/" not in files.text:
+    if b"masks/" not in files.text:  # spares a large set the search
         return set()
-    roots = {f"/{name}".rpartition("/images/")[0] for name in files if "/images/" in f"/{name}"}
-    starts = tuple(f"{root}/masks/" for root in roots)
-    return {name for name in files if f"/{name}".startswith(starts)}
+    return set(masks_beside_images(list(files)))
 
 
 def without_mask_folders(files: ImageFiles) -> ImageFiles:
