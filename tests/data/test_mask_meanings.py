@@ -142,7 +142,9 @@ def test_objects_are_one_foreground_in_training_and_later(tmp_path, counts):
     assert np.array_equal(read(write_set(tmp_path / "val", later), scheme)[1][0], later[0] > 0)
 
 
-@pytest.mark.parametrize("values", [[range(1, 13)] * 6, [range(n, n + 4) for n in range(1, 21, 4)]])
+@pytest.mark.parametrize(
+    "values", [[range(1, 13)] * 6, [range(1, 7)] * 8, [range(n, n + 4) for n in range(1, 21, 4)]]
+)
 def test_values_that_may_be_objects_are_refused_until_names_decide(tmp_path, values):
     masks = scattered(values)
     with pytest.raises(UserError, match="look like objects"):

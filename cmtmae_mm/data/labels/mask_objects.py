@@ -65,7 +65,9 @@ def classes_or_objects(survey: Survey, pairs: Sequence[tuple[Path, Path]]) -> Ve
         return Verdict.CLASSES
     never_recur = len(set(numbers)) == len(numbers) >= CROWD and max(counts) > 1
     is_crowded = np.mean(counts) >= FEW and len(values) >= CROWD
-    is_open = never_recur or is_crowded or (is_counted and len(masks) >= CROWD)
+    # As many objects in each mask, as in a tray of parts, but no number keeps its look or place.
+    is_shuffled = gapless >= COUNTED_SHARE and np.mean(counts) >= FEW and len(masks) >= FEW
+    is_open = never_recur or is_crowded or is_shuffled or (is_counted and len(masks) >= CROWD)
     return Verdict.OPEN if is_open else Verdict.CLASSES
 
 
