@@ -162,3 +162,12 @@ def test_a_spreadsheet_is_called_one(tmp_path):
     (tmp_path / "labels.xlsx").write_bytes(b"PK\3\4\xff")
     with pytest.raises(UserError, match=r"labels\.xlsx is a spreadsheet\. Save it as .CSV"):
         labels_of("classify", tmp_path / "labels.xlsx")
+
+
+def test_a_row_for_each_label_leaves_other_columns_aside(tmp_path):
+    table = tmp_path / "labels.csv"
+    table.write_text("path,label,camera\na.jpg,rust,top\na.jpg,dent,top\nb.jpg,rust,side\n")
+    assert read_multi_label_table(table) == {
+        tmp_path / "a.jpg": {"rust", "dent"},
+        tmp_path / "b.jpg": {"rust"},
+    }

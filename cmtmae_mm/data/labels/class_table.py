@@ -93,7 +93,8 @@ def labelled_rows(
 ) -> list[Row]:
     """`known` are the classes of a model or a training set, which help to decide the columns."""
     rows, columns = read_table(file)
-    chosen = choose_label_columns(file, columns, multi_label, known)
+    paths_recur = len({row.path for row in rows}) < len(rows)
+    chosen = choose_label_columns(file, columns, multi_label, known, paths_recur)
     if decision := chosen.describe(file):
         say(decision)
     found = []

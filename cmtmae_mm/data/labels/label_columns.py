@@ -67,9 +67,12 @@ def plain_heading(heading: str) -> str:
 
 
 def choose_label_columns(
-    file: Path, columns: list[Column], multi_label: bool, known: Collection[str]
+    file: Path, columns: list[Column], multi_label: bool, known: Collection[str], paths_recur: bool
 ) -> LabelColumns:
-    """`columns` are all but those of the paths and splits. `known` are a model's classes."""
+    """`columns` are all but those of the paths and splits. `known` are a model's classes.
+
+    `paths_recur` says that some photo has several rows.
+    """
     filled = [column for column in columns if any(column.cells)]
     if _are_classes(file, filled, known):
         return LabelColumns(filled, True, [])
@@ -77,7 +80,7 @@ def choose_label_columns(
     read = [first, *(column for column in filled if _continues(column, first))]
     unread = [column for column in filled if column not in read]
     if multi_label:
-        _refuse_further_labels(file, read, unread)
+        _refuse_further_labels(file, read, unread, paths_recur)
     return LabelColumns(read, False, unread)
 
 
@@ -129,12 +132,15 @@ def _continues(column: Column, first: Column) -> bool:
     return column is not first and bool(column.heading) and len(stems) == 1
 
 
-def _refuse_further_labels(file: Path, read: list[Column], unread: list[Column]) -> None:
+def _refuse_further_labels(
+    file: Path, read: list[Column], unread: list[Column], paths_recur: bool
+) -> None:
     """Stops at a column that may hold more of a photo's labels, and so cannot be passed over."""
     labels = set().union(*(column.values for column in read))
     words = {word for label in labels for word in label.split()}
     cells = read[0].cells
-    lists_several = len(read) > 1 or any(re.search(r"[;|, ]", cell) for cell in cells)
+    has_parted_cells = any(re.search(r"[;|, ]", cell) for cell in cells)
+    lists_several = paths_recur or len(read) > 1 or has_parted_cells
     for column in unread:
         is_remark = (
             column.holds_numbers or column.holds_flags or REMARK_HEADING.search(column.plain)
