@@ -22,6 +22,7 @@ from cmtmae_mm.engine.launch import launch
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.runtime.compiling import STEPS_WORTH_COMPILING
 from cmtmae_mm.runtime.devices import GIB, best_device, device_name
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import read_pretraining
@@ -64,6 +65,8 @@ def rehearse(
         raise UserError(f"{name} is not run by PretrainRunner. Give a pre-training config.")
     if teacher:
         config.model.target_generator = teacher_config(teacher)
+    step_size = devices * config.train_dataloader.batch_size
+    step_size *= config.optim_wrapper.get("accumulative_counts", 1)
     epochs, notes = config.train_cfg.max_epochs, _shorten(config)
     if not epochs > 0:
         raise UserError(f"train_cfg.max_epochs is {epochs}; it must be above zero.")
@@ -72,6 +75,7 @@ def rehearse(
         folder = Path(temporary)
         if stand_ins := _lacks_imagenet(config):
             config.data_root = config.train_dataloader.dataset.data_root = _stand_ins(folder)
+            _compile_as_on_imagenet(config, epochs * IMAGENET_IMAGES / step_size)
             notes.append(
                 f"There is no {IMAGENET}. JPEGs of its usual size stood in, so its disk was not "
                 "timed. Add --cfg-options data_root=FOLDER."
@@ -102,6 +106,12 @@ def _shorten(config: Config) -> list[str]:
     if loader.dataset.pop("crops_per_image", None) or loader.dataset.pop("views", None):
         notes.append("The trial stores no teacher's outputs, so the run itself is faster.")
     return notes
+
+
+def _compile_as_on_imagenet(config: Config, steps: float) -> None:
+    """The few stand-in photos would make the run too short for `auto` to compile."""
+    if config.model.get("compile_blocks", "auto") == "auto":
+        config.model.compile_blocks = torch.cuda.is_available() and steps >= STEPS_WORTH_COMPILING
 
 
 def _lacks_imagenet(config: Config) -> bool:

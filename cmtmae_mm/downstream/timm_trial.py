@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cmtmae_mm.downstream.timm_backbone import TimmBackbone, UnfitSize
 from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.runtime.kernels import flop_formulas
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.starts import first_layers
 
@@ -40,7 +41,7 @@ def choose_size(
 
 def try_out(spec: EncoderSpec) -> Trial:
     backbone = _build(spec)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False, custom_mapping=flop_formulas()) as counter:
         maps = _run(backbone, spec.image_size)
     strides = [stage["reduction"] for stage in backbone.timm_model.feature_info][-len(maps) :]
     channels = [each.shape[1] for each in maps]

@@ -11,7 +11,7 @@ import torch
 from mmengine.config import Config
 from mmengine.hooks import EMAHook, Hook
 from mmengine.logging import MMLogger
-from mmengine.runner import Runner
+from mmengine.runner import BaseLoop, Runner
 from mmpretrain.registry import MODELS, RUNNERS
 from torch import nn
 
@@ -26,8 +26,9 @@ from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import (
-    Settings,
+    Defaults,
     check_unchanged,
+    class_defaults,
     cure,
     default_settings,
     hook_settings,
@@ -37,7 +38,7 @@ from cmtmae_mm.engine.settings import (
 )
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
-from cmtmae_mm.models.stage1 import find_stage1, start_from
+from cmtmae_mm.models.stage1 import find_stage1, restore, start_from
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
@@ -59,7 +60,7 @@ class PretrainRunner(StrictRunner):
     bare_model: CMTMAE
     train_loop: "PretrainLoop"
     _saved_step: int | None = None
-    _begun_with: Settings | None = None  # the defaults at the run's beginning, unless that is now
+    _begun_with: Defaults | None = None  # unless the run begins now
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> Runner:
@@ -75,11 +76,6 @@ class PretrainRunner(StrictRunner):
                 f"This run keeps {key}={value}, which was the default when it began."
             )
         return runner
-
-    @property
-    def defaults(self) -> Settings:
-        """What each setting means in this run where the config leaves it out."""
-        return default_settings(self.cfg) | (self._begun_with or {})
 
     @classmethod
     def complete(cls, config: Config) -> None:
@@ -170,12 +166,13 @@ class PretrainRunner(StrictRunner):
             listing.save(folder / LISTING_FILE)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
-        """A new run takes the weights alone, at any resolution and with any decoder."""
+        """A new run may differ from the checkpoint's. A test takes that model as it was."""
         if self._resume:
             return super().load_checkpoint(filename, *args, **kwargs)
         checkpoint = read_pretraining(local_path(filename))
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
-        start_from(self.bare_model, checkpoint)
+        is_training = isinstance(self._train_loop, BaseLoop)
+        (start_from if is_training else restore)(self.bare_model, checkpoint)
         self._has_loaded = True
         return checkpoint.content
 
@@ -193,7 +190,8 @@ class PretrainRunner(StrictRunner):
         # The settings of older files lack these.
         hooks = hook_settings(parse_config(checkpoint.meta.get("cfg", "")))
         before = {"teacher_class": now["teacher_class"], **hooks, **record.settings}
-        check_unchanged(before, now, checkpoint.path, hint, self.defaults)
+        defaults = default_settings(self.cfg, record.defaults)
+        check_unchanged(before, now, checkpoint.path, hint, defaults)
         loop.restore(record)
         # The settings cover the data set, so mmengine need not compare it.
         checkpoint.meta["dataset_meta"] = getattr(loop.dataset, "metainfo", None)
@@ -232,7 +230,10 @@ class PretrainRunner(StrictRunner):
         """Any hook's checkpoint gets the entries that docs/formats.md lists."""
         self.check_finite()
         meta = kwargs.get("meta") or {}
-        settings = {"settings": run_settings(self), "defaults": self.defaults}
+        defaults = class_defaults(self.cfg)
+        for name, then in (self._begun_with or {}).items():
+            defaults[name] = defaults.get(name, {}) | then
+        settings = {"settings": run_settings(self), "defaults": defaults}
         run = self.bare_model.describe() | settings | self.train_loop.recorded()
         super().save_checkpoint(
             out_dir, filename, *args, **kwargs | {"meta": {**meta, "cmtmae": run}}
@@ -243,7 +244,7 @@ class PretrainRunner(StrictRunner):
             self._saved_step = meta.get("iter")
 
 
-def _defaults_of_begun_run(config: Config) -> Settings:
+def _defaults_of_begun_run(config: Config) -> Defaults:
     """From the checkpoint that it resumes, or else from its stage 1. A new run has none."""
     folder, model = Path(config.get("work_dir", "")), config.get("model") or {}
     source: str | None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 
 Settings = dict[str, Any]
+Defaults = dict[str, Settings]  # by the name of the class whose arguments they are
 
 # These change only speed or memory, or say where things are found.
 _FREE = {
@@ -90,25 +91,28 @@ def run_settings(runner: "PretrainRunner") -> Settings:
     return {key: value for key, value in _normalised(settings).items() if not _is_free(key)}
 
 
-def default_settings(config: Config) -> Settings:
-    """What each key means where it is absent, from the signatures of the classes in use."""
-    sections = _sections(config)
-    model = sections["model"]
-    for slot, kind in DEFAULT_TYPES.items():
-        model[slot] = {"type": kind, **(model.get(slot) or {})}
-    defaults = {f"model.{slot}.type": kind for slot, kind in DEFAULT_TYPES.items()}
-    for root, sources in _REGISTRIES.items():
-        for name, section in _typed(sections[root], root):
-            found = (source.get(type_name(section)) for source in sources)
-            defaults |= _flatten(_signature(next(filter(None, found), None)), name)
-    return defaults | {"drop_last": sections["sampler"] is None}
+def class_defaults(config: Config) -> Defaults:
+    """Today's, for each class that the config uses. A run records them."""
+    owners = (owner for _, kind in _classes(config) for owner in _initialisers(kind))
+    return {owner.__name__: _defaults_of(owner) for owner in owners}
 
 
-def keep_defaults(config: Config, begun_with: Settings) -> Settings:
+def default_settings(config: Config, begun_with: Defaults) -> Settings:
+    """What each key means where it is absent, in a run that began with these defaults."""
+    settings: Settings = {f"model.{slot}.type": kind for slot, kind in DEFAULT_TYPES.items()}
+    for name, kind in _classes(config):
+        for owner in reversed(_initialisers(kind)):
+            today, then = _defaults_of(owner), begun_with.get(owner.__name__, {})
+            settings |= _flatten({key: then.get(key, today[key]) for key in today}, name)
+    return settings | {"drop_last": config.train_dataloader.get("sampler") is None}
+
+
+def keep_defaults(config: Config, begun_with: Defaults) -> Settings:
     """Writes a begun run's defaults into the config where today's differ, and returns those."""
-    today, given = default_settings(config), _flatten(_sections(config))
-    changed = (key for key in today.keys() & begun_with.keys() if today[key] != begun_with[key])
-    kept = {key: begun_with[key] for key in changed if key not in given and not _is_free(key)}
+    today, then = default_settings(config, {}), default_settings(config, begun_with)
+    given = _flatten(_sections(config))
+    changed = (key for key in then if then[key] != today.get(key))
+    kept = {key: then[key] for key in changed if key not in given and not _is_free(key)}
     for key, value in kept.items():
         config.merge_from_dict({_place_of(key, config): value})
     return kept
@@ -219,14 +223,32 @@ def _typed(value: Any, name: str) -> Iterator[tuple[str, dict]]:
         yield from _typed(item, key)
 
 
-def _signature(kind: Any) -> Settings:
-    """The defaults of a class's arguments, with those that it passes on to its parents."""
-    defaults: Settings = {}
+def _classes(config: Config) -> Iterator[tuple[str, Any]]:
+    """The key of each part of the config, with its class."""
+    sections = _sections(config)
+    model = sections["model"]
+    for slot, kind in DEFAULT_TYPES.items():
+        model[slot] = {"type": kind, **(model.get(slot) or {})}
+    for root, sources in _REGISTRIES.items():
+        for name, section in _typed(sections[root], root):
+            found = (source.get(type_name(section)) for source in sources)
+            yield name, next(filter(None, found), None)
+
+
+def _initialisers(kind: Any) -> list[Any]:
+    """The class, and the parents to which it passes its other arguments on."""
+    owners = []
     for owner in getattr(kind, "__mro__", ())[:-1]:
         if "__init__" in vars(owner):
+            owners.append(owner)
             parameters = inspect.signature(owner.__init__).parameters.values()
-            own = {p.name: p.default for p in parameters if p.default is not p.empty}
-            defaults = own | defaults
-            if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            if all(each.kind is not each.VAR_KEYWORD for each in parameters):
                 break
-    return defaults
+    return owners
+
+
+def _defaults_of(owner: Any) -> Settings:
+    """Those that are plain data. Another object's text may differ from one process to the next."""
+    parameters = inspect.signature(owner.__init__).parameters.values()
+    data = (type(None), bool, int, float, str, list, tuple, dict)
+    return {each.name: plain(each.default) for each in parameters if isinstance(each.default, data)}

@@ -34,7 +34,7 @@ def load_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMA
             raise UserError(
                 f"The teacher {teacher.name} has changed since {checkpoint.path} was made."
             )
-    model.set_progress(checkpoint.step / record.steps if record.steps else 1.0)
+    model.set_progress(checkpoint.progress)
     if image_size and "neck.decoder_pos_embed" in state:  # a fixed table, which is made anew
         state["neck.decoder_pos_embed"] = model.neck.decoder_pos_embed
     load_strictly(model, state, checkpoint.path)

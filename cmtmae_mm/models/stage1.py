@@ -1,4 +1,4 @@
-"""Starting a run from another run's weights: stage 2 from stage 1, or from `load_from`."""
+"""Taking another run's weights: stage 1's in stage 2, or those of `load_from`."""
 
 import inspect
 import re
@@ -49,6 +49,17 @@ def load_stage1(model: "CMTMAE", source: str | None) -> Checkpoint:
     if record.teacher and teacher and record.teacher["fingerprint"] != teacher.fingerprint:
         warn(f"Stage 1 had another teacher, {record.teacher['name']}.")
     return checkpoint
+
+
+def restore(model: "CMTMAE", checkpoint: Checkpoint) -> None:
+    """Takes every tensor, and the schedules' place. A run without a centre had one of zero."""
+    centres = {name: centre for name in model.teachers if (centre := model.centre_of(name))}
+    zeros = {f"{name}_centre.means": torch.zeros_like(each.means) for name, each in centres.items()}
+    model.backbone.accept(checkpoint.record.encoder, checkpoint.path)
+    print_log(load_strictly(model, zeros | checkpoint.state, checkpoint.path), "current")
+    for centre in centres.values():
+        centre.is_measured = True
+    model.set_progress(checkpoint.progress)
 
 
 def start_from(model: "CMTMAE", checkpoint: Checkpoint) -> None:

@@ -5,7 +5,7 @@ time, and DDP still reduces the gradients block by block.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from random import SystemRandom
 from typing import Any, TypeVar, cast
 
@@ -25,12 +25,17 @@ def compilable(method: Method) -> Method:
 
     @wraps(method)
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        compiled = getattr(module, "compiler", None)
-        if compiled is None or torch.compiler.is_compiling():
+        options = getattr(module, "compile_options", None)
+        if options is None or torch.compiler.is_compiling():
             return method(module, *args, **kwargs)
-        return compiled(method)(module, *args, **kwargs)
+        return _compiled(method, **options)(module, *args, **kwargs)
 
     return cast(Method, call)
+
+
+@cache
+def _compiled(method: Callable, dynamic: bool | None) -> Callable:
+    return torch.compile(method, dynamic=dynamic)
 
 
 def set_compiled(
@@ -38,12 +43,11 @@ def set_compiled(
 ) -> None:
     """Switches these blocks and the network's `compilable` methods. Parameter names stay."""
     dynamic = None if sizes_vary else False
-    compiler = cache(partial(torch.compile, dynamic=dynamic))
     if compiled:
         limit = torch._dynamo.config.cache_size_limit
         torch._dynamo.config.cache_size_limit = max(limit, MOST_VARIANTS)
     for module in network.modules():
-        vars(module)["compiler"] = compiler if compiled else None
+        vars(module)["compile_options"] = {"dynamic": dynamic} if compiled else None
     for block in blocks:
         block._compiled_call_impl = None
         if compiled:

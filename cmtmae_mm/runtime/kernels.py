@@ -4,6 +4,7 @@ The choice follows the CPU's make and features and the tensors' shapes. It never
 so a resumed run rounds as it did before.
 """
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,14 +38,15 @@ def _takes_onednn(x: Tensor) -> bool:
     if not _avoids_mkl(x) or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
     is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_fp32 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
+    return is_fp32 and x.ndim > 1 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if not _takes_onednn(x):
         return F.linear(x, weight, bias)
-    return _OneDnnLinear.apply(x, weight, bias)
+    # For more dimensions the operator returns a view, which autograd forbids changing in place.
+    return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
@@ -76,11 +78,11 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = context.saved_tensors
         for_input, for_weight, for_bias = context.needs_input_grad
-        rows = gradient.flatten(0, -2).contiguous()
+        gradient = gradient.contiguous()
         return (
             linear(gradient, weight.T) if for_input else None,
-            _weight_gradient(rows, x.flatten(0, -2)) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            _weight_gradient(gradient, x) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
         )
 
 
@@ -89,6 +91,16 @@ def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     if gradient.shape[1] >= x.shape[1]:
         return linear(gradient.T, x.T)
     return linear(x.T, gradient.T).T.contiguous()
+
+
+def flop_formulas() -> dict[Any, Callable]:
+    """What torch's `FlopCounterMode` needs to count the same work on every CPU."""
+
+    def of_linear(x: torch.Size, weight: torch.Size, *args: Any, **kwargs: Any) -> int:
+        return 2 * x.numel() * weight[0]
+
+    operator = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return {operator: of_linear} if operator else {}
 
 
 class Linear(nn.Linear):

@@ -75,6 +75,11 @@ class Checkpoint:
         return self.meta.get("iter", 0)
 
     @property
+    def progress(self) -> float:
+        """The share of the stage that was done. Another runner's file counts as finished."""
+        return self.step / self.record.steps if self.record.steps else 1.0
+
+    @property
     def batch(self) -> dict[str, int]:
         """What `StrictRunner` records of it, if anything."""
         return format1.upgraded_settings(self.meta.get("batch", {}))

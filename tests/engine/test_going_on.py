@@ -1,14 +1,16 @@
 """What a begun run keeps, and what a new run may change when it starts from another's weights."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from mmengine.hooks import Hook
-from mmpretrain.registry import HOOKS
+from mmpretrain.registry import HOOKS, MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted
-from cmtmae_mm.models import CMTMAEHead, Masker
+from cmtmae_mm.models import CMTMAEDecoder, CMTMAEHead, Masker
 from cmtmae_mm.weights import keys
 from tests.support import (
     Watch,
@@ -105,3 +107,26 @@ def test_stage_2_starts_a_decoder_of_another_kind_anew(
     assert_same_bits(keys.under("backbone.", found), keys.under("backbone.", saved))
     assert saved["neck.decoder_embed.bias"].any() and not found["neck.decoder_embed.bias"].any()
     assert f"another neck.{next(iter(neck))}" in warnings()
+
+
+@MODELS.register_module()
+class ShallowDecoder(CMTMAEDecoder):
+    def __init__(self, grid, embed_dim, decoder_depth=1):
+        super().__init__(grid, embed_dim, 16, decoder_depth, 2)
+
+
+def test_stage_2_keeps_stage_1s_precision_but_not_the_defaults_of_another_class(
+    clip, photos, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cmtmae_mm.engine.optim.wrapper.auto_precision", lambda: "bf16")
+    config = run_config(clip, photos, tmp_path, 2, {"stage1_from": str(trained / "stage1")})
+    config.model.neck = dict(type="ShallowDecoder")
+    runner = train(config)
+    assert (len(runner.model.neck.decoder_blocks), runner.optim_wrapper.precision) == (1, "fp32")
+
+
+def test_a_checkpoint_that_is_not_trained_on_keeps_its_centre(clip, photos, trained, tmp_path):
+    runner = build_runner(run_config(clip, photos, tmp_path, 2, {"load_from": str(trained)}))
+    runner.load_or_resume()
+    runner.model.loss(torch.randn(2, 3, 32, 32))
+    assert_same_bits(runner.model.state_dict(), final_state(trained))

@@ -1,4 +1,5 @@
-from functools import partial
+import pickle
+from functools import cache, partial
 
 import open_clip
 import pytest
@@ -7,7 +8,7 @@ from mmpretrain.registry import MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
-from cmtmae_mm.runtime import kernels
+from cmtmae_mm.runtime import compiling, kernels
 from tests.models import reference
 from tests.support import ARCH, DECODER, assert_same_bits, make_model, model_config
 
@@ -217,6 +218,7 @@ def test_no_compiled_region_breaks_its_graph_and_the_names_stay(clip, monkeypatc
 
     whole = partial(torch.compile, backend=run_as_it_is, fullgraph=True)
     monkeypatch.setattr(torch, "compile", whole)
+    monkeypatch.setattr(compiling, "_compiled", cache(compiling._compiled.__wrapped__))
     torch.compiler.reset()
     changes = dict(stage=2, neck=DECODER | dict(type=neck), **FAST)
     model, eager = make_model(clip, compile_blocks=True, **changes), make_model(clip, **changes)
@@ -227,7 +229,7 @@ def test_no_compiled_region_breaks_its_graph_and_the_names_stay(clip, monkeypatc
         assert_close(found, eager.loss(inputs))
     for operator in ("scaled_dot_product_attention", "clamp_min", "index_select"):
         assert any(operator in name for graph in graphs for name in graph)
-    assert model.state_dict().keys() == eager.state_dict().keys()
+    assert pickle.loads(pickle.dumps(model)).state_dict().keys() == eager.state_dict().keys()
 
 
 def test_mask_tokens_in_the_encoder_give_maes_ablation(clip):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models import CMTMAEViT
@@ -115,3 +116,15 @@ def test_the_choice_follows_the_cpus_make_and_features(monkeypatch, vendor, feat
     monkeypatch.setattr(kernels.Path, "read_text", lambda path: f"vendor_id\t: {vendor}\n")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: features)
     assert mkl_is_slow() == expected
+
+
+def test_a_linear_layers_output_may_be_changed_in_place():
+    x, weight = torch.randn(2, 6, 4), torch.randn(3, 4, requires_grad=True)
+    found, expected = kernels.linear(x, weight).relu_(), (x @ weight.T).relu()
+    assert_close(gradients(found, weight), gradients(expected, weight))
+
+
+def test_its_flops_are_counted_as_on_any_cpu():
+    with FlopCounterMode(display=False, custom_mapping=kernels.flop_formulas()) as counter:
+        kernels.linear(torch.randn(2, 6, 4), torch.randn(3, 4))
+    assert counter.get_total_flops() == 2 * 12 * 4 * 3

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
+from cmtmae_mm.runtime.kernels import flop_formulas
+
 
 def _attention(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> int:
     return flop_counter.sdpa_flop_count(q, k, v)
@@ -14,18 +16,12 @@ def _attention_backward(gradient: Any, q: Any, k: Any, v: Any, *args: Any, **kwa
     return flop_counter.sdpa_backward_flop_count(gradient, q, k, v)
 
 
-def _linear(x: torch.Size, weight: torch.Size, *args: Any, **kwargs: Any) -> int:
-    return 2 * x.numel() * weight[0]
-
-
 def flop_counter_mode() -> flop_counter.FlopCounterMode:
     mapping = {
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     }
-    if torch.backends.mkldnn.is_available():
-        mapping[torch.ops.mkldnn._linear_pointwise] = _linear
-    return flop_counter.FlopCounterMode(display=False, custom_mapping=mapping)
+    return flop_counter.FlopCounterMode(display=False, custom_mapping=mapping | flop_formulas())
 
 
 _FORMULAS = flop_counter_mode().flop_registry

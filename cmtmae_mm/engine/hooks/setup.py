@@ -11,7 +11,7 @@ from torch import nn
 
 from cmtmae_mm.data.pipelines import channel_orders, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
-from cmtmae_mm.engine.optim.wrapper import precision_of
+from cmtmae_mm.engine.optim.wrapper import GuardedOptimWrapper, precision_of
 from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
@@ -54,6 +54,9 @@ class SetupHook(Hook):
             find_stage1(source, model.stage)
         if model.stage == 2 and not runner._has_loaded:
             checkpoint = load_stage1(model, source)
+            if isinstance(runner.optim_wrapper, GuardedOptimWrapper):
+                begun_in = checkpoint.content.get("optimizer", {}).get("precision")
+                runner.optim_wrapper.keep_cpu_precision(begun_in)
             if hasattr(runner.train_loop, "history"):
                 runner.train_loop.history = checkpoint.record.history
         spec = model.backbone.loaded_spec

@@ -77,13 +77,18 @@ class GuardedOptimWrapper(OptimWrapper):
         return state | ({"loss_scaler": scale} if scale else {})
 
     def load_state_dict(self, state_dict: dict) -> None:
-        """With `auto`, a run does not fall to fp16 by itself, nor to bf16 on a CPU."""
-        was_bf16 = state_dict.pop("precision", None) == "bf16"
+        """A run that did not begin in fp16 does not fall to it by itself."""
+        self.keep_cpu_precision(state_dict.pop("precision", None))
         if scale := state_dict.pop("loss_scaler", None):
             self.scaler.load_state_dict(scale)
-        elif self._is_auto and (self.precision == "fp16" or (self.tripped.is_cpu and not was_bf16)):
+        elif self._is_auto and self.precision == "fp16":
             self._use("fp32")
         super().load_state_dict(state_dict)
+
+    def keep_cpu_precision(self, begun_in: str | None) -> None:
+        """On a CPU, `auto` is bf16 only for a run that began in it."""
+        if self._is_auto and self.tripped.is_cpu and begun_in != "bf16":
+            self._use("fp32")
 
     def check_finite(self, loss: float = 0.0) -> None:
         if self.tripped or not math.isfinite(loss):
