@@ -58,6 +58,7 @@ def test_cells_are_parted_by_the_evidence_of_all(tmp_path, cells):
     "cells",
     [
         ["dog", "hot dog"],
+        ["cloudy", "clear primary", "haze primary water"],
         ["defect", "major defect", "minor defect"],
         ["a", "b", "a b", "water damage"],
         ["a;b", "a b"],

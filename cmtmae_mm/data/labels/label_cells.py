@@ -32,6 +32,8 @@ class LabelSplitter:
                 self.delimited.update(pieces)
         phrases = [_words(name) for name in self.names if not self._is_negation(name)]
         self.free_words = _free_words(phrases)
+        # A word that ends one cell and lies within another may be a label in a list.
+        self.last_words = {phrase[-1] for phrase in phrases if phrase}
         words = {word for phrase in phrases for word in phrase}
         self.spaces_part = any(len(p) > 1 and self.names.intersection(p) for p in phrases)
         # Numbers have no spaces, and nor have names that use underscores for theirs.
@@ -73,7 +75,7 @@ class LabelSplitter:
             are_labels = all(word in self.names or word in self.free_words for word in words)
             if are_labels and words == parts_of(name, r"\s"):
                 return words
-        elif not self.free_words.issuperset(words):
+        elif not self.free_words.issuperset(words) and self.last_words.isdisjoint(words[1:-1]):
             return (name,)
         mark = "," if self.has_commas and not self.has_marks else ";"
         raise UserError(
