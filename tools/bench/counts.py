@@ -8,7 +8,7 @@ moves each of its inputs and outputs once.
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from bench import steps
 from bench.flops import flops_of
 from bench.setting import Setting, Work, prepare
+from cmtmae_mm.runtime import compiling
 
 aten = torch.ops.aten
 PICKING = (aten.gather, aten.index_select, aten.index)  # these read no more than they write
@@ -143,6 +144,8 @@ def count_step(build: Callable[[], Work]) -> dict[str, int]:
             raise _Counted
 
     with (
+        # Regions that were compiled for an earlier step would add to that step's counts.
+        patch.object(compiling, "_compiled", cache(compiling._compiled.__wrapped__)),
         patch.object(torch, "compile", partial(torch.compile, backend=dry_run.compile)),
         patch.object(steps, "keep_freed_memory", lambda: None),  # untouched pages cost nothing
         patch("cmtmae_mm.runtime.kernels.mkl_is_slow", lambda: False),
