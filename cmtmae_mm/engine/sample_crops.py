@@ -13,9 +13,11 @@ from torch import Tensor
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.stock import StockBatches
+from cmtmae_mm.engine.batches import Batch, join
 from cmtmae_mm.models import CMTMAE
 
 SAMPLE_CROPS = 64
+CROPS_A_PART = 8  # the workers' shared memory may hold no more than a small batch
 
 
 def sample_inputs(model: CMTMAE, loader: Any) -> Tensor:
@@ -31,7 +33,16 @@ def sample_inputs(model: CMTMAE, loader: Any) -> Tensor:
     images = len(loader.dataset)
     draws = [Draw(visit * images // SAMPLE_CROPS, visit) for visit in range(SAMPLE_CROPS)]
     with _generators_restored():
-        return model.data_preprocessor(batches[draws])["inputs"]
+        return model.data_preprocessor(_load(batches, draws, loader))["inputs"]
+
+
+def _load(batches: Any, draws: list[Draw], loader: Any) -> Batch:
+    """Our loader has its workers do it, so that a crash or a stall ends in a message."""
+    if not hasattr(loader, "loading"):
+        return batches[draws]
+    parts = [draws[first : first + CROPS_A_PART] for first in range(0, len(draws), CROPS_A_PART)]
+    with loader.loading(batches, parts) as next_part:
+        return join([next_part() for _ in parts])
 
 
 @contextmanager

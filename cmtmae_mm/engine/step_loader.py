@@ -1,7 +1,8 @@
 """`train_dataloader` for `PretrainLoop`: one batch for each optimiser step."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.data.reduced import REDUCED_FOLDER
-from cmtmae_mm.data.sampler import StepSampler, StockOrder
+from cmtmae_mm.data.sampler import Draw, StepSampler, StockOrder
 from cmtmae_mm.data.stock import StockBatches
 from cmtmae_mm.engine.batches import Batch, join
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
@@ -135,28 +136,29 @@ class StepLoader:
             end = (
                 stop if self.persistent_workers else min(stop, (start // len(self) + 1) * len(self))
             )
-            draws = self.sampler.between(start, end)
-            batches: Any = iter(
-                DataLoader(
-                    self.batches,
-                    None,
-                    sampler=draws,
-                    worker_init_fn=ignore_in_worker,
-                    **self.options,
-                )
-            )
-            try:
+            with self.loading(self.batches, self.sampler.between(start, end)) as next_part:
                 for _ in range(start, end):
-                    with explaining_workers():
-                        parts = [next(batches) for _ in range(self.sampler.accumulation)]
-                    yield join(parts)
-            except UserError as error:  # a worker's comes wrapped in its traceback
-                raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
-            finally:
-                getattr(batches, "_shutdown_workers", lambda: None)()
-                for worker in getattr(batches, "_workers", ()):
-                    worker.kill()  # one that is stuck would keep the process from ending
+                    yield join([next_part() for _ in range(self.sampler.accumulation)])
             start = end
+
+    @contextmanager
+    def loading(self, source: Any, draws: Iterable[list[Draw]]) -> Iterator[Callable[[], Batch]]:
+        """Gives a function that takes the next batch from the workers, which end with the block."""
+        options = {"sampler": draws, "worker_init_fn": ignore_in_worker, **self.options}
+        batches: Any = iter(DataLoader(source, None, **options))
+
+        def next_batch() -> Batch:
+            with explaining_workers():
+                return next(batches)
+
+        try:
+            yield next_batch
+        except UserError as error:  # a worker's comes wrapped in its traceback
+            raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
+        finally:
+            getattr(batches, "_shutdown_workers", lambda: None)()
+            for worker in getattr(batches, "_workers", ()):
+                worker.kill()  # one that is stuck would keep the process from ending
 
     def summary(self) -> str:
         if self.batches is self.dataset:

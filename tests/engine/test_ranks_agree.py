@@ -47,7 +47,8 @@ def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, di
     def node(rank):
         read = checkpoints.read_weights_file
         if rank and fault == "unseen":
-            runner.checkpoints_in = pretrain_runner.checkpoints_in = lambda folder: []
+            for module in (runner, pretrain_runner, start):
+                module.checkpoints_in = lambda folder: []
         elif rank:
             checkpoints.read_weights_file = lambda path: read(
                 path.with_suffix(".gone") if path.name == "step_3.pth" else path
