@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.engine import pretrain_runner, rank_sync, runner
+from cmtmae_mm.engine import pretrain_runner, rank_sync, runner, start
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights import checkpoints
 from tests.forks import on_two_nodes

@@ -20,11 +20,12 @@ from tests.weights import public_models as public
 pytestmark = pytest.mark.gpu
 simulated = pytest.mark.gpu(only="simulated")
 QUICK = {"auto_scale_lr.enable": False, "optim_wrapper.optimizer.lr": 3e-3}
+LEARNS = QUICK | {"model.centre_teacher": False}  # in six steps, a decoder learns only the mean
 
 
 @pytest.mark.parametrize("recipe", ["", "fast_"], ids=["paper", "fast"])
 def test_both_stages_learn_and_never_wait(clip, photos, tmp_path, recipe):
-    options = QUICK | ({"train_cfg.store": dict(times_seen=2, steps=2)} if recipe else {})
+    options = QUICK | {"train_cfg.store": dict(times_seen=2, steps=2)} if recipe else LEARNS
     for stage in (1, 2):
         runner = train(vit_b(clip, photos, tmp_path, stage, recipe, options), NoWaits())
         first, last = losses(runner)
@@ -79,7 +80,7 @@ def test_adapting_with_a_report_and_a_verdict(photos, tmp_path, cmtmae):
 def test_a_card_without_bf16_scales_its_loss_in_fp16(clip, photos, tmp_path):
     CARD.capability = 7, 5
     for stage in (1, 2):
-        runner = train(vit_b(clip, photos, tmp_path, stage, options=QUICK))
+        runner = train(vit_b(clip, photos, tmp_path, stage, options=LEARNS))
         first, last = losses(runner)
         assert last < first
         assert (runner.optim_wrapper.precision, runner.optim_wrapper.scaler.is_enabled()) == (

@@ -114,7 +114,7 @@ def test_a_teacher_at_half_the_resolution_is_interpolated(clip):
     assert_close(large[:, :2], small[:, :2])  # the class token and a corner
     assert_close(large[:, 2], 0.75 * small[:, 1] + 0.25 * small[:, 2])
     assert_close(spread.attention.sum(-1), coarse.attention.sum(-1))
-    for scale in (0, 1.5, "2"):
+    for scale in (0, -1.5, "2"):
         with pytest.raises(UserError, match="scale is"):
             CLIPTeacher((4, 6), pretrained=str(clip), scale=scale)
 

@@ -190,7 +190,7 @@ def test_the_arms_that_continue_mae_start_from_it_and_share_stage_1(run, photos,
     options = "--val", photos, "--from-mae", "--init", start, "--image-size", 32, "--images", 8
     out = run(*options)
     runs = runs_in(tmp_path / "study")
-    assert len(runs) == 5  # two first stages and three second ones
+    assert len(runs) == 6  # three first stages and three second ones
     assert {each.settings["image_list"][:7] for each in runs.values()} == {"8 files"}
     assert runs["from-mae-alpha-0/seed0/stage2"].model["alpha"] == 0
     assert runs["from-mae-random-mask/seed0/stage1"].model["masker"]["strategy"] == "random"

@@ -43,7 +43,7 @@ def test_format_version_1_as_documented(tmp_path):
         mean=[0.5] * 3,
         std=[0.25] * 3,
     )
-    for version in (1, 4):
+    for version in (1, 5):
         header = json.dumps({"format_version": version, "encoder": spec})
         save_file(vit.state_dict(), tmp_path / f"{version}.safetensors", {"cmtmae": header})
     encoder, images = load_encoder(tmp_path / "1.safetensors"), torch.randn(1, 3, 16, 24)
@@ -51,8 +51,8 @@ def test_format_version_1_as_documented(tmp_path):
     assert_close(
         encoder.normalise(torch.full((3, 1, 1), 255, dtype=torch.uint8)), torch.full((3, 1, 1), 2.0)
     )
-    with pytest.raises(UserError, match="format version 4"):
-        load_encoder(tmp_path / "4.safetensors")
+    with pytest.raises(UserError, match="format version 5"):
+        load_encoder(tmp_path / "5.safetensors")
 
 
 def test_stock_mae_checkpoints_load_with_their_log_history(tmp_path):
