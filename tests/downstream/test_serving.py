@@ -269,7 +269,9 @@ def check_onnx_script(folder, task, tmp_path, monkeypatch):
     photo = labelled.draw(VAL["p00"] + VAL["p01"])
     photos = {"a.png": photo, "b.png": photo.resize((90, 200)), "c.png": photo.convert("L")}
     for name, image in photos.items():
-        image.save(name)
+        # A flat background gives anchors of equal scores, which each runtime orders in its own way.
+        grain = np.random.default_rng(0).integers(-8, 9, np.shape(image))
+        Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8)).save(name)
     script = ROOT / "examples/predict_onnx.py"
     imports = set(re.findall(r"^(?:import|from) (\w+)", script.read_text(), re.MULTILINE))
     assert imports - sys.stdlib_module_names == {"numpy", "onnxruntime", "PIL"}
