@@ -94,3 +94,18 @@ def test_only_neighbours_are_compared(monkeypatch):
     scorer = BoxScorer(Objects.of(truth), PHOTOS, 1)
     assert scorer.precision(scorer.judge_boxes(Objects.of(found))).min() == 1
     assert pairs == [len(places)]
+
+
+def test_piled_boxes_of_any_shape_have_the_overlaps_of_pycocotools():
+    random = np.random.default_rng(0)
+    boxes = random.uniform((0, 0, 2, 2), (60, 60, 40, 40), (2, 1500, 4))
+    is_crowd = random.random(1500) < 0.05
+    found = [entry(0, 0, *box) for box in boxes[0]]
+    truth = [
+        entry(0, 0, *box, iscrowd=crowd) for box, crowd in zip(boxes[1], is_crowd, strict=True)
+    ]
+    overlaps = matching.box_overlaps(Objects.of(found), Objects.of(truth))
+    ours = np.zeros((1500, 1500))
+    ours[overlaps.found, overlaps.true] = overlaps.ious
+    expected = masks.iou(*boxes, is_crowd)
+    np.testing.assert_allclose(ours, np.where(expected >= 0.5, expected, 0), atol=1e-12)

@@ -70,7 +70,7 @@ class BoxScorer:
     def mistakes(self, found: Objects) -> tuple[Tensor, dict[int, float]]:
         """The confusion matrix and each photo's errors, at an IoU of a half and of any class."""
         found, truth, nothing = found.surest_first(), self.truth, self.classes
-        matches = match(box_overlaps(found, truth), len(found.labels), truth.is_crowd, IOUS[0])
+        (matches,) = match(box_overlaps(found, truth), len(found.labels), truth.is_crowd, IOUS[:1])
         matched_labels = np.append(truth.labels, nothing)[matches]  # UNMATCHED takes the last
         counted = ~np.isin(matches, np.flatnonzero(truth.is_crowd))
         missed = truth.where(np.setdiff1d(np.flatnonzero(~truth.is_crowd), matches))
@@ -100,7 +100,7 @@ class BoxScorer:
     def _judge(self, found: Objects, overlaps: Overlaps) -> Judged:
         truth, count = self.truth, len(found.labels)
         overlaps = overlaps.where(found.labels[overlaps.found] == truth.labels[overlaps.true])
-        matches = np.stack([match(overlaps, count, truth.is_crowd, iou) for iou in IOUS])
+        matches = match(overlaps, count, truth.is_crowd, IOUS)
         in_crowd = np.isin(matches, np.flatnonzero(truth.is_crowd))
         return Judged(found, (matches != UNMATCHED) & ~in_crowd, in_crowd)
 

@@ -4,7 +4,9 @@ pycocotools compares all pairs in a photo. Here an index gives only those that l
 match, so the time grows with the number of objects and not with its square.
 """
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,10 +66,7 @@ class Overlaps(NamedTuple):
 
 def box_overlaps(found: Objects, truth: Objects) -> Overlaps:
     """All pairs whose boxes reach LEAST_IOU."""
-    # A true box that covers half of a found one holds its centre.
-    centres = found.boxes[:, :2] + found.boxes[:, 2:] / 2
-    around_centres = np.hstack([centres - ROUNDING, np.full_like(centres, 2 * ROUNDING)])
-    rows, columns = _touching(found._replace(boxes=around_centres), truth)
+    rows, columns = _touching(_cores(found), _cores(truth))
 
     first, second = found.boxes[rows], truth.boxes[columns]
     starts = np.maximum(first[:, :2], second[:, :2])
@@ -77,6 +76,16 @@ def box_overlaps(found: Objects, truth: Objects) -> Overlaps:
     union = np.where(truth.is_crowd[columns], found_area, found_area + true_area - shared)
     ious = np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
     return Overlaps(rows, columns, ious).where(ious >= LEAST_IOU)
+
+
+def _cores(objects: Objects) -> Objects:
+    """The middle thirds of the boxes. Those of two boxes touch wherever the IoU reaches a half.
+
+    A crowd stays whole, since any object within it matches.
+    """
+    corners, sizes = objects.boxes[:, :2], objects.boxes[:, 2:]
+    margins = np.where(objects.is_crowd[:, None], 0, sizes / 3) - ROUNDING
+    return objects._replace(boxes=np.hstack([corners + margins, sizes - 2 * margins]))
 
 
 def mask_overlaps(found: Objects, truth: Objects) -> Overlaps:
@@ -94,23 +103,43 @@ def mask_overlaps(found: Objects, truth: Objects) -> Overlaps:
     return Overlaps(rows, columns, ious).where(ious >= LEAST_IOU)
 
 
-def match(overlaps: Overlaps, count: int, is_crowd: np.ndarray, least_iou: float) -> np.ndarray:
-    """The true object of each of `count` found ones, which are numbered from the surest on.
+def match(
+    overlaps: Overlaps, count: int, is_crowd: np.ndarray, least_ious: Iterable[float]
+) -> np.ndarray:
+    """For each least IoU, the true object of each of `count` found ones, from the surest on.
 
     Each takes the free object that it overlaps most, and of equals the last. Failing that it takes
     a crowd, which any number may share.
     """
-    found, true, ious = overlaps.where(overlaps.ious >= least_iou)
-    order = np.lexsort((-true, -ious, is_crowd[true], found))
+    found, true, ious = overlaps
+    ranked = overlaps.where(np.lexsort((-true, -ious, is_crowd[true], found)))
+    candidates = (ranked.where(ranked.ious >= least) for least in least_ious)
+    return np.stack([_first_free(pairs, count, is_crowd) for pairs in candidates])
+
+
+def _first_free(ranked: Overlaps, count: int, is_crowd: np.ndarray) -> np.ndarray:
     matches, is_free = [UNMATCHED] * count, [True] * len(is_crowd)
     stays_free = is_crowd.tolist()
-    for found_index, true_index in zip(found[order].tolist(), true[order].tolist(), strict=True):
+    for found_index, true_index in zip(ranked.found.tolist(), ranked.true.tolist(), strict=True):
         if matches[found_index] == UNMATCHED and is_free[true_index]:
             matches[found_index] = true_index
             is_free[true_index] = stays_free[true_index]
     return np.array(matches, int)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Many new objects would have Python search its whole heap for cycles, several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _touching(found: Objects, truth: Objects) -> np.ndarray:
     """The indices, as two rows, of the pairs in one photo whose boxes touch."""
     import shapely
