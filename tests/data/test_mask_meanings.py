@@ -167,6 +167,21 @@ def test_classes_of_one_piece_are_told_by_their_look_or_their_place(tmp_path):
     assert np.array_equal(read(write_set(tmp_path / "pieces", pieces))[1], pieces)
 
 
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_few_alike_things_in_each_photo_are_no_classes(tmp_path, count):
+    masks = scattered([range(1, count + 1)] * 12)
+    photos = [np.uint8(200 * (mask > 0)) for mask in masks]
+    with pytest.raises(UserError, match="look like objects"):
+        read(write_set(tmp_path / "alike", masks, photos=photos))
+
+    for mask in masks:  # now each number has a shape of its own
+        for value in range(1, count + 1):
+            rows, columns = np.nonzero(mask == value)
+            mask[rows[:value], columns[:value]] = 0
+    photos = [np.uint8(200 * (mask > 0)) for mask in masks]
+    assert np.array_equal(read(write_set(tmp_path / "shapes", masks, photos=photos))[1], masks)
+
+
 def names_of_pixels(labels, samples):
     names = np.array([*labels.classes, *["ignored"] * (256 - len(labels.classes))])
     return {Path(s["img_path"]).stem: names[Image.open(s["seg_map_path"])] for s in samples}

@@ -19,6 +19,7 @@ WHOLE_SHARE = 0.8  # of the objects, at least, are in one piece
 COUNTED_SHARE = 0.9  # of the masks, at least, count their objects from 1 without a gap
 FEW, CROWD = 5, 10  # fewer values than these say little of what they are
 STEADY = 0.25  # a class's variance in place or look, as a share of that of all the values
+LEAST_CONTRAST = 10  # in levels of 255, for a region to stand out from the background
 
 
 class Verdict(Enum):
@@ -34,6 +35,8 @@ class Region(NamedTuple):
     is_whole: bool  # one piece, and more than a line
     place: np.ndarray  # its centre, as shares of the sides
     look: np.ndarray  # the photo's mean colour there
+    contrast: float  # how far that lies from the background's
+    form: np.ndarray  # its size, proportion, share of its box, and the spread of its colours
 
 
 def classes_or_objects(survey: Survey, pairs: Sequence[tuple[Path, Path]]) -> Verdict:
@@ -66,9 +69,19 @@ def classes_or_objects(survey: Survey, pairs: Sequence[tuple[Path, Path]]) -> Ve
     never_recur = len(set(numbers)) == len(numbers) >= CROWD and max(counts) > 1
     is_crowded = np.mean(counts) >= FEW and len(values) >= CROWD
     # As many objects in each mask, as in a tray of parts, but no number keeps its look or place.
-    is_shuffled = gapless >= COUNTED_SHARE and np.mean(counts) >= FEW and len(masks) >= FEW
+    is_shuffled = gapless >= COUNTED_SHARE and len(masks) >= FEW
+    is_shuffled &= np.mean(counts) >= FEW or _are_things_of_one_kind(regions)
     is_open = never_recur or is_crowded or is_shuffled or (is_counted and len(masks) >= CROWD)
     return Verdict.OPEN if is_open else Verdict.CLASSES
+
+
+def _are_things_of_one_kind(regions: list[Region]) -> bool:
+    """Whether they stand out from the background, and no trait tells one number from another."""
+    if np.median([region.contrast for region in regions]) < LEAST_CONTRAST:
+        return False
+    numbers = np.array([region.value for region in regions])
+    traits = np.stack([[*region.look, *region.form] for region in regions])
+    return not any(_is_steady(numbers, trait[:, None]) for trait in traits.T)
 
 
 def _regions(photo: Path, mask: Path, values: set[int], survey: Survey) -> list[Region]:
@@ -79,14 +92,19 @@ def _regions(photo: Path, mask: Path, values: set[int], survey: Survey) -> list[
     colours = _colours(photo, stored.shape)
     order = np.argsort(stored, axis=None, kind="stable")
     present, starts = np.unique(stored.ravel()[order], return_index=True)
+    background = colours[stored == 0].mean(0) if 0 in present else colours.mean((0, 1))
     regions = []
     for value, indices in zip(present.tolist(), np.split(order, starts[1:]), strict=True):
         if value in values:
             rows, columns = np.unravel_index(indices, stored.shape)
             box = stored[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
             place = np.array([rows.mean(), columns.mean()]) / stored.shape
-            look = colours[rows, columns].mean(0)
-            regions.append(Region(value, _is_whole(box == value), place, look))
+            pixels = colours[rows, columns]
+            look = pixels.mean(0)
+            contrast = np.abs(look - background).max()
+            size, proportion = np.log([len(rows), box.shape[0] / box.shape[1]])
+            form = np.array([size, proportion, len(rows) / box.size, pixels.std(0).mean()])
+            regions.append(Region(value, _is_whole(box == value), place, look, contrast, form))
     return regions
 
 
@@ -110,4 +128,5 @@ def _is_steady(numbers: np.ndarray, features: np.ndarray) -> bool:
     if repeats < 2:
         return False
     within = sum(np.square(group - group.mean(0)).sum() for group in groups) / repeats
-    return bool(within < STEADY * features.var(0, ddof=1).sum())
+    overall = features.var(0, ddof=1).sum()
+    return bool(within < STEADY * overall and not np.isclose(overall, 0))
