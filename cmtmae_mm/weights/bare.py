@@ -39,7 +39,7 @@ def from_bare_state(state: keys.State, checkpoint: Checkpoint) -> EncoderWeights
     described = describe(checkpoint, shapes, positions)
     spec = replace(
         shapes,
-        heads=described.heads,
+        heads=described.heads or _heads_of_moco_small(state, shapes),
         mean=described.mean or IMAGENET_MEAN,
         std=described.std or IMAGENET_STD,
         variant=Variant.of({"family": "vit", **(described.variant or {})}),
@@ -68,6 +68,16 @@ def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
     return EncoderSpec(width, depth, None, mlp_width, patch_size, (side, side))
 
 
+def _heads_of_moco_small(state: keys.State, shapes: EncoderSpec) -> int | None:
+    """MoCo v3's ViT-S has 12 heads, where the others have 6. Its fixed positions give it away."""
+    side = shapes.grid[0]
+    first_channel = state["pos_embed"][0, 1:, 0].float()
+    if shapes.width != 384 or side < 2 or len(first_channel) != side**2:
+        return None
+    sine_of_row = torch.arange(side).repeat_interleave(side).sin()
+    return 12 if torch.allclose(first_channel, sine_of_row, atol=1e-3) else None
+
+
 def _with_grid(
     spec: EncoderSpec, described: Grid | None, positions: int, path: Path
 ) -> EncoderSpec:
@@ -90,7 +100,7 @@ def _warn_of_guesses(spec: EncoderSpec, described: Description, path: Path) -> N
         guesses.append("ImageNet's mean and deviation")
     if isinstance(spec, GuessedGridSpec):
         guesses.append(f"a grid of {spec.grid[0]} x {spec.grid[1]} patches")
-    if described.heads is None:
+    if spec.heads is None:
         with suppress(UserError):  # it is raised again unless a config gives the heads
             guesses.append(f"{spec.usual_heads()} heads unless a config says otherwise")
     if guesses:

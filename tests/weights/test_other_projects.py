@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mmpretrain.models.utils import build_2d_sincos_position_embedding
 from mmpretrain.registry import MODELS
 from safetensors.torch import save_file
 from torch.testing import assert_close
@@ -34,6 +35,16 @@ def test_a_bare_vit_has_the_heads_of_its_published_size(tmp_path, warnings, widt
     images = torch.randn(1, 3, 16, 16)
     assert_tokens(load_encoder(tmp_path / "bare.pth")(images), vit.forward_features(images))
     assert f"a grid of 2 x 2 patches, {heads} heads" in warnings()
+
+
+@pytest.mark.parametrize(("is_moco", "heads"), [(True, 12), (False, 6)])
+def test_a_bare_vit_s_is_told_from_mocos_by_its_positions(tmp_path, is_moco, heads):
+    vit = save_bare(file := tmp_path / "bare.pth", 32, 384, heads)
+    if is_moco:
+        vit.pos_embed.copy_(build_2d_sincos_position_embedding(4, 384, cls_token=True))
+        torch.save({"model": vit.state_dict()}, file)
+    images = torch.randn(1, 3, 32, 32)
+    assert_tokens(load_encoder(file)(images), vit.forward_features(images))
 
 
 @pytest.mark.parametrize("name", ["bare.pth", "pytorch_model.bin"])
