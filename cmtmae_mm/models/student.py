@@ -108,6 +108,7 @@ class Student(KeepsArguments, BaseModule):
             reading=self._reading or (loaded.reading if loaded else ImageLoadOptions()),
             channels=self.in_channels,
             student=None if is_ours(self) else {"type": registered_name(self), "options": options},
+            trained_on=loaded.trained_on if loaded else "",
         )
 
     def init_weights(self) -> None:

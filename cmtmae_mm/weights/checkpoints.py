@@ -47,7 +47,9 @@ class Record:
             )
         stored = format1.upgraded_record(stored) if version == 1 else stored
         stored = migrations.upgraded_from_version_3(stored) if version <= 3 else stored
-        return replace(cls(**stored), encoder=EncoderSpec.of(stored["encoder"]))
+        encoder = EncoderSpec.of(stored["encoder"])
+        trained_on = stored.get("task", {}).get("trained_on") or encoder.trained_on
+        return replace(cls(**stored), encoder=replace(encoder, trained_on=trained_on))
 
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
@@ -55,7 +57,9 @@ def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
     spec, is_tiled = asdict(encoder), "tile" in more.get("task", {})
     if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
         del spec["channels"], spec["student"]
-    version = FORMAT_VERSION if "model" in more else 2 if is_older else 3
+    if not encoder.trained_on:
+        del spec["trained_on"]
+    version = FORMAT_VERSION if "model" in more or encoder.trained_on else 2 if is_older else 3
     return {"format_version": version, "encoder": spec, **more}
 
 

@@ -46,7 +46,8 @@ def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State
     task |= _essentials(config)
     task |= {key: config[key] for key in RECORDED if config.get(key)}
     reading = replace(reading_in(task["pipeline"]), fit="whole")
-    encoder = replace(Checkpoint(path, state).record.encoder, reading=reading)
+    # The task's own `trained_on` includes the start's.
+    encoder = replace(Checkpoint(path, state).record.encoder, reading=reading, trained_on="")
     write_safetensors(path, state, new_record(encoder, task=task))
 
 

@@ -1,7 +1,7 @@
 """What describes an encoder, whatever file it came from."""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError, check_choice
@@ -58,7 +58,7 @@ class Variant:
         return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(other, n)}
 
 
-_DEFAULTS = {field.name: field.default for field in fields(Variant)}
+_DEFAULTS = {each.name: each.default for each in fields(Variant)}
 _INTERCHANGEABLE = ("position_grid", "antialias", "family")
 VARIANT_KEYS = tuple(_DEFAULTS)
 
@@ -119,6 +119,8 @@ class EncoderSpec:
     reading: ImageLoadOptions = ImageLoadOptions()
     channels: int = 3
     student: dict[str, Any] | None = None
+    # The packed `TrainedPhotos` whose labels its weights have learnt from.
+    trained_on: str = field(default="", repr=False, compare=False)
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":

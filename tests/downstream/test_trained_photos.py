@@ -124,6 +124,18 @@ def test_later_rounds_inherit_the_photos_of_all_earlier_ones(first, cmtmae, tmp_
     assert saved(tmp_path / "run3", "val") == new
 
 
+def test_pretraining_from_a_model_keeps_its_photos(first, tmp_path):
+    photos = write_photos(tmp_path / "photos", range(30))
+    adapted = cmtmae_mm.pretrain(
+        photos, tmp_path / "adapted", init=first, recipe="adapt", batch_size=8, **QUICK
+    )
+    cmtmae_mm.finetune("classify", adapted, photos, work_dir=tmp_path / "run", **QUICK)
+    assert saved(tmp_path / "run", "val")
+    assert saved(tmp_path / "run", "val").isdisjoint(saved(first, "train"))
+    with pytest.raises(UserError, match="trained on all"):
+        cmtmae_mm.evaluate(tmp_path / "run", write_photos(tmp_path / "old", saved(first, "train")))
+
+
 def test_a_student_inherits_its_teachers_photos(first, encoder, tmp_path):
     photos, run = write_photos(tmp_path / "few", range(14, 26)), tmp_path / "run"
     pool = write_photos(tmp_path / "pool", range(26, 28))

@@ -12,7 +12,9 @@ from cmtmae_mm.data.labels.samples import Sample
 from cmtmae_mm.data.labels.split import classes_in, twin_name
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.downloads import local_path
+from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, find_model
+from cmtmae_mm.weights.public import public_name
 
 # Beside a million trained photos, one new photo in 280 million is taken for one of them.
 DIGEST_BYTES = 6
@@ -36,11 +38,13 @@ class TrainedPhotos:
 
     @classmethod
     def of_sources(cls, sources: Iterable[str | None]) -> "TrainedPhotos":
-        """The photos of those starts and teachers that are fine-tuned models."""
+        """The photos of those starts and teachers that are, or began as, fine-tuned models."""
         trained = cls()
         for source in filter(None, sources):
             if model := find_model(local_path(source)):
                 trained |= cls.of_model(model)
+            elif not public_name(source):
+                trained |= cls.unpacked(read_encoder(source).spec.trained_on)
         return trained
 
     @classmethod
