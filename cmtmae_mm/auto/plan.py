@@ -13,6 +13,7 @@ from cmtmae_mm.auto.choices import TIMES_SEEN_PER_CROP, Choices, choose
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.auto.sizes import SIZES, is_tuned, shipped_config
 from cmtmae_mm.data.labels.class_folders import has_class_folders
+from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
@@ -39,8 +40,7 @@ class Plan(NamedTuple):
 def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     request.check()
     start = read_encoder(request.init).spec.as_standard(channels=None) if request.init else None
-    given = _reading(request, start)
-    listing = list_images(request.images, request.exclude, given) if request.images else None
+    given, listing = _list(request, start)
     reading = (
         replace(given, bands=listing.files.reading.bands) if listing and given.bands else given
     )
@@ -55,6 +55,22 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
             f"\nBands     {reading.channels}; an RGB teacher sees {seen} as red, green and blue"
         )
     return Plan(stages, summary, choices.recipe, listing)
+
+
+def _list(
+    request: PretrainRequest, start: EncoderSpec | None
+) -> tuple[ImageLoadOptions, Listing | None]:
+    """The options that the configs give, and the images as read with them."""
+    given = _reading(request, start)
+    if not request.images:
+        return given, None
+    listing = list_images(request.images, request.exclude, given)
+    if given.range and not request.reading.range:  # it is the start's, which may not suit them
+        suited = with_reading(listing.files, listing.files.reading, ImageLoadOptions()).reading
+        if suited.range != given.range:
+            given = replace(given, range=None)
+            listing = list_images(request.images, request.exclude, given)
+    return given, listing
 
 
 def _reading(request: PretrainRequest, start: EncoderSpec | None) -> ImageLoadOptions:

@@ -55,13 +55,14 @@ def reading_for(
 ) -> tuple[ImageLoadOptions, str]:
     """How to read a set that is learnt from, and a line about the range.
 
-    The options are as `given`, or else as `known`, or else as a sample of the set suggests.
+    The options are as `given`, or else as `known`, or else as a sample of the set suggests. A known
+    range that does not suit the set, such as another camera's, gives way to the set's own.
     """
     reading = known.overridden(given)
     if reading.bands == ALL_BANDS:
         reading = replace(reading, bands=_all_bands(sources))
     found = _survey(sources, reading, given)
-    if found and reading.range is None:
+    if found and not given.range and not (known.range and _suits(known.range, found)):
         reading = replace(reading, range=_one_range(found))
     return reading, _describe(reading, found)
 
@@ -72,6 +73,7 @@ def reading_for_encoder(
     """As `reading_for`, but without a range each image has its own, as in a viewer."""
     reading = _for_any_image(sources, known.overridden(given))
     found = _survey(sources, reading, given)
+    _note_unusual_values(found, known, given)
     if reading.range is not None:
         return reading, _describe(reading, found)
     note = ""
@@ -92,7 +94,7 @@ def reading_for_model(
     only those deep images are taken that show that they use all of their type's.
     """
     reading = _for_any_image(sources, known.overridden(given))
-    _survey(sources, reading, given)
+    _note_unusual_values(_survey(sources, reading, given), known, given)
     if reading.range is None:
         for source in sources:
             with suppress(DamagedImage):  # it is named when its turn comes
@@ -144,8 +146,6 @@ def _survey(
     found = {kind: range_of_all(images) for kind, images in by_kind.items()}
     if not found and isinstance(given.range, tuple) and not any(map(_is_dicom, sources)):
         warn("--range applies only to images deeper than 8 bits, and a sample found none.")
-    if reading.range is not None and not given.range:
-        _warn_of_misfit(found, reading.range)
     return found
 
 
@@ -204,11 +204,19 @@ def _describe(reading: ImageLoadOptions, found: Ranges) -> str:
     return f"files deeper than 8 bits are read with {_as_option(limits)}"
 
 
-def _warn_of_misfit(found: Ranges, recorded: Range | str) -> None:
+def _suits(recorded: Range | str, found: Ranges) -> bool:
+    """Whether it shares a quarter of the wider range with the images' own."""
     for kind, (low, high) in found.items():
         bottom, top = recorded if isinstance(recorded, tuple) else type_range(kind)
         if min(high, top) - max(low, bottom) < max(high - low, top - bottom) / 4:
-            warn(
-                f"The recorded range is {bottom:g}:{top:g}, so these images will be dark or cut "
-                f"off. Their own is {_as_option((low, high))}."
-            )
+            return False
+    return True
+
+
+def _note_unusual_values(found: Ranges, known: ImageLoadOptions, given: ImageLoadOptions) -> None:
+    """Trained weights keep their range, since a dark image must stay dark."""
+    if known.range and not given.range and not _suits(known.range, found):
+        warn(
+            "These images are much darker or brighter than those of training. If they come from "
+            f"another device, give its range; theirs is {_as_option(_span(found))}."
+        )

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,16 @@ from PIL import Image, PngImagePlugin
 
 import cmtmae_mm
 from cmtmae_mm import UserError
+from cmtmae_mm.auto.plan import plan
+from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.data import ImageCrops
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image, read_pixels
 from cmtmae_mm.data.in_memory import each_image
 from cmtmae_mm.data.ranges import reading_for, with_reading
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import gather
-from cmtmae_mm.weights.encoder_file import read_encoder
-from cmtmae_mm.weights.spec import BY_FILE, ImageLoadOptions
+from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
+from cmtmae_mm.weights.spec import BY_FILE, EncoderWeights, ImageLoadOptions
 from tests.support import ROOT
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)
@@ -304,6 +307,22 @@ def test_an_image_by_itself_gets_the_fewest_bits_or_its_spread(tmp_path, values,
     tifffile.imwrite(tmp_path / "a.tif", values, photometric=2 if values.ndim == 3 else 1)
     shown = read_image(tmp_path / "a.tif", ImageLoadOptions(range=BY_FILE))
     assert np.array_equal(shown, as_rgb(clean))
+
+
+@pytest.mark.parametrize(("recorded", "used"), [((0, 8000), (0, 8000)), ((0, 60000), (0, 4095))])
+def test_learning_takes_the_sets_own_range_if_the_starts_does_not_suit(tmp_path, recorded, used):
+    for seed in range(4):
+        values = np.random.default_rng(seed).integers(0, 4096, (16, 16), np.uint16)
+        Image.fromarray(values).save(tmp_path / f"{seed}.png")
+    files, known = sorted(tmp_path.iterdir()), ImageLoadOptions(range=recorded)
+    assert reading_for(files, known, ImageLoadOptions())[0].range == used
+    assert reading_for(files, ImageLoadOptions(), known)[0].range == recorded
+
+    spec, state = read_encoder(ROOT / "tests/weights/released/v2/encoder.safetensors")
+    start = tmp_path / "start.safetensors"
+    write_encoder(start, EncoderWeights(replace(spec, reading=known), state))
+    request = PretrainRequest(images=str(tmp_path), init=str(start), batch_size=4)
+    assert plan(request, tmp_path).listing.files.reading.range == used
 
 
 def test_a_version_1_encoder_keeps_its_rule_and_warns(scans, cmtmae, tmp_path):
