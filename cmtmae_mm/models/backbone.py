@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of
-from cmtmae_mm.models.blocks import adopt_blocks, init_like_mae, run_blocks
+from cmtmae_mm.models.blocks import adopt_blocks, as_stream, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput, class_attention, last_block_output
@@ -169,7 +169,7 @@ class CMTMAEViT(Student, MAEViT):
             patches, positions = take(patches, visible), take(positions, visible)
         conv = self.patch_embed.projection
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._with_prefix(linear(patches, weight, conv.bias) + positions)
+        return as_stream(self._with_prefix(linear(patches, weight, conv.bias) + positions))
 
     def _with_prefix(self, x: Tensor) -> Tensor:
         prefix = [self.cls_token + self.pos_embed[:, :1]] if self.variant.class_token else []

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from cmtmae_mm.runtime.compiling import compilable
-from cmtmae_mm.runtime.kernels import attend, use_fast_linears
+from cmtmae_mm.runtime.kernels import (
+    Linear,
+    attend,
+    autocasts_to_bf16,
+    linear_gelu,
+    use_fast_linears,
+)
 
 
 class Attention(nn.Module):
@@ -42,8 +48,17 @@ class FeedForward(nn.Module):
         self.gamma2 = stock.gamma2
 
     def forward(self, x: Tensor, identity: Tensor | None = None) -> Tensor:
-        change = self.dropout_layer(self.gamma2(self.layers(x)))
+        change = self.dropout_layer(self.gamma2(self._mlp(x)))
         return (x if identity is None else identity) + change
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        """A compiled frozen network in bf16 has its GELU applied by the product's own kernel."""
+        is_frozen = not self.training and not torch.is_grad_enabled()
+        if is_frozen and torch.compiler.is_compiling() and autocasts_to_bf16(x):
+            (widen, activation, _), narrow, _ = self.layers
+            if type(widen) is Linear and type(activation) is nn.GELU:
+                return narrow(linear_gelu(x, widen.weight, widen.bias))
+        return self.layers(x)
 
 
 class Block(nn.Module):
@@ -83,6 +98,11 @@ def adopt_blocks(layers: nn.ModuleList) -> None:
     """Puts a `Block` in the place of each of mmpretrain's."""
     for index, stock in enumerate(layers):
         layers[index] = Block(stock)
+
+
+def as_stream(x: Tensor) -> Tensor:
+    """The first block's input in pre-training. In bf16, the residual sums move half the bytes."""
+    return x.bfloat16() if autocasts_to_bf16(x) else x
 
 
 def run_blocks(blocks: Iterable[Callable[[Tensor], Tensor]], x: Tensor, with_cp: bool) -> Tensor:

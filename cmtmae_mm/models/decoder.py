@@ -10,7 +10,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.blocks import adopt_blocks, init_like_mae, run_blocks
+from cmtmae_mm.models.blocks import adopt_blocks, as_stream, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask, Tokens
 from cmtmae_mm.models.terms import LossTerm
 from cmtmae_mm.models.tokens import take
@@ -135,7 +135,7 @@ class CMTMAEDecoder(Decoder, MAEPretrainDecoder):
         x = self.decoder_embed(latent)
         if not self.masks_in_encoder:
             x = torch.cat([x, self.mask_token.expand(len(x), mask.length("hidden"), -1)], dim=1)
-        return x + take(self.decoder_pos_embed, mask.rows("all"))
+        return as_stream(x + take(self.decoder_pos_embed, mask.rows("all")))
 
 
 @MODELS.register_module()

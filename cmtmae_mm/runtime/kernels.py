@@ -49,6 +49,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
 
 
+def autocasts_to_bf16(x: Tensor) -> bool:
+    device = x.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer and GELU in bf16, without gradients. On a GPU they are one kernel.
+
+    That kernel has GELU's tanh form, which differs by at most 0.0005.
+    """
+    rows = x.flatten(0, -2).bfloat16()
+    result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
+    return result.unflatten(0, x.shape[:-1])
+
+
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
     """`torch.bmm`, for a few large matrices."""
     if not _takes_onednn(left[0]):

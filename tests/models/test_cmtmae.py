@@ -191,6 +191,35 @@ def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
     assert_close(rough, exact, rtol=0.02, atol=0)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_bf16_comes_near_the_equations_gradients(clip, monkeypatch, compiled):
+    """fp32 stands for them here. The tokens pass from block to block in bf16."""
+    operators = set()
+
+    def run_as_it_is(graph, inputs):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=run_as_it_is))
+    monkeypatch.setattr(compiling, "_compiled", cache(compiling._compiled.__wrapped__))
+    torch.compiler.reset()
+    changes = dict(stage=2, masker=dict(strategy="random"))
+    exact, rough = make_model(clip, **changes), make_model(clip, compile_blocks=compiled, **changes)
+    _, inputs = batch(exact, 8)
+    with exact.fixed_masks():
+        sum(exact.loss(inputs).values()).backward()
+    with torch.autocast("cpu", torch.bfloat16), rough.fixed_masks():
+        total = sum(rough.loss(inputs).values())
+        assert rough.backbone._embed(inputs).dtype == torch.bfloat16
+    total.backward()
+    expected, found = (
+        torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+        for model in (exact, rough)
+    )
+    assert (found - expected).norm() < 0.03 * expected.norm()
+    assert any("_addmm_activation" in name for name in operators) == compiled
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -1,4 +1,4 @@
-"""torch's FLOP counter, with the CPU's operators that it lacks."""
+"""torch's FLOP counter, with the operators that it lacks."""
 
 from typing import Any
 
@@ -16,8 +16,13 @@ def _attention_backward(gradient: Any, q: Any, k: Any, v: Any, *args: Any, **kwa
     return flop_counter.sdpa_backward_flop_count(gradient, q, k, v)
 
 
+def _product_with_activation(bias: Any, left: Any, right: Any, *args: Any, **kwargs: Any) -> int:
+    return 2 * left.numel() * right[1]
+
+
 def flop_counter_mode() -> flop_counter.FlopCounterMode:
     mapping = {
+        torch.ops.aten._addmm_activation: _product_with_activation,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     }
