@@ -17,7 +17,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "mini": Size("mini", 192, 4, 0, 64, 96_000),
+    "mini": Size("mini", 192, 4, 0, 64, 64_000),
     "small": Size("s", 384, 16, 1, 1024, 20_000_000),
     "base": Size("b", 768, 45, 3, 4096, 100_000_000),
     "large": Size("l", 1024, 73, 9, 4096, 100_000_000),

@@ -80,7 +80,7 @@ class PretrainLoop(EpochBasedTrainLoop):
         self._start_interval()
 
     def _build_store(self, options: dict) -> RollingStore:
-        check_keys("train_cfg.store", options, ("times_seen", "steps", "gib", "mirror"))
+        check_keys("train_cfg.store", options, ("times_seen", "steps", "gib", "mirror", "shift"))
         if options.get("mirror") and not getattr(self.dataset, "flip", True):
             raise UserError("dataset.flip is off, so set train_cfg.store.mirror=False too.")
         if not getattr(self.sampler, "drop_last", True):

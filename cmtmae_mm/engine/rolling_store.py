@@ -2,15 +2,16 @@
 
 import copy
 import math
+from random import Random
 
 import torch
 from torch import Tensor
 
-from cmtmae_mm.data.sampler import StepSampler
+from cmtmae_mm.data.sampler import StepSampler, derive_seed
 from cmtmae_mm.data.windows import Windows
 from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, check_share
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.sources import MOMENTUM
 from cmtmae_mm.models.teacher_output import is_stored_output, stored_key
@@ -35,6 +36,7 @@ class RollingStore:
         steps: The most steps of new crops in a window.
         gib: The most memory, summed over the ranks. It may shorten the window.
         mirror: Show each crop mirrored in every other round, with its outputs mirrored too.
+        shift: Move a step's crops by up to this share of a patch, and leave the outputs in place.
     """
 
     def __init__(
@@ -45,10 +47,12 @@ class RollingStore:
         steps: int = 16,
         gib: float = 32,
         mirror: bool = False,
+        shift: float = 0.0,
     ) -> None:
         if not all(isinstance(count, int) and count >= 1 for count in (times_seen, steps)):
             raise UserError("train_cfg.store's times_seen and steps must be whole numbers from 1.")
         self.runner, self.model, self.slots = runner, runner.bare_model, sampler.slots
+        check_share("train_cfg.store.shift", shift)
         step_gib = sampler.step_size * _crop_bytes(self.model) / GIB
         if not gib >= step_gib:
             raise UserError(
@@ -59,7 +63,7 @@ class RollingStore:
         self.windows = Windows(sampler.steps, length, times_seen, sampler.step_size, sampler.seed)
         self.own_gib = length * step_gib / sampler.world_size
         self.momentum = copy.deepcopy(self.model.momentum_encoder)  # as when the window began
-        self.mirror = mirror
+        self.mirror, self.shift = mirror, shift
         self._tensors: dict[str, list[Tensor]] = {}
 
     def summary(self) -> str:
@@ -106,7 +110,21 @@ class RollingStore:
         if self.mirror and self.windows.place(step).round % 2:
             pixels = pixels.flip(2)
             batch = {name: self._mirrored(*outputs) for name, outputs in batch.items()}
+        if self.shift:
+            pixels = self._shifted(pixels, step)
         return {**batch, "inputs": pixels.permute(0, 3, 1, 2)}
+
+    def _shifted(self, pixels: Tensor, step: int) -> Tensor:
+        """So that each showing of a crop (B, height, width, C) is cut into other patches."""
+        most = int(self.shift * self.model.backbone.patch_size)
+        random = Random(derive_seed(self.windows.seed, step))
+        for axis in (1, 2):
+            last = pixels.shape[axis] - 1
+            places = torch.arange(last + 1, device=pixels.device)
+            moved = places + random.randint(-most, most)
+            reflected = last - (last - moved.abs()).abs()
+            pixels = pixels.index_select(axis, reflected)
+        return pixels
 
     def _mirrored(self, attention: Tensor, features: Tensor) -> list[Tensor]:
         patches = torch.arange(attention.shape[-1], device=attention.device)

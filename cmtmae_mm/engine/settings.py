@@ -56,6 +56,7 @@ PHRASES = {
     "times_seen": "the store's times_seen",
     "window_steps": "the steps in the store's window",
     "mirror": "the store's mirror",
+    "shift": "the store's shift",
     "seed": "the seed",
     "images_per_iteration": "the images per iteration",
     "accumulation": "the accumulation",
@@ -85,6 +86,7 @@ def run_settings(runner: "PretrainRunner") -> Settings:
         "times_seen": loop.store and loop.store.windows.times_seen,
         "window_steps": loop.store and loop.store.windows.length,
         "mirror": (loop.store and loop.store.mirror) or None,  # as where older files lack it
+        "shift": (loop.store and loop.store.shift) or None,
         "seed": runner.cfg.get("randomness", {}).get("seed"),
         **_flatten(_sections(runner.cfg)),
     }

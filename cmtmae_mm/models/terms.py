@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, get_args
 
+import torch
+import torch.nn.functional as F
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
@@ -11,6 +13,7 @@ from cmtmae_mm.models.sources import MOMENTUM, TEACHER
 from cmtmae_mm.models.tokens import patchify, take
 
 SHORTEST = 1e-12  # the length that stands in for a zero vector's
+TEMPERATURE = 0.1  # of the cosines that `PooledTerm` contrasts
 
 
 class Step(NamedTuple):
@@ -116,15 +119,36 @@ class VisibleTerm(LossTerm):
 
 @MODELS.register_module()
 class PooledTerm(LossTerm):
-    """The teacher's class token from the mean of the visible patches, which is what probes read."""
+    """The teacher's class token from the mean of the visible patches, which is what probes read.
+
+    Args:
+        contrast: The weight of a cross-entropy that asks the prediction to be as similar to each
+            target in the micro-batch as its own target is.
+    """
 
     name, source, tokens = "pooled", TEACHER, "visible"
+
+    def __init__(self, weight: float = 1.0, distance: str = "unit", contrast: float = 0.0) -> None:
+        super().__init__(weight, distance)
+        if not contrast >= 0:
+            raise UserError(f"PooledTerm's contrast is {contrast}; it must be 0 or more.")
+        self.contrast = contrast
 
     def head_input(self, tokens: Tensor) -> Tensor:
         return tokens[:, 1:].mean(1, keepdim=True)
 
     def target(self, step: Step) -> Tensor:
         return step.features[:, :1]
+
+    def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        distances = super().errors(prediction, target)
+        if not self.contrast:
+            return distances
+        predicted, true = (F.normalize(each[:, 0], dim=-1) for each in (prediction, target))
+        with torch.autocast(true.device.type, enabled=False):
+            wanted = (true @ true.T / TEMPERATURE).softmax(1)
+            entropies = F.cross_entropy(predicted @ true.T / TEMPERATURE, wanted, reduction="none")
+        return distances + self.contrast * entropies[:, None]
 
 
 class PixelTerm(LossTerm):

@@ -16,12 +16,13 @@ fast_mini = dict(
 tuned_mini = dict(
     model=dict(
         target_generator=dict(scale=0.75),
-        head=dict(terms=[dict(type="PooledTerm")]),
+        head=dict(terms=[dict(type="PooledTerm", contrast=0.5)]),
         masker=dict(predicted=1 / 6),
         neck=dict(decoder_depth=1),
     ),
-    train_cfg=dict(store=dict(mirror=True)),
-    default_hooks=dict(whiten=dict(type="WhitenHook")),
+    train_dataloader=dict(dataset=dict(area=(0.8, 1.0))),
+    train_cfg=dict(store=dict(times_seen=12, mirror=True, shift=0.5)),
+    default_hooks=dict(whiten=dict(type="WhitenHook", residual_scale=0.1)),
     optim_wrapper=dict(
         optimizer=dict(lr=6e-3),
         paramwise_cfg=dict(custom_keys={"patch_embed.projection.weight": dict(muon=True)}),

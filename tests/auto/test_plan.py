@@ -62,7 +62,7 @@ def test_on_imagenet_a_recipe_is_its_shipped_config(planned, recipe):
 
 
 @pytest.mark.parametrize(
-    ("images", "memory", "times_seen"), [(1000, None, 16), (90_000, None, 8), (3000, 8, 4)]
+    ("images", "memory", "times_seen"), [(1000, None, 16), (90_000, None, 12), (3000, 8, 4)]
 )
 def test_fast_rolls_its_store_at_every_size(planned, images, memory, times_seen):
     for config in planned(images, "fast", memory=memory, free_disk=0):
@@ -81,6 +81,6 @@ def test_a_cpu_with_bf16_trains_in_it(planned, monkeypatch, limit, precision):
 
 def test_minis_fast_recipe_has_a_short_and_gentle_stage_2(planned):
     first, second = planned(9600, "fast")
-    assert (first.train_cfg.max_epochs, second.train_cfg.max_epochs) == (8.75, 1.25)
+    assert (first.train_cfg.max_epochs, second.train_cfg.max_epochs) == (6.125, 0.875)
     assert second.optim_wrapper.optimizer.lr == first.optim_wrapper.optimizer.lr / 4
     assert [config.train_cfg.max_epochs for config in planned(9600, "paper")] == [5, 5]

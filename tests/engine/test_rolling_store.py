@@ -129,6 +129,28 @@ def test_every_other_round_is_mirrored_with_its_outputs(config, tmp_path):
         train(config(tmp_path / "new", **options, **{"train_dataloader.dataset.flip": False}))
 
 
+def test_each_step_is_shifted_anew_and_resumes_exactly(config, tmp_path):
+    options = {"train_cfg.store.shift": 0.4, "train_cfg.store.steps": 1}
+    train(config(tmp_path / "still", **{"train_cfg.store.steps": 1}), still := Batches())
+    train(config(tmp_path / "whole", **options), moved := Batches())
+    offsets = set()
+    for before, after in zip(still.seen, moved.seen, strict=True):
+        padded = torch.nn.functional.pad(before["inputs"].float(), (3, 3, 3, 3), mode="reflect")
+        cuts = {(y, x): padded[..., y : y + 32, x : x + 32] for y in range(7) for x in range(7)}
+        (offset,) = (at for at, cut in cuts.items() if torch.equal(cut, after["inputs"].float()))
+        offsets.add(offset)
+    assert len(offsets) > len(moved.seen) / 2
+
+    with pytest.raises(Interrupted):
+        train(config(tmp_path / "cut", **options), stop_at(4))
+    with pytest.raises(UserError, match=r"shift was 0\.4"):
+        train(config(tmp_path / "cut", **options | {"train_cfg.store.shift": 0}))
+    train(config(tmp_path / "cut", **options))
+    assert_same_bits(final_state(tmp_path / "cut"), final_state(tmp_path / "whole"))
+    with pytest.raises(UserError, match="shift is 8"):
+        train(config(tmp_path / "far", **{"train_cfg.store.shift": 8}))
+
+
 def test_a_resumed_run_shows_the_progress_of_its_refill(config, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("cmtmae_mm.runtime.progress.FIRST_PAUSE", 0)
     with pytest.raises(Interrupted):

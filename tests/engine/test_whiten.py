@@ -7,7 +7,7 @@ from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
 from tests.support import final_state, run_config, train
 
-WHITEN = {"default_hooks.whiten": dict(type="WhitenHook")}
+WHITEN = {"default_hooks.whiten": dict(type="WhitenHook", residual_scale=0.25)}
 STILL = {"optim_wrapper.optimizer.lr": 0.0}
 WEIGHT = "backbone.patch_embed.projection.weight"
 
@@ -31,6 +31,10 @@ def test_only_random_weights_are_whitened(clip, photos, tmp_path):
     rows = images.unfold(2, 8, 8).unfold(3, 8, 8).permute(0, 2, 3, 1, 4, 5).reshape(-1, 192)
     expected = plain.flatten(1).double() @ whitening(rows.T @ rows / len(rows))
     assert_close(embedding("white", WHITEN)[0].flatten(1), expected.float())
+    before, after = (final_state(tmp_path / name / "stage1") for name in ("plain", "white"))
+    for name in before.keys() - {WEIGHT}:
+        writes_to_tokens = name.endswith(("attn.proj.weight", "ffn.layers.1.weight"))
+        assert torch.equal(after[name], before[name] * (0.25 if writes_to_tokens else 1)), name
     start = dict(type="Pretrained", checkpoint=str(tmp_path / "plain/stage1"))
     assert torch.equal(embedding("loaded", WHITEN | {"model.backbone.init_cfg": start})[0], plain)
 

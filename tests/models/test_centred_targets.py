@@ -29,8 +29,10 @@ def teacher_tokens(clip, pixels):
     return reference.open_clip_outputs(visual, pixels / 255)[0].double()
 
 
-def test_the_loss_equals_the_equations(clip):
-    model = make_model(clip, head=dict(visible_weight=1, terms=TERMS))
+@pytest.mark.parametrize("contrast", [0, 0.7])
+def test_the_loss_equals_the_equations(clip, contrast):
+    terms = [TERMS[0] | {"contrast": contrast}]
+    model = make_model(clip, head=dict(visible_weight=1, terms=terms))
     pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
     inputs = model.data_preprocessor({"inputs": pixels})["inputs"]
     with model.fixed_masks():
@@ -46,6 +48,11 @@ def test_the_loss_equals_the_equations(clip):
         pooled = reference.linear(w, "neck.pooled_pred", latent[1:].mean(0))
         expected += reference.loss(w, image, tokens, visible, hidden, 0, 1) / 3
         expected += 0.5 * reference.distance(pooled, tokens[0]) / 3
+        wanted, found = (
+            (torch.cosine_similarity(each, f_t[:, 0]) / 0.1).softmax(0)
+            for each in (tokens[0], pooled)
+        )
+        expected -= 0.5 * contrast * (wanted * found.log()).sum() / 3
     assert_close(total.double(), expected, rtol=1e-4, atol=0)
 
 
