@@ -52,13 +52,13 @@ class FeedForward(nn.Module):
         return (x if identity is None else identity) + change
 
     def _mlp(self, x: Tensor) -> Tensor:
-        """A compiled frozen network in bf16 has its GELU applied by the product's own kernel."""
-        is_frozen = not self.training and not torch.is_grad_enabled()
-        if is_frozen and torch.compiler.is_compiling() and autocasts_to_bf16(x):
-            (widen, activation, _), narrow, _ = self.layers
-            if type(widen) is Linear and type(activation) is nn.GELU:
-                return narrow(linear_gelu(x, widen.weight, widen.bias))
-        return self.layers(x)
+        """Without gradients, GELU needs no tensor of its own."""
+        if self.training or torch.is_grad_enabled():
+            return self.layers(x)
+        (widen, activation, _), narrow, _ = self.layers
+        if type(widen) is not Linear or type(activation) is not nn.GELU:
+            return self.layers(x)
+        return narrow(linear_gelu(x, widen.weight, widen.bias, activation.approximate))
 
 
 class Block(nn.Module):

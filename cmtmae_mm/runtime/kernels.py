@@ -26,11 +26,13 @@ def mkl_is_slow() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _avoids_mkl(x: Tensor) -> bool:
+def _is_traced(x: Tensor) -> bool:
     """Compilers and exporters get the standard operators."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
-        return False
-    return x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
+
+
+def _avoids_mkl(x: Tensor) -> bool:
+    return not _is_traced(x) and x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
 
 
 def _takes_onednn(x: Tensor) -> bool:
@@ -54,14 +56,18 @@ def autocasts_to_bf16(x: Tensor) -> bool:
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear layer and GELU in bf16, without gradients. On a GPU they are one kernel.
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Tensor:
+    """A linear layer and GELU, without gradients.
 
-    That kernel has GELU's tanh form, which differs by at most 0.0005.
+    Compiled in bf16 they are one kernel on a GPU. That has GELU's tanh form, which differs by at
+    most 0.0005.
     """
-    rows = x.flatten(0, -2).bfloat16()
-    result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
-    return result.unflatten(0, x.shape[:-1])
+    if torch.compiler.is_compiling() and autocasts_to_bf16(x):
+        rows = x.flatten(0, -2).bfloat16()
+        result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
+        return result.unflatten(0, x.shape[:-1])
+    gelu = F.gelu if _is_traced(x) else torch.ops.aten.gelu_
+    return gelu(linear(x, weight, bias), approximate=approximate)
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def main() -> None:
     for name in ("images", "teacher", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--epochs", type=int, required=True)
-    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--lr", type=float, default=1.7e-3)  # its best; see docs/performance.md
     parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     given = parser.parse_args()
     student = timm.create_model(ARCHITECTURE, num_classes=0, **STUDENT)
