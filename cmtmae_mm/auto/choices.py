@@ -10,7 +10,14 @@ from mmengine.utils import to_2tuple
 
 from cmtmae_mm.auto import adapting
 from cmtmae_mm.auto.request import PretrainRequest
-from cmtmae_mm.auto.sizes import DEFAULT_RECIPE, SHORT_STAGE, SIZES, is_tuned, shipped_config
+from cmtmae_mm.auto.sizes import (
+    DEFAULT_RECIPE,
+    SHORT_STAGE,
+    SIZES,
+    TUNED_CROPS_SEEN,
+    is_tuned,
+    shipped_config,
+)
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
@@ -54,7 +61,8 @@ def choose(
     grid = chosen_grid(backbone["img_size"], backbone["patch_size"])
 
     batch = _choose_batch(images, size.largest_batch, request.devices)
-    seen, most_epochs = float(size.crops_seen), 800
+    seen: float = TUNED_CROPS_SEEN if is_tuned(size, recipe) else size.crops_seen
+    most_epochs = 800
     if start and recipe == "adapt":
         start = start.on_grid(grid := grid if request.image_size else adapting.default_grid(start))
         backbone, batch = start.backbone_options(), adapting.BATCH * request.devices

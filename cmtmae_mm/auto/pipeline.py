@@ -15,6 +15,7 @@ from cmtmae_mm.auto.verdict import Verdict, judge
 from cmtmae_mm.auto.work_folder import RECORDS, WorkFolder, read_json, write_json
 from cmtmae_mm.compat import format1
 from cmtmae_mm.compat.text_files import config_text
+from cmtmae_mm.data.labels.trained import TrainedPhotos
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.config import load_config
@@ -130,7 +131,10 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
         write_json(self.path / VERDICT_FILE, verdict._asdict())
         add_verdict(self.path / REPORT_FILE, verdict.lines)
         spec, state = read_encoder(self.path / "stage2")
-        spec = replace(spec, reading=replace(spec.reading, fit=verdict.fit))
+        trained = TrainedPhotos.unpacked(spec.trained_on)
+        trained |= TrainedPhotos.of_sources([self.request.init, self.request.teacher])
+        reading = replace(spec.reading, fit=verdict.fit)
+        spec = replace(spec, reading=reading, trained_on=trained.packed())
         write_encoder(self.path / ENCODER_FILE, EncoderWeights(spec, state))
 
     def _save(self, stages: list[Config]) -> None:

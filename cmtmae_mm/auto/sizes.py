@@ -17,13 +17,14 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "mini": Size("mini", 192, 4, 0, 64, 64_000),
+    "mini": Size("mini", 192, 4, 0, 64, 96_000),
     "small": Size("s", 384, 16, 1, 1024, 20_000_000),
     "base": Size("b", 768, 45, 3, 4096, 100_000_000),
     "large": Size("l", 1024, 73, 9, 4096, 100_000_000),
 }
 RECIPES = ("paper", "fast", "adapt")
 DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/performance.md
+TUNED_CROPS_SEEN = 64_000
 SHORT_STAGE, SHORT_STAGE_LR = 1 / 8, 1 / 4  # a tuned stage 2's share of the steps, and of the rate
 
 

@@ -134,6 +134,13 @@ def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | N
         return values if content.is_deep and content.shown is None else None
 
 
+def rescaled_values(source: Source) -> np.ndarray | None:
+    """Those of a grey DICOM file, to which a range applies in place of its window."""
+    with _opened(source) as content:
+        has_window = isinstance(content, Samples) and content.shown is not None
+        return content.measured(None, source) if has_window else None
+
+
 def read_crop(
     source: Source,
     size: tuple[int, int],

@@ -114,6 +114,9 @@ def _windowed(values: np.ndarray, is_padding: np.ndarray, data: Any) -> np.ndarr
         brightest = 2 ** table.LUTDescriptor[2] - 1
         return _as_levels(_looked_up(values.round(), table, data), 0, brightest)
     if "WindowCenter" in data and data.get("WindowWidth"):
+        widths = np.atleast_1d(np.array(data.WindowWidth, float))
+        if widths[0] < 1 and data.get("VOILUTFunction", "LINEAR") == "LINEAR":
+            data.VOILUTFunction = "LINEAR_EXACT"  # the other is for whole numbers
         # Under a negative slope, pydicom gives black the higher of these two numbers.
         black, white = apply_windowing(np.array([-1e9, 1e9]), data)
         return _as_levels(apply_windowing(values, data), black, white)

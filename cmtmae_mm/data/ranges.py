@@ -22,6 +22,7 @@ from cmtmae_mm.data.decode import (
     deep_values,
     is_deep,
     read_image,
+    rescaled_values,
 )
 from cmtmae_mm.data.depths import Range, range_of_all, range_of_one, thinned, type_range
 from cmtmae_mm.data.sources.files import ImageFiles
@@ -34,6 +35,7 @@ Ranges = dict[np.dtype, Range]  # for each kind of number: whole, or floating
 TIFF_SUFFIXES = (".tif", ".tiff")
 DEEP_SUFFIXES = (".png", ".pgm", *TIFF_SUFFIXES)
 NAMES_SEEN, FILES_OPENED, FILES_READ, TIFFS_TRIED = 4096, 256, 48, 3
+SCANS_READ = 8
 
 
 def with_reading(files: ImageFiles, known: ImageLoadOptions, given: ImageLoadOptions) -> ImageFiles:
@@ -56,13 +58,20 @@ def reading_for(
     """How to read a set that is learnt from, and a line about the range.
 
     The options are as `given`, or else as `known`, or else as a sample of the set suggests. A known
-    range that does not suit the set, such as another camera's, gives way to the set's own.
+    range that is far too wide for the set, such as another camera's, gives way to the set's own.
     """
     reading = known.overridden(given)
     if reading.bands == ALL_BANDS:
         reading = replace(reading, bands=_all_bands(sources))
     found = _survey(sources, reading, given)
-    if found and not given.range and not (known.range and _suits(known.range, found)):
+    if given.range:
+        return reading, _describe(reading, found)
+    if known.range and not _suits(known.range, found):
+        _check_is_no_window(known.range, found)
+        reading = replace(reading, range=None)
+    if not _suits_dicom(reading.range, sources):
+        reading = replace(reading, range=None)
+    if found and reading.range is None:
         reading = replace(reading, range=_one_range(found))
     return reading, _describe(reading, found)
 
@@ -73,7 +82,7 @@ def reading_for_encoder(
     """As `reading_for`, but without a range each image has its own, as in a viewer."""
     reading = _for_any_image(sources, known.overridden(given))
     found = _survey(sources, reading, given)
-    _note_unusual_values(found, known, given)
+    _note_unusual_values(sources, found, known, given)
     if reading.range is not None:
         return reading, _describe(reading, found)
     note = ""
@@ -94,7 +103,7 @@ def reading_for_model(
     only those deep images are taken that show that they use all of their type's.
     """
     reading = _for_any_image(sources, known.overridden(given))
-    _note_unusual_values(_survey(sources, reading, given), known, given)
+    _note_unusual_values(sources, _survey(sources, reading, given), known, given)
     if reading.range is None:
         for source in sources:
             with suppress(DamagedImage):  # it is named when its turn comes
@@ -213,10 +222,43 @@ def _suits(recorded: Range | str, found: Ranges) -> bool:
     return True
 
 
-def _note_unusual_values(found: Ranges, known: ImageLoadOptions, given: ImageLoadOptions) -> None:
+def _check_is_no_window(recorded: Range | str, found: Ranges) -> None:
+    """A narrow range within the images' own may have been chosen, or be another device's."""
+    if not isinstance(recorded, tuple):
+        return
+    (bottom, top), (low, high) = recorded, _span(found)
+    if top - bottom < high - low and low < (bottom + top) / 2 < high:
+        raise UserError(
+            "The range that the encoder records would cut off most of these images' own.\n"
+            f"Give {_as_option(recorded)} to keep it, or {_as_option((low, high))} for theirs."
+        )
+
+
+def _suits_dicom(recorded: Range | str | None, sources: Sequence[Source]) -> bool:
+    """A range for scans is a window, so their values need only span half of it."""
+    if not isinstance(recorded, tuple):
+        return True
+    scans, extremes = list(filter(_is_dicom, sources[:NAMES_SEEN])), []
+    for scan in Random(0).sample(scans, min(SCANS_READ, len(scans))):
+        with suppress(DamagedImage):
+            values = rescaled_values(scan)
+            if values is not None and values.size:
+                extremes += [values.min(), values.max()]
+    if not extremes:
+        return True
+    bottom, top = recorded
+    return bool(min(max(extremes), top) - max(min(extremes), bottom) >= (top - bottom) / 2)
+
+
+def _note_unusual_values(
+    sources: Sequence[Source], found: Ranges, known: ImageLoadOptions, given: ImageLoadOptions
+) -> None:
     """Trained weights keep their range, since a dark image must stay dark."""
-    if known.range and not given.range and not _suits(known.range, found):
+    if not known.range or given.range:
+        return
+    if not _suits(known.range, found) or not _suits_dicom(known.range, sources):
+        theirs = f" Theirs is {_as_option(_span(found))}." if found else ""
         warn(
             "These images are much darker or brighter than those of training. If they come from "
-            f"another device, give its range; theirs is {_as_option(_span(found))}."
+            f"another device, give its --range.{theirs}"
         )

@@ -62,7 +62,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
     Compiled in bf16 they are one kernel on a GPU. That has GELU's tanh form, which differs by at
     most 0.0005.
     """
-    if torch.compiler.is_compiling() and autocasts_to_bf16(x):
+    if torch.compiler.is_compiling() and (x.dtype == torch.bfloat16 or autocasts_to_bf16(x)):
         rows = x.flatten(0, -2).bfloat16()
         result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
         return result.unflatten(0, x.shape[:-1])

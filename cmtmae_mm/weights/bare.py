@@ -56,7 +56,7 @@ def from_bare_state(state: keys.State, checkpoint: Checkpoint) -> EncoderWeights
 def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
     """Returns the sizes that the tensors show. The grid is the largest square that fits."""
     try:
-        width, _, patch_size, _ = state[keys.PATCH_WEIGHT].shape
+        width, channels, *patch = state[keys.PATCH_WEIGHT].shape
         side = math.isqrt(state["pos_embed"].shape[1])
         mlp_width = len(state["layers.0.ffn.layers.0.0.weight"])
     except KeyError as missing:
@@ -64,18 +64,26 @@ def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
             f"{path} holds no ViT encoder: it lacks {missing}. Give a file of cmtmae_mm, or a "
             "public model's hub name or whole folder."
         ) from None
+    if channels != 3 or len(patch) != 2 or patch[0] != patch[1]:
+        raise UserError(
+            f"{path} embeds patches of {(channels, *patch)}. Another project's file must take "
+            "square patches of an RGB image."
+        )
     depth = 1 + max(int(name.split(".")[1]) for name in state if name.startswith("layers."))
-    return EncoderSpec(width, depth, None, mlp_width, patch_size, (side, side))
+    return EncoderSpec(width, depth, None, mlp_width, patch[0], (side, side))
 
 
 def _heads_of_moco_small(state: keys.State, shapes: EncoderSpec) -> int | None:
-    """MoCo v3's ViT-S has 12 heads, where the others have 6. Its fixed positions give it away."""
-    side = shapes.grid[0]
-    first_channel = state["pos_embed"][0, 1:, 0].float()
-    if shapes.width != 384 or side < 2 or len(first_channel) != side**2:
+    """MoCo v3's ViT-S has 12 heads, where the others have 6.
+
+    It alone trains its blocks on a patch embedding that stays as it began, and on fixed positions.
+    """
+    patch_bias = state.get("patch_embed.projection.bias")
+    block_bias = state.get("layers.0.attn.proj.bias")
+    if shapes.width != 384 or patch_bias is None or block_bias is None:
         return None
-    sine_of_row = torch.arange(side).repeat_interleave(side).sin()
-    return 12 if torch.allclose(first_channel, sine_of_row, atol=1e-3) else None
+    has_fixed_positions = not state["pos_embed"][0, 0].any() and state["pos_embed"].any()
+    return 12 if has_fixed_positions and block_bias.any() and not patch_bias.any() else None
 
 
 def _with_grid(

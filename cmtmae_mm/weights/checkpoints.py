@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,11 +54,9 @@ class Record:
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
     """A `Record` as plain data. It has the oldest version that can hold it."""
-    spec, is_tiled = asdict(encoder), "tile" in more.get("task", {})
+    spec, is_tiled = encoder.as_stored(), "tile" in more.get("task", {})
     if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
         del spec["channels"], spec["student"]
-    if not encoder.trained_on:
-        del spec["trained_on"]
     version = FORMAT_VERSION if "model" in more or encoder.trained_on else 2 if is_older else 3
     return {"format_version": version, "encoder": spec, **more}
 

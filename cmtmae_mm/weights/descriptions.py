@@ -158,6 +158,10 @@ def _stock_inputs(config: dict[str, Any]) -> Description:
     statistics = [preprocessor.get(name) for name in ("mean", "std")]
     if not all(isinstance(values, list | tuple) for values in statistics):
         return Description()
+    # mmselfsup gave these two alone to torchvision, which takes RGB from 0 to 1.
+    is_old = preprocessor is config.get("img_norm_cfg") and preprocessor.keys() == {"mean", "std"}
+    if is_old and 0 < max(preprocessor["mean"]) < 1:
+        return Description(mean=tuple(preprocessor["mean"]), std=tuple(preprocessor["std"]))
     mean, std = (_as_shares(values) for values in statistics)
     swaps_channels = any(preprocessor.get(name) for name in ("to_rgb", "bgr_to_rgb", "rgb_to_bgr"))
     # mmcv decodes files to BGR. Data sets without files, such as CIFAR, hold RGB.

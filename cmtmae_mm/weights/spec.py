@@ -124,12 +124,16 @@ class EncoderSpec:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":
-        """From `asdict`'s form, as files hold it."""
+        """From the form that files hold."""
         parts: dict[str, Any] = {
             "variant": Variant.of(stored.get("variant", {})),
             "reading": ImageLoadOptions.of(stored.get("reading", {})),
         }
         return cls(**_tuples(stored) | parts)
+
+    def as_stored(self) -> dict[str, Any]:
+        """The form that `of` takes."""
+        return {key: value for key, value in asdict(self).items() if value != ""}
 
     @property
     def image_size(self) -> tuple[int, int]:

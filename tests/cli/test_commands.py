@@ -44,7 +44,7 @@ def test_the_default_recipe_with_init_and_a_non_square_size(
     out = cmtmae("pretrain", photos, "--work-dir", tmp_path, "--init", trained, *options)
     assert "Loaded 30 of 30 tensors" in out
     assert "Stage 2 step 1/1" in out
-    assert out.count("Storing 16 crops at a time, each seen up to 8 times") == 2
+    assert out.count("Storing 16 crops at a time, each seen up to 12 times") == 2
     assert load_config(tmp_path / "stage2.py").model.head.visible_weight > 0
     (spec, state), name = read_encoder(tmp_path), "layers.0.attn.qkv.weight"
     assert (spec.width, spec.grid) == (32, (4, 6))

@@ -317,6 +317,8 @@ def test_learning_takes_the_sets_own_range_if_the_starts_does_not_suit(tmp_path,
     files, known = sorted(tmp_path.iterdir()), ImageLoadOptions(range=recorded)
     assert reading_for(files, known, ImageLoadOptions())[0].range == used
     assert reading_for(files, ImageLoadOptions(), known)[0].range == recorded
+    with pytest.raises(UserError, match="--range=100:400 to keep it, or --range=0:4095"):
+        reading_for(files, ImageLoadOptions(range=(100, 400)), ImageLoadOptions())
 
     spec, state = read_encoder(ROOT / "tests/weights/released/v2/encoder.safetensors")
     start = tmp_path / "start.safetensors"

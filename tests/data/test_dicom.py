@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image
+from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.folders import find_images, without_image_suffix
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.photos import gather_photos
@@ -63,6 +64,22 @@ def test_colour_files(name):
         pixels.apply_color_lut(data.pixel_array, data) / 257 if is_indexed else data.pixel_array
     )
     assert np.array_equal(read_image(path), np.round(expected))
+
+
+@pytest.mark.parametrize(("recorded", "is_kept"), [((-160, 240), True), ((1000, 9000), False)])
+def test_a_starts_range_gives_way_to_the_windows_of_other_scans(recorded, is_kept):
+    path, _ = sample("CT_small.dcm")
+    reading, _ = reading_for([path], ImageLoadOptions(range=recorded), ImageLoadOptions())
+    assert reading.range == (recorded if is_kept else None)
+
+
+def test_a_window_may_be_narrower_than_one(tmp_path):
+    _, data = sample("CT_small.dcm")
+    data.RescaleSlope, data.RescaleIntercept = "0.0005", "0"
+    data.WindowCenter, data.WindowWidth = "0.4", "0.6"
+    data.save_as(tmp_path / "a.dcm")
+    expected = 255 * ((data.pixel_array * 0.0005 - 0.1) / 0.6).clip(0, 1)
+    assert np.abs(grey(tmp_path / "a.dcm") - expected).max() <= 0.51
 
 
 def test_a_window_follows_the_standard_and_a_range_wins(tmp_path):

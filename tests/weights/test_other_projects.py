@@ -38,11 +38,12 @@ def test_a_bare_vit_has_the_heads_of_its_published_size(tmp_path, warnings, widt
 
 
 @pytest.mark.parametrize(("is_moco", "heads"), [(True, 12), (False, 6)])
-def test_a_bare_vit_s_is_told_from_mocos_by_its_positions(tmp_path, is_moco, heads):
+def test_a_bare_vit_s_is_told_from_mocos(tmp_path, is_moco, heads):
     vit = save_bare(file := tmp_path / "bare.pth", 32, 384, heads)
+    vit.pos_embed.copy_(build_2d_sincos_position_embedding(4, 384, cls_token=True))
     if is_moco:
-        vit.pos_embed.copy_(build_2d_sincos_position_embedding(4, 384, cls_token=True))
-        torch.save({"model": vit.state_dict()}, file)
+        vit.patch_embed.proj.bias.zero_()
+    torch.save({"model": vit.state_dict()}, file)
     images = torch.randn(1, 3, 32, 32)
     assert_tokens(load_encoder(file)(images), vit.forward_features(images))
 
@@ -120,6 +121,21 @@ def test_the_grid_of_a_class_that_is_not_mmpretrains_is_used(tmp_path):
     torch.save({"meta": {"cfg": text}, "state_dict": vit.state_dict()}, tmp_path / "a.pth")
     images = torch.randn(1, 3, 16, 64)
     assert_tokens(load_encoder(tmp_path / "a.pth")(images), vit.forward_features(images))
+
+
+def test_torchvisions_statistics_are_shares_already(tmp_path):
+    inputs = dict(mean=[0.4, 0.5, 0.6], std=[0.2, 0.25, 0.3])
+    save_stock(tmp_path / "a.pth", dict(img_norm_cfg=inputs))
+    spec = load_encoder(tmp_path / "a.pth").spec
+    assert dict(mean=list(spec.mean), std=list(spec.std)) == inputs
+
+
+@pytest.mark.parametrize("shape", [(64, 3, 2, 8, 8), (64, 6, 8, 8), (64, 3, 8, 4)])
+def test_other_patches_than_rgb_squares_are_refused_by_name(tmp_path, shape):
+    state = save_bare(tmp_path / "a.pth").state_dict()
+    torch.save(state | {"patch_embed.proj.weight": torch.zeros(shape)}, tmp_path / "a.pth")
+    with pytest.raises(UserError, match="square patches of an RGB image"):
+        load_encoder(tmp_path / "a.pth")
 
 
 @pytest.mark.parametrize("to_rgb", [True, False])

@@ -19,8 +19,9 @@ from cmtmae_mm import export, load_encoder
 from cmtmae_mm.weights.atomic import write_text
 
 RUNS = (
-    *(f"fast --epochs {epochs}" for epochs in (0.25, 1, 2, 3, 5)),
-    *(f"lightly --epochs {epochs}" for epochs in (1, 4, 14)),
+    *(f"fast --epochs {epochs}" for epochs in (1, 2, 3)),
+    "fast",
+    "lightly --epochs 14",
 )
 CONTENDERS = ("fast", "paper", "released", "lightly")
 

@@ -41,9 +41,10 @@ class TrainedPhotos:
         """The photos of those starts and teachers that are, or began as, fine-tuned models."""
         trained = cls()
         for source in filter(None, sources):
-            if model := find_model(local_path(source)):
+            path = local_path(source)  # a begun run's may be gone
+            if model := find_model(path):
                 trained |= cls.of_model(model)
-            elif not public_name(source):
+            elif path.exists() and not public_name(source):
                 trained |= cls.unpacked(read_encoder(source).spec.trained_on)
         return trained
 

@@ -1,7 +1,7 @@
 """What a task makes its config from, and the parts of it that the tasks share."""
 
 import math
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cmtmae_mm.weights.spec import EncoderSpec
@@ -31,7 +31,7 @@ class Choices(NamedTuple):
         if self.spec.is_timm:
             return {
                 "type": "mmpretrain.TimmBackbone",
-                "spec": asdict(self.spec),
+                "spec": replace(self.spec, trained_on="").as_stored(),
                 "out_type": out_type,
             }
         options = {"out_type": out_type, "frozen_blocks": self.frozen_blocks}
