@@ -137,8 +137,9 @@ def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | N
 def rescaled_values(source: Source) -> np.ndarray | None:
     """Those of a grey DICOM file, to which a range applies in place of its window."""
     with _opened(source) as content:
-        has_window = isinstance(content, Samples) and content.shown is not None
-        return content.measured(None, source) if has_window else None
+        if isinstance(content, Samples) and content.shown is not None:
+            return content.measured(None, source)
+        return None
 
 
 def read_crop(
