@@ -53,7 +53,8 @@ class FeedForward(nn.Module):
 
     def _mlp(self, x: Tensor) -> Tensor:
         """Without gradients, GELU needs no tensor of its own."""
-        if self.training or torch.is_grad_enabled():
+        # jit.trace runs with gradients and then without, and compares the two graphs.
+        if self.training or torch.is_grad_enabled() or torch.jit.is_tracing():
             return self.layers(x)
         (widen, activation, _), narrow, _ = self.layers
         if type(widen) is not Linear or type(activation) is not nn.GELU:
