@@ -4,9 +4,7 @@ pycocotools compares all pairs in a photo. Here an index gives only those that l
 match, so the time grows with the number of objects and not with its square.
 """
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,19 +125,6 @@ def _first_free(ranked: Overlaps, count: int, is_crowd: np.ndarray) -> np.ndarra
     return np.array(matches, int)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Many new objects would have Python search its whole heap for cycles, several times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def _touching(found: Objects, truth: Objects) -> np.ndarray:
     """The indices, as two rows, of the pairs in one photo whose boxes touch."""
     import shapely
