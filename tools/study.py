@@ -52,7 +52,8 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="run the tuning arms: score half of --train, and pre-train on N images of the rest",
     )
-    add("--davis", type=folder, help="a DAVIS root, to score the main arms' first seed")
+    add("--davis", type=folder, help="a DAVIS root, to score the main arms")
+    add("--finetune", action="store_true", help="also score the main arms after fine-tuning")
     add("--work-dir", type=folder, default="work_dirs/study")
     add("--arms", nargs="+", type=key_of, choices=ARMS, metavar="ARM", help=shown(", ".join(ARMS)))
     add("--from-mae", action="store_true", help=f"run the arms that continue {MAE} under CLIP")

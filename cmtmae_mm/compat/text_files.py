@@ -40,7 +40,7 @@ def config_text(config: Config) -> str:
 def _add_image(backend: Any, name: str, image: np.ndarray, step: int = 0, **options: Any) -> None:
     path = Path(backend._img_save_dir, f"{name}_{step}.png")
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(image).save(path)
+    Image.fromarray(image).save(path, compress_level=1)
 
 
 def _open(file: Any, mode: str = "r", **options: Any) -> IO:

@@ -1,5 +1,6 @@
 """The one loop from images to features."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")
 BATCH = 64
+PATCHES_IN_CACHE = 1024  # a CPU is fastest on about this many at once
 MOSTLY_CUT = 0.38  # the centre crop keeps this share of a 2:1 image
 
 
@@ -65,9 +67,13 @@ def stream_features(
 ) -> Iterator[Features]:
     """Batch by batch, at the encoder's own size. `files.reading` wins over the encoder's."""
 
+    device, variant = encoder.normalise.mean.device, encoder.spec.variant
+    at_once = math.ceil(PATCHES_IN_CACHE / math.prod(encoder.spec.grid))
+
     def network(images: Tensor) -> Tensor:
-        tokens = encoder(encoder.normalise(images.to(encoder.normalise.mean.device)))
-        return pool_tokens(tokens, pool, encoder.spec.variant)
+        inputs = encoder.normalise(images.to(device))
+        parts = inputs.split(at_once) if inputs.is_cpu else [inputs]
+        return torch.cat([pool_tokens(encoder(part), pool, variant) for part in parts])
 
     if isinstance(files, ImageFiles):
         files = files.read_with(encoder.spec.reading.overridden(files.reading))

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FEWEST_ROWS = 32  # below this, oneDNN's packing of the weight costs more than it saves
+MANY_ROWS = 6000  # above this, oneDNN is a quarter faster with the weight transposed in memory
 ALIASING_WIDTH = 1024  # rows that are a multiple of this apart evict each other from the cache
 MOST_LOGITS = 2**26  # that unfused attention may hold at once
 
@@ -66,6 +67,10 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
         rows = x.flatten(0, -2).bfloat16()
         result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
         return result.unflatten(0, x.shape[:-1])
+    if _takes_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(
+            x.contiguous(), weight.contiguous(), bias.contiguous(), "gelu", [], approximate
+        )
     gelu = F.gelu if _is_traced(x) else torch.ops.aten.gelu_
     return gelu(linear(x, weight, bias), approximate=approximate)
 
@@ -85,7 +90,10 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # oneDNN is fast for a dense matrix and for its transpose, and for no other strides.
-        if not weight.T.is_contiguous() or len(weight) % ALIASING_WIDTH == 0:
+        suits_transposing = len(weight) % ALIASING_WIDTH != 0
+        if suits_transposing and (weight.T.is_contiguous() or len(x) > MANY_ROWS):
+            weight = weight.T.contiguous().T
+        else:
             weight = weight.contiguous()
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

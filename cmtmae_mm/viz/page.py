@@ -68,5 +68,5 @@ def svg(figure: Figure, description: str, **options: Any) -> str:
 
 
 def picture(image: Image.Image, kind: str, description: str) -> str:
-    image.save(content := io.BytesIO(), kind)
+    image.save(content := io.BytesIO(), kind, compress_level=3)
     return embedded(content.getvalue(), kind, description)

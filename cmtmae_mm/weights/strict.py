@@ -1,13 +1,28 @@
 """Loading that fails on any missing, left-over or misshapen tensor."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.weights.keys import State
 
 SAME_CONFIG = "Use the config of the same architecture."
+
+
+class Uninitialised(TorchFunctionMode):
+    """Skips the random draws of a network that is built in order to be loaded, strictly."""
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if function in (nn.init.kaiming_uniform_, torch.Tensor.uniform_):
+            return args[0] if args else (kwargs or {})["tensor"]
+        return function(*args, **(kwargs or {}))
 
 
 def load_strictly(

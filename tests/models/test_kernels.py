@@ -23,6 +23,7 @@ def amd():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "mkl_is_slow", lambda: True)
         patch.setattr(kernels, "FEWEST_ROWS", 1)
+        patch.setattr(kernels, "MANY_ROWS", 30)
         yield
 
 
@@ -58,6 +59,16 @@ def test_the_linear_layer_and_its_gradients_equal_the_equation(images, tokens, w
         rtol=1e-4,
     )
     assert operators.names.count(ONEDNN) == 3
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_the_fused_gelu_equals_the_equation(form):
+    x, weight, bias = torch.randn(3, 5, 8), torch.randn(6, 8), torch.randn(6)
+    with Operators() as operators:
+        found = kernels.linear_gelu(x, weight, bias, form)
+    expected = torch.nn.GELU(form)(x.double() @ weight.double().T + bias)
+    assert_close(found.double(), expected, atol=1e-5, rtol=1e-5)
+    assert operators.names == [ONEDNN]
 
 
 def test_the_linear_layer_has_second_derivatives():

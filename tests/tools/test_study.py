@@ -9,7 +9,8 @@ import study
 import torch
 from ablation.claims import Claim, difference, paired_difference
 from ablation.configs import stages_of
-from ablation.readings import TemperedMasker
+from ablation.finetuning import finetuned_guesses
+from ablation.readings import MaskerWithoutOutliers
 from ablation.runs import training_minutes
 from ablation.scores import few_shot_hits
 from ablation.split import hold_out
@@ -18,7 +19,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 
-from cmtmae_mm import UserError
+from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation.probes import Labelled
 from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
@@ -75,6 +76,7 @@ def test_davis_can_come_later_but_its_scores_are_never_mixed(
     run, davis, photos, tmp_path, cmtmae, monkeypatch
 ):
     monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    monkeypatch.setattr("ablation.scores.DAVIS_PATCH", 1)  # as `cmtmae davis` does it
     arms = ["--val", photos, "--arms", "untrained"]
     with pytest.raises(UserError, match="ImageSets"):
         run(*arms, "--davis", photos)
@@ -227,9 +229,27 @@ def test_each_draw_of_the_few_shot_probe_has_five_labels_a_class(monkeypatch):
     assert not torch.equal(drawn[0].features, drawn[1].features)
 
 
-def test_a_tempered_mask_draws_by_a_power_of_the_map():
-    masker, attention = TemperedMasker(0.5, grid=(2, 2)), torch.tensor([0.1, 0.2, 0.3, 0.4])
-    visible = masker(torch.zeros(20_000), attention.expand(20_000, 4)).visible[:, 0]
-    assert (visible.bincount() / 20_000).tolist() == pytest.approx(
-        [1 / 30, 4 / 30, 9 / 30, 16 / 30], abs=0.01
-    )
+def test_an_outlier_of_the_map_gets_the_median():
+    attention = torch.tensor([[[1.0, 2, 3, 4, 90]]])
+    found = MaskerWithoutOutliers(grid=(1, 5)).to_map(attention)
+    assert found[0].tolist() == pytest.approx([1 / 13, 2 / 13, 3 / 13, 4 / 13, 3 / 13])
+
+
+def test_an_arm_may_start_from_and_be_taught_by_other_arms(run, photos, tmp_path):
+    run("--val", photos, "--arms", "weak-teacher", "--epochs", 1)
+    study, runs = tmp_path / "study", runs_in(tmp_path / "study")
+    taught = runs["weak-teacher/seed0/stage1"]
+    assert taught.teacher["name"] == str(study / "pixel-mae/seed0/stage1")
+    assert taught.model["backbone"]["init_cfg"]["checkpoint"] == str(study / "long/seed0/stage2")
+    assert runs["long/seed0/stage2"].steps == 4 * taught.steps
+
+
+def test_fine_tuning_learns_brightness_and_leaves_the_encoder_alone(run, photos, tmp_path):
+    assert "Fine-tuned" in run("--val", photos, "--arms", "untrained", "--finetune")
+    encoder = load_encoder(tmp_path / "study/untrained/seed0/stage1", 16)
+    before = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
+    labels = torch.arange(256) % 2
+    pixels = 100 * torch.rand(256, 3, 16, 16) + 150 * labels.view(-1, 1, 1, 1)
+    train, val = Labelled(pixels[:224], labels[:224]), Labelled(pixels[224:], labels[224:])
+    assert torch.equal(finetuned_guesses(encoder, train, val, seed=0), val.labels)
+    assert_same_bits(encoder.state_dict(), before)

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
 PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
+UNCENTRED, HALF_HIDDEN = {"centre_teacher": False}, {"masker.ratio": 0.5}
+SCALED = {"custom_hooks": [{"type": "ScaleChannelsHook"}]}
+MAE_TEACHER = {  # a few of its channels hold most of the variance
+    "target_generator": {"_delete_": True, "type": "ViTTeacher", "name": "facebook/vit-mae-base"}
+}
 SECOND_TEACHER = {
     "teachers.dinov2": {"type": "ViTTeacher", "name": "facebook/dinov2-small"},
     "head.terms": [{"type": "FeatureTerm", "source": "dinov2"}],
@@ -25,28 +30,35 @@ class Training(NamedTuple):
     lr: float = 1
     crops: int | None = None  # for each image, in place of the study's
     config: Mapping[str, Any] = NO_CHANGE
+    start: str | None = None  # the arm whose encoder the student starts as
+    teacher: str | None = None  # the arm whose encoder teaches
 
 
 class Arm(NamedTuple):
     training: Training = Training()
     alpha: float = 0.3
     one_seed: bool = False
-    on_davis: bool = False
-    stage2: Mapping[str, Any] = NO_CHANGE  # of the model, like `alpha`
+    is_main: bool = False  # it gets the dense and the fine-tuned score too
+    stage2: Mapping[str, Any] = NO_CHANGE  # changes to that stage's config
     paper_linear: float | None = None  # the paper's ImageNet top-1 with ViT-B
     paper_davis: float | None = None
 
 
 def _main(training: Training, linear: float | None = None, davis: float | None = None) -> Arm:
-    return Arm(training, on_davis=True, paper_linear=linear, paper_davis=davis)
+    return Arm(training, is_main=True, paper_linear=linear, paper_davis=davis)
 
 
 def _fast(**changes: Any) -> Arm:
     return Arm(Training("fast", **changes), one_seed=True)
 
 
-def _tempered(temperature: float) -> Arm:
-    return Arm(Training(model={"masker.type": "TemperedMasker", "masker.temperature": temperature}))
+def _changed(model: Mapping[str, Any]) -> Arm:
+    return Arm(Training(model=model))
+
+
+def _with_control(name: str, training: Training) -> dict[str, Arm]:
+    """The method, and the same without the momentum encoder."""
+    return {name: Arm(training), f"{name}-alpha-0": Arm(training, alpha=0.0)}
 
 
 ABLATIONS = {
@@ -55,14 +67,15 @@ ABLATIONS = {
     "masking-only": _main(Training(model=PIXELS), 73.5, 53.8),
     "targets-only": _main(Training(model=RANDOM), 74.2, 54.6),
     "both": _main(Training(), 79.8, 57.6),
-    "alpha-0": Arm(alpha=0.0, paper_linear=77.1),
+    "alpha-0": Arm(alpha=0.0, is_main=True, paper_linear=77.1),
     "alpha-0.1": Arm(alpha=0.1, one_seed=True),
     "alpha-0.5": Arm(alpha=0.5, one_seed=True),
     "alpha-0.7": Arm(alpha=0.7, one_seed=True),
     "alpha-1": Arm(alpha=1.0, paper_linear=77.6),
-    "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
+    "hide-attended": _changed({"masker.strategy": "hide_sampled"}),
     "all-tokens": _main(Training(model=ALL_TOKENS)),
     "fast": _main(Training("fast")),
+    "fast-uncentred": Arm(Training("fast", model=UNCENTRED)),
     "fast-half": _fast(length=1 / 2),
     "fast-quarter": _fast(length=1 / 4),
 }
@@ -86,38 +99,46 @@ ADAPTING = {
         Training("adapt", stages=1, lr=0, config={"train_cfg.max_epochs": 1e-4}), one_seed=True
     ),
     "adapt": Arm(Training("adapt")),
+    "adapt-uncentred": Arm(Training("adapt", model=UNCENTRED)),
     "adapt-alpha-0": Arm(Training("adapt"), alpha=0.0),
     "adapt-random-mask": Arm(Training("adapt", model=RANDOM)),
 }
 # These run configs/cmtmae_vit-b_from-mae_stage{1,2}.py.
 FROM_MAE = {
     "from-mae": _main(Training("from-mae")),
-    "from-mae-alpha-0": Arm(Training("from-mae"), alpha=0.0, on_davis=True),
+    "from-mae-alpha-0": Arm(Training("from-mae"), alpha=0.0, is_main=True),
     "from-mae-random-mask": _main(Training("from-mae", model=RANDOM)),
     "from-mae-pixels": _main(Training("from-mae", model=PIXELS | RANDOM, stages=1)),
-    "mae-download": Arm(Training("from-mae", stages=0), one_seed=True, on_davis=True),
-    "teacher": Arm(Training("teacher", stages=0), one_seed=True, on_davis=True),
+    "mae-download": Arm(Training("from-mae", stages=0), one_seed=True, is_main=True),
+    "teacher": Arm(Training("teacher", stages=0), one_seed=True, is_main=True),
 }
 # Other readings of what the paper leaves open, after the arms that they are compared with.
 READINGS = {
-    **{name: ABLATIONS[name] for name in ("both", "alpha-0", "targets-only", "hide-attended")},
-    "sharp-map": _tempered(0.5),
-    "flat-map": _tempered(2.0),
-    "quick-momentum": Arm(stage2={"momentum_encoder.momentum": 0.9}),
-    "slow-momentum": Arm(stage2={"momentum_encoder.momentum": 0.999}),
-    "middle-block": Arm(stage2={"momentum_encoder.from_blocks": [1]}),
-    "rising-alpha": Arm(stage2={"alpha": [(0, 0.0), (1, 0.6)]}),
-    "uncentred": Arm(Training(model={"centre_teacher": False})),
-    "half-hidden": Arm(Training(model={"masker.ratio": 0.5})),
-    "block-mask": Arm(Training(model={"masker.strategy": "block"})),
-    "larger-teacher": Arm(Training(model={"target_generator.scale": 1.75})),
-    "before-projection": Arm(Training(model={"target_generator.features": "norm"})),
-    "earlier-blocks": Arm(
-        Training(
-            model={"target_generator.features": "block", "target_generator.from_blocks": [-4, -3]}
-        )
+    **{name: ABLATIONS[name] for name in ("pixel-mae", "both", "alpha-0", "targets-only")},
+    # The momentum encoder.
+    "rising-alpha": Arm(stage2={"model.alpha": [(0, 0.0), (1, 0.6)]}),
+    "head-first": Arm(stage2={"custom_hooks": [{"type": "FitHeadFirstHook"}]}),
+    "slow-momentum": Arm(stage2={"model.momentum_encoder.momentum": 0.999}),
+    **_with_control("long", Training(length=4)),
+    **_with_control("fresh-crops", Training(crops=8)),
+    **_with_control("strong-start", Training(start="long")),
+    **_with_control("weak-teacher", Training(start="long", teacher="pixel-mae")),
+    # The mask.
+    "half-hidden": _changed(HALF_HIDDEN),
+    "quarter-hidden": _changed({"masker.ratio": 0.25}),
+    "block-mask": _changed({"masker.strategy": "block"}),
+    "no-outliers": _changed({"masker.type": "MaskerWithoutOutliers"}),
+    # The teacher's targets.
+    "uncentred": _changed(UNCENTRED),
+    "larger-teacher": _changed({"target_generator.scale": 1.75}),
+    "before-projection": _changed({"target_generator.features": "norm"}),
+    "earlier-blocks": _changed(
+        {"target_generator.features": "block", "target_generator.from_blocks": [-4, -3]}
     ),
-    "with-dinov2": Arm(Training(model=SECOND_TEACHER)),
+    "with-dinov2": _changed(SECOND_TEACHER),
+    "scaled": Arm(Training(config=SCALED)),
+    "mae-teacher": _changed(MAE_TEACHER),
+    "mae-teacher-scaled": Arm(Training(model=MAE_TEACHER, config=SCALED)),
 }
 ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 

@@ -31,10 +31,16 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
     first.work_dir = str(study.work_dir / stage1_owner(name) / f"seed{seed}/stage1")
     second.work_dir = str(study.work_dir / name / f"seed{seed}/stage2")
     second.model.alpha, second.model.stage1_from = arm.alpha, first.work_dir
-    second.merge_from_dict({f"model.{key}": value for key, value in arm.stage2.items()})
+    second.merge_from_dict(dict(arm.stage2))
+    if training.start:
+        start = encoder_of(training.start, seed, study)
+        first.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": start}
     for config in (first, second):
         config.custom_imports.imports.append("ablation.readings")
         config.merge_from_dict({f"model.{key}": value for key, value in training.model.items()})
+        if training.teacher:
+            teacher = encoder_of(training.teacher, seed, study)
+            config.model.target_generator = {"type": "ViTTeacher", "name": teacher}
         config.train_cfg.max_epochs *= 2 / max(1, training.stages)
         config.merge_from_dict(dict(training.config))
         config.optim_wrapper.optimizer.lr *= training.lr
@@ -46,6 +52,11 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")
     return [first, second]
+
+
+def encoder_of(name: str, seed: int, study: Namespace) -> str:
+    """The folder of that arm's last stage."""
+    return str(study.work_dir / name / f"seed{seed}/stage{ARMS[name].training.stages}")
 
 
 def _planned(training: Training, seed: int, study: Namespace, images: Path) -> list[Config]:

@@ -1,20 +1,52 @@
 """Readings of the paper that only the study tries."""
 
-from typing import Any
+import torch
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from mmpretrain.registry import HOOKS, MODELS
+from torch import Tensor, nn
 
-from mmpretrain.registry import MODELS
-from torch import Tensor
-
+from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.models import CollaborativeMasker
+from cmtmae_mm.runtime.devices import unwrapped
+
+OUTLIER = 3  # times a map's mean
+HEAD_ALONE = 0.2  # the share of stage 2
 
 
 @MODELS.register_module()
-class TemperedMasker(CollaborativeMasker):
-    """Draws in proportion to the map to the power of 1 / `temperature`."""
+class MaskerWithoutOutliers(CollaborativeMasker):
+    """CLIP parks much of its attention on a few background patches. They get the median here."""
 
-    def __init__(self, temperature: float, **options: Any) -> None:
-        super().__init__(**options)
-        self.temperature = temperature
+    def to_map(self, attention: Tensor) -> Tensor:
+        whole = super().to_map(attention)
+        is_outlier = whole > OUTLIER * whole.mean(1, keepdim=True)
+        kept = torch.where(is_outlier, whole.median(1, keepdim=True).values, whole)
+        return kept / kept.sum(1, keepdim=True)
 
-    def _guided(self, attention_map: Tensor, noise: Tensor) -> Tensor:
-        return super()._guided(attention_map ** (1 / self.temperature), noise)
+
+@HOOKS.register_module()
+class FitHeadFirstHook(Hook):
+    """At first, the momentum term trains its new head and nothing below it."""
+
+    def before_train(self, runner: Runner) -> None:
+        model = unwrapped(runner.model)
+
+        def cut_off(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0].detach() if model.progress < HEAD_ALONE else inputs[0]
+
+        model.neck.head("student").register_forward_pre_hook(cut_off)
+
+
+@HOOKS.register_module()
+class ScaleChannelsHook(Hook):
+    """Divides each channel of the teacher's centred targets by its deviation over the patches."""
+
+    priority = "VERY_HIGH"  # after the centre is measured, and before the crops are stored
+
+    @torch.no_grad()
+    def before_train(self, runner: Runner) -> None:
+        model = unwrapped(runner.model)
+        crops = model.crops(sample_inputs(model, runner.train_dataloader))
+        deviations = model.ask("teacher", crops).all_features()[:, 1:].float().std((0, 1))
+        model.centre_of("teacher").register_forward_hook(lambda _, __, out: out / deviations)

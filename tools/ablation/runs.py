@@ -13,12 +13,13 @@ from mmpretrain.registry import MODELS
 from ablation.arms import ARMS, shown
 from ablation.claims import Results
 from ablation.configs import stages_of
-from ablation.scores import Samples, davis_samples, probe_samples
+from ablation.scores import Samples, davis_samples, finetuned_samples, probe_samples
 from ablation.split import Folders
 from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
@@ -31,9 +32,13 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
     """Adds what is missing to the run's scores."""
     arm, run = ARMS[name], study.work_dir / name / f"seed{seed}"
     scores = _read(run / SCORES_FILE)
-    on_davis = study.davis and arm.on_davis and seed == 0 and "davis" not in scores
-    if scores and not on_davis:
+    on_davis = study.davis and arm.is_main and "davis" not in scores
+    fine_tunes = study.finetune and arm.is_main and "finetuned" not in scores
+    if scores and not on_davis and not fine_tunes:
         return
+    for needed in filter(None, (arm.training.start, arm.training.teacher)):
+        with locked(study.work_dir / needed / f"seed{seed}", wait=True):
+            run_arm(needed, seed, study, data)
     print(f"\n{shown(name)}, seed {seed}", flush=True)
     if arm.training.recipe == "teacher":
         source = study.teacher
@@ -47,6 +52,8 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
         _add(probe_samples(encoder, data, study.probe_images), scores, run)
     if on_davis:
         _add(davis_samples(encoder, study.davis, run / "davis"), scores, run)
+    if fine_tunes:
+        _add(finetuned_samples(encoder, data, seed), scores, run)
 
 
 def _add(samples: Samples, scores: dict[str, float], run: Path) -> None:

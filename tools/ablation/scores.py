@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ablation.finetuning import finetuned_guesses
 from ablation.split import Folders
 from cmtmae_mm.data.labels.class_folders import shared_classes
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.evaluation.davis.run import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
-from cmtmae_mm.evaluation.features import collect, stream_features
+from cmtmae_mm.evaluation.features import collect, features_of, stream_features
 from cmtmae_mm.evaluation.probes import (
     Labelled,
     knn_guesses,
@@ -23,6 +24,7 @@ from cmtmae_mm.evaluation.probes import (
 from cmtmae_mm.models.encoder import Encoder
 
 SHOTS, DRAWS = 5, 100
+DAVIS_PATCH = 16  # with smaller patches, the frames shrink to as many tokens
 
 Samples = dict[str, list[float]]  # by score, in percent
 
@@ -55,8 +57,20 @@ def few_shot_hits(train: Labelled, val: Labelled) -> Tensor:
     return torch.stack(hits).double().mean(0)
 
 
+def finetuned_samples(encoder: Encoder, data: Folders, seed: int) -> Samples:
+    """The pre-training photos are the labelled ones."""
+    folders = find_images(data.pretrain), find_images(data.val)
+    classes, size = shared_classes(*folders), encoder.spec.image_size
+    train, val = (
+        with_labels(collect(features_of(Tensor.float, files, size, "Photos")), classes)
+        for files in folders
+    )
+    hits = finetuned_guesses(encoder, train, val, seed) == val.labels
+    return {"finetuned": (100 * hits.double()).tolist()}
+
+
 def davis_samples(encoder: Encoder, root: Path, output: Path) -> Samples:
-    segment_videos(encoder, root, output)
+    segment_videos(encoder, root, output, shrink=min(1, encoder.spec.patch_size / DAVIS_PATCH))
     objects = score_results(output, root)["objects"].values()
     return {"davis": [50 * (each["J"] + each["F"]) for each in objects]}
 

@@ -16,6 +16,7 @@ SCORES = {
     "knn_standardised": "Standardised k-NN",
     "linear": "Linear",
     "few_shot": f"{SHOTS} labels a class",
+    "finetuned": "Fine-tuned",
     "davis": "J&F",
 }
 COLUMNS = SCORES | {"minutes": "Minutes"}

@@ -8,13 +8,14 @@ import torch
 
 from bench.setting import Work, repeated
 from cmtmae_mm.engine.optim.wrapper import DTYPES
-from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.devices import best_device, keep_freed_memory
 
 SIZE = 8192 if torch.cuda.is_available() else 3000  # a CPU's cache dislikes powers of two
 FLOPS = 2 * SIZE**3
 
 
 def _matrices(precision: str) -> torch.Tensor:
+    keep_freed_memory()  # or a library that allocates its result would pay for page faults
     return torch.randn(3, SIZE, SIZE, device=best_device(), dtype=DTYPES[precision])
 
 

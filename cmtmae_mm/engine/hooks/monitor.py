@@ -79,7 +79,10 @@ class MonitorHook(PretrainHook):
             # If the images have gone, the loop saves and says so.
             gone = suppress(Unreadable) if step else nullcontext()
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), gone:
-                self._write_report(runner, step, self._measure(runner, step) if measure else None)
+                warning = self._measure(runner, step) if measure else None
+                shows_stage1 = model.stage == 2 and self._report_file(runner).exists()
+                if step or not shows_stage1:
+                    self._write_report(runner, step, warning)
             model.train()
         runner.train_loop.ranks.wait()
 
@@ -122,4 +125,7 @@ class MonitorHook(PretrainHook):
             "Images per step": f"{loop.sampler.step_size:,}",
         }
         report = Report(facts, loop.history, picture, names, list(loop.damaged.values()), warning)
-        write_report(Path(self.report or Path(runner.work_dir, "report.html")), report)
+        write_report(self._report_file(runner), report)
+
+    def _report_file(self, runner: PretrainRunner) -> Path:
+        return Path(self.report or Path(runner.work_dir, "report.html"))

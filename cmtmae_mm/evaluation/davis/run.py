@@ -22,8 +22,14 @@ from cmtmae_mm.weights.atomic import atomic_write
 SHORT_SIDE, LONG_SIDE_MULTIPLE = 480, 64
 
 
-def segment_videos(encoder: Encoder, root: Path, output: Path, split: str = "val") -> None:
-    """Writes `output/VIDEO/FRAME.png` and `output/VIDEO.gif`."""
+def segment_videos(
+    encoder: Encoder, root: Path, output: Path, split: str = "val", shrink: float = 1
+) -> None:
+    """Writes `output/VIDEO/FRAME.png` and `output/VIDEO.gif`.
+
+    Args:
+        shrink: Multiplies the protocol's frame size.
+    """
     videos = list_videos(root, split)
     if output.resolve() == videos[0].masks[0].parents[1].resolve():
         raise UserError(f"{output} holds the annotations. Choose another -o.")
@@ -31,17 +37,17 @@ def segment_videos(encoder: Encoder, root: Path, output: Path, split: str = "val
         paths = [output / video.name / mask.name for mask in video.masks]
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         shown = tqdm(paths, video.name, leave=False, disable=None)
-        for path, mask in zip(shown, segment(encoder, video), strict=True):
+        for path, mask in zip(shown, segment(encoder, video, shrink), strict=True):
             with atomic_write(path) as partial:
                 palette_image(mask).save(partial, "PNG")
         write_overlay(output / f"{video.name}.gif", video.frames, paths)
 
 
 @torch.no_grad()
-def segment(encoder: Encoder, video: Video) -> Iterator[np.ndarray]:
+def segment(encoder: Encoder, video: Video, shrink: float = 1) -> Iterator[np.ndarray]:
     shape = read_image(video.frames[0]).size[::-1]
     first, patch = first_mask(video, shape), encoder.spec.patch_size
-    size = working_size(shape, patch)
+    size = working_size(shape, patch, shrink)
     grid = size[0] // patch, size[1] // patch
     small = F.interpolate(torch.from_numpy(first)[None, None].float(), grid, mode="nearest-exact")
     labels = F.one_hot(small[0, 0].long(), int(first.max()) + 1).to(encoder.normalise.mean)
@@ -49,9 +55,9 @@ def segment(encoder: Encoder, video: Video) -> Iterator[np.ndarray]:
     yield from chain([first], (_harden(soft, size, shape) for soft in propagate(features, labels)))
 
 
-def working_size(shape: tuple[int, ...], patch: int) -> tuple[int, int]:
+def working_size(shape: tuple[int, ...], patch: int, shrink: float = 1) -> tuple[int, int]:
     long = max(shape) * SHORT_SIDE // min(shape) // LONG_SIDE_MULTIPLE * LONG_SIDE_MULTIPLE
-    short, long = SHORT_SIDE // patch * patch, long // patch * patch
+    short, long = (int(shrink * side) // patch * patch for side in (SHORT_SIDE, long))
     return (short, long) if shape[0] <= shape[1] else (long, short)
 
 

@@ -12,6 +12,7 @@ from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.strict import Uninitialised
 
 
 class PlainTower(CMTMAEViT):
@@ -30,7 +31,8 @@ class PlainTower(CMTMAEViT):
         spec, state = weights
         variant = replace(spec.variant, position_grid=None)  # the table is resized once
         own = replace(spec.as_standard(channels=None), grid=grid, variant=variant)
-        super().__init__(**own.backbone_options())
+        with Uninitialised():
+            super().__init__(**own.backbone_options())
         if variant.activation == "quick_gelu":
             state = with_slope_in_mlp(keys.to_timm(state, keys.MMPRETRAIN))
             state = keys.from_timm(state, keys.MMPRETRAIN)

@@ -16,7 +16,7 @@ from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.downloads import repository_file
 from cmtmae_mm.weights.public.model import PublicModel
 from cmtmae_mm.weights.public.model_types import ACTIVATIONS, MODEL_TYPES
-from cmtmae_mm.weights.strict import load_strictly
+from cmtmae_mm.weights.strict import Uninitialised, load_strictly
 from cmtmae_mm.weights.tensor_files import read_weights_file
 
 _NOT_TOWER = ("classifier.", "pooler.", "embeddings.mask_token", "embeddings.position_ids")
@@ -71,7 +71,8 @@ def _as_timm(name: str, kind: str, config: dict[str, Any]) -> nn.Module:
 
     state, width = _timm_state(_tensors(name), kind), config["hidden_size"]
     pooled = "attn_pool.latent" in state
-    network = VisionTransformer(
+    build = partial(
+        VisionTransformer,
         img_size=config["image_size"],
         patch_size=config["patch_size"],
         num_classes=len(state.get("head.bias", ())),
@@ -89,6 +90,8 @@ def _as_timm(name: str, kind: str, config: dict[str, Any]) -> nn.Module:
         act_layer=_ACTIVATION_OF[config["hidden_act"]],
         weight_init="skip",
     )
+    with Uninitialised():
+        network = build()
     load_strictly(network, state, name)
     return network
 
