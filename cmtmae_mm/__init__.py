@@ -25,6 +25,7 @@ with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
         pretrain,
         probe,
         select,
+        transfer,
     )
     from cmtmae_mm.compat import iter_loop  # noqa: F401
     from cmtmae_mm.compat.moved import serve_old_paths
@@ -55,4 +56,5 @@ __all__ = [
     "pretrain",
     "probe",
     "select",
+    "transfer",
 ]

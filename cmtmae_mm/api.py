@@ -10,6 +10,7 @@ import numpy as np
 from cmtmae_mm.auto.finetuning.pipeline import finetune
 from cmtmae_mm.auto.pipeline import pretrain
 from cmtmae_mm.auto.selecting import select_photos, selecting_size
+from cmtmae_mm.benchmarks.transfer import transfer
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.ranges import reading_for_model, with_reading
 from cmtmae_mm.data.sources.gather import Images
@@ -42,6 +43,7 @@ __all__ = [
     "pretrain",
     "probe",
     "select",
+    "transfer",
 ]
 
 Size = int | Sequence[int] | None

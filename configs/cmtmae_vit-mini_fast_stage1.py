@@ -1,6 +1,7 @@
 # Stage 1 of the fast recipe, which goes beyond the paper. See docs/performance.md.
 _base_ = ["cmtmae_vit-mini_stage1.py", "_base_/fast.py"]
 
+recipe = "fast"
 model = _base_.fast_mini.model
 train_cfg = _base_.fast_mini.train_cfg
 optim_wrapper = _base_.fast_mini.optim_wrapper

@@ -1,6 +1,7 @@
 # The baseline: MAE, with random masks and pixel targets, for as long as both stages together.
 _base_ = "cmtmae_vit-mini_stage1.py"
 
+recipe = "mae"
 model = dict(
     target_generator=None,
     masker=dict(strategy="random"),

@@ -1,6 +1,7 @@
 """From a request to the configs of both stages."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,9 @@ from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import grid_of
+from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.models.preprocessor import default_statistics
 from cmtmae_mm.models.teachers.names import teacher_config
 from cmtmae_mm.runtime.devices import GIB, device_name, host_memory
@@ -126,6 +129,8 @@ def _configure(
             )
     if request.teacher and request.teacher != model.target_generator.get("name"):
         model.target_generator = teacher_config(request.teacher)
+    if choices.model == "mini" and choices.recipe == "paper" and not start:
+        _prefer_middle_blocks(model.target_generator)
     if start and choices.recipe == "adapt":
         _adapt(config, request, choices, start)
     if reading.channels != 3:
@@ -139,6 +144,13 @@ def _configure(
     if stage == 2:
         model.momentum_encoder.momentum = momentum_for(steps)
     return config
+
+
+def _prefer_middle_blocks(teacher: dict) -> None:
+    """A shallow student learns more from them. Only a plain ViT gives them."""
+    with suppress(UserError):
+        build_part("target_generator", teacher | {"features": "middle"}, grid=(2, 2))
+        teacher["features"] = "middle"
 
 
 def momentum_for(steps: int) -> float:

@@ -35,6 +35,7 @@ def is_tuned(size: Size, recipe: str) -> bool:
 
 def shipped_config(size: Size, stage: int, recipe: str) -> Config:
     config = load_config(CONFIGS / f"cmtmae_vit-{size.config}_stage{stage}.py")
+    config.recipe = recipe
     if recipe == "fast":
         fast = Config.fromfile(CONFIGS / "_base_/fast.py")
         config.merge_from_dict(fast.fast_mini if size.config == "mini" else fast.fast_recipe)

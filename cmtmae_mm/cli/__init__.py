@@ -21,7 +21,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     command.__name__: command
     for command in (
         *(training.demo, training.pretrain, doctor.doctor, training.finetune),
-        *(training.evaluate, training.predict),
+        *(training.evaluate, training.predict, training.transfer),
         *(encoder.select, encoder.probe, encoder.embed, encoder.show, encoder.export),
         *(davis.davis, davis.davis_score, configs.train, configs.test),
     )

@@ -12,6 +12,7 @@ CHOICES = {
     "recipe": ("paper", "fast", "adapt"),
     "precision": ("auto", "fp32", "bf16"),
     "task": ("classify", "segment", "detect"),
+    "tasks": ("linear", "finetune", "detect", "segment", "davis"),
     "fit": ("crop", "whole", "tiles"),
     "pool": ("mean", "cls", "patches"),
     "to": ("timm", "transformers", "onnx"),
@@ -49,7 +50,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for declare in (
         *(demo, pretrain, doctor, select, finetune, evaluate, predict, probe, embed, show, export),
-        *(davis, davis_score, train, test),
+        *(transfer, davis, davis_score, train, test),
     ):
         name, summary = declare.__name__, declare.__doc__
         command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
@@ -199,6 +200,16 @@ def export(add: Add) -> None:
     add("--to", choices=CHOICES["to"], required=True)
     add("--encoder-only", action="store_true", help="leave out a fine-tuned model's head")
     add("-o", "--output", type=Path, required=True, metavar="DIR")
+
+
+def transfer(add: Add) -> None:
+    """Run the paper's benchmarks for some encoders, and write a table. Run it again to resume."""
+    add("encoders", nargs="+", metavar="ENCODER", help=ENCODER)
+    add("--data", required=True, metavar="DIR", help="holds imagenet, coco, ade and DAVIS")
+    add("--work-dir", required=True, metavar="D", help="where the runs and table.md are kept")
+    add("--tasks", nargs="+", choices=CHOICES["tasks"], help="default: all")
+    add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
+    _json(add)
 
 
 def davis(add: Add) -> None:

@@ -1,4 +1,4 @@
-"""demo, pretrain, finetune, evaluate and predict."""
+"""demo, pretrain, finetune, evaluate, predict and transfer."""
 
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,10 @@ def finetune(as_json: bool, **options: Any) -> None:
 
 def evaluate(as_json: bool, **options: Any) -> None:
     print_result(lambda: api.evaluate(**options), as_json)
+
+
+def transfer(as_json: bool, **options: Any) -> None:
+    print_result(lambda: api.transfer(**options), as_json)
 
 
 def predict(threshold: list[tuple[str, float]] | None, **options: Any) -> None:

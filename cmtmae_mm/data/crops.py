@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dataset import Compose
 from mmpretrain.registry import DATASETS
 from mmpretrain.structures import DataSample
 from torch import Tensor
@@ -51,7 +52,7 @@ class ImageCrops(Dataset):
     def __init__(
         self,
         data_root: Images | None,
-        size: tuple[int, int] | None = None,
+        size: tuple[int, int] = (224, 224),
         area: tuple[float, float] = (0.2, 1.0),
         flip: bool = True,
         views: Any = ...,
@@ -65,8 +66,6 @@ class ImageCrops(Dataset):
         copies_gib: float = 20,
     ) -> None:
         crops_per_image = crops_per_image if views is ... else views
-        if size is None:
-            raise UserError("Under a stock loop, ImageCrops needs dataset.size=(HEIGHT, WIDTH).")
         if not 0 < area[0] <= area[1] <= 1:
             raise UserError(f"dataset.area is {area}; it must be a rising pair in (0, 1].")
         if crops_per_image is not None and crops_per_image < 1:
@@ -88,6 +87,7 @@ class ImageCrops(Dataset):
         height, width = (math.ceil(side / math.sqrt(area[0])) for side in self.size)
         self.copies, self.copies_gib = ReducedCopies(self.files, (height, width)), copies_gib
         self.metainfo: dict[str, Any] = {}
+        self.pipeline = Compose([self._stock_crop])  # which mmpretrain's browse_dataset.py watches
 
     @property
     def views(self) -> int | None:
@@ -105,10 +105,14 @@ class ImageCrops(Dataset):
     def __getitem__(self, draws: Any) -> dict[str, Any]:
         if not isinstance(draws, Integral):
             return self._batch(draws)
-        pixels = self.crop(Draw(int(draws), np.random.randint(2**31)))
+        pixels = torch.from_numpy(self.pipeline({"index": int(draws)})["img"])
         sample = DataSample(metainfo=self.get_data_info(int(draws)))
-        planes = pixels.permute(2, 0, 1)
-        return {"inputs": planes.flip(0) if len(planes) == 3 else planes, "data_samples": sample}
+        return {"inputs": pixels.permute(2, 0, 1), "data_samples": sample}
+
+    def _stock_crop(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """In BGR, as a stock pipeline's."""
+        pixels = self.crop(Draw(sample["index"], np.random.randint(2**31)))
+        return {"img": (pixels.flip(2) if pixels.shape[2] == 3 else pixels).numpy()}
 
     def full_init(self) -> None:
         """For mmengine's data set wrappers, like `get_data_info`."""

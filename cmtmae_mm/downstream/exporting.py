@@ -18,6 +18,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.exports import FORMATS, warn_of_reading, write_checked
+from cmtmae_mm.weights.exports.card import model_card
 from cmtmae_mm.weights.exports.common import Classifier, labels_config, write_json
 from cmtmae_mm.weights.exports.onnx_form import PIPELINE_FILE, describe_input, exported, write_graph
 from cmtmae_mm.weights.exports.timm_form import backbone_to_timm
@@ -93,7 +94,8 @@ def export_model(saved: TaskModel, to: str, folder: Path) -> float:
         head = head._replace(is_multi_label=isinstance(task, MultiLabel))
         return FORMATS[to].write(load_encoder(saved.source), draft, head)
 
-    return write_checked(network, (spec.channels, *spec.image_size), write, to, folder)
+    card = model_card(spec, to, _task_name(predictor))
+    return write_checked(network, (spec.channels, *spec.image_size), write, to, folder, card)
 
 
 def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path) -> float:
@@ -137,14 +139,18 @@ def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path) -> f
         )
 
     shape = spec.channels, width, math.ceil(0.6 * height)
+    card = model_card(spec, "onnx", _task_name(predictor))
     return write_checked(
-        lambda batch: torch.stack(list(map(original, batch))), shape, write, "onnx", folder
+        lambda batch: torch.stack(list(map(original, batch))), shape, write, "onnx", folder, card
     )
 
 
+def _task_name(predictor: Predictor) -> str:
+    return next(name for name, kind in KINDS.items() if kind is type(predictor.task))
+
+
 def _describe(predictor: Predictor, inputs: dict[str, Any], folder: Path) -> None:
-    task, saved = predictor.task, predictor.saved
-    name = next(name for name, kind in KINDS.items() if kind is type(task))
+    name, saved = _task_name(predictor), predictor.saved
     content = {"task": name, "classes": saved.classes, "input": {"tile": saved.tile, **inputs}}
     write_json(folder / PIPELINE_FILE, content | {"output": OUTPUTS[name]})
     write_json(folder / "config.json", labels_config(saved.classes))

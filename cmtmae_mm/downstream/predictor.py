@@ -47,7 +47,7 @@ INPUT_BYTES = 2**20  # a guess at a model's input
 # A registry calls any dotted name that it is given, and this config comes from a file.
 SHARED_TYPES = {
     *("CMTMAEViT", "WindowedViT", "TimmBackbone", "SimplePyramid", "LN2d", "GN", "BN", "SyncBN"),
-    *("CrossEntropyLoss", "Resize", "ResizeBands", "BandsPreprocessor"),
+    *("CrossEntropyLoss", "Resize", "ResizeBands", "BandsPreprocessor", "CMTMAEPyramid"),
 }
 KNOWN_TYPES = SHARED_TYPES.union(*({*task.models, *task.types} for task in KINDS.values()))
 

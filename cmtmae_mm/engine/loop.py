@@ -1,6 +1,7 @@
 """The pre-training loop."""
 
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from mmengine.dist import all_reduce
-from mmengine.runner import EpochBasedTrainLoop
+from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmpretrain.registry import LOOPS
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from cmtmae_mm.runtime.signals import StopRequest
 from cmtmae_mm.weights.checkpoints import Record
 
 MOST_SHARE_IMAGES = 32
+STOCK_SCALARS = r"(val|test)/.*|loss(_.*)?|(base_)?lr|(data_)?time|grad_norm|alpha"
 
 
 @LOOPS.register_module()
@@ -47,6 +49,12 @@ class PretrainLoop(EpochBasedTrainLoop):
     _epoch: int
     runner: PretrainRunner
     dataloader: StepLoader
+
+    def __new__(cls, runner: Runner, dataloader: Any, max_epochs: float, **options: Any) -> Any:
+        """mmpretrain's vis_scheduler.py runs the schedule with a list in place of the loader."""
+        if isinstance(dataloader, list):
+            return EpochBasedTrainLoop(runner, dataloader, math.ceil(max_epochs))
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -71,6 +79,7 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.sync = RankSync(self.ranks, log_interval)
         self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
         self.means: dict[str, float] | None = None  # since they were last read; else None
+        self.user_scalars: dict[str, float] = {}  # those of `means` that the message hub gave
         self.store = None if store is None else self._build_store(store)
         self.micro_batches = MicroBatches(runner, loader.batch_size, self.sampler.accumulation)
         self.slowest_rank = 0  # the one whose `data_wait` is reported
@@ -186,7 +195,9 @@ class PretrainLoop(EpochBasedTrainLoop):
         due = done % self.log_interval == 0 or done in (self._first + 1, self.max_iters)
         self.means = None
         if due:
-            self.means = self._close_interval(list(losses), started) | self._balance(batch)
+            self.user_scalars = self._read_user_scalars()
+            measured = self._close_interval(list(losses), started) | self._balance(batch)
+            self.means = self.user_scalars | measured
             self.record(done, self.means)
         else:
             self._seconds["step"] += time.perf_counter() - started
@@ -211,11 +222,21 @@ class PretrainLoop(EpochBasedTrainLoop):
             means["grad_norm"] = float(wrapper.grad_norm)
         means |= {
             "lr": wrapper.param_groups[-1]["lr"],  # with several groups, mmengine's base one
+            "time": seconds / len(self._losses),
             "images_per_second": len(self._losses) * self.sampler.step_size / seconds,
             "data_wait": max(waits),
         }
         self._start_interval()
         return means
+
+    def _read_user_scalars(self) -> dict[str, float]:
+        """The latest value of each scalar that a user's part or hook put in the message hub."""
+        found = {}
+        for key, history in self.runner.message_hub.log_scalars.items():
+            name = key.removeprefix("train/")
+            if not re.fullmatch(STOCK_SCALARS, name):
+                found[name] = float(history.current())
+        return found
 
     def _balance(self, batch: Batch) -> dict[str, float]:
         """Alpha, and each term's share of the encoder's gradient on the batch's first images."""

@@ -19,7 +19,7 @@ from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")
 BATCH = 64
-PATCHES_IN_CACHE = 1024  # a CPU is fastest on about this many at once
+PATCHES_IN_CACHE = 2048  # a CPU is fastest on about this many at once
 MOSTLY_CUT = 0.38  # the centre crop keeps this share of a 2:1 image
 
 

@@ -20,6 +20,7 @@ from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.checkpoints import Record, new_record
 from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.origin import Training
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, ImageLoadOptions, Variant
 from cmtmae_mm.weights.strict import load_strictly
@@ -44,6 +45,7 @@ class Student(KeepsArguments, BaseModule):
     variant = Variant()
     is_init: bool
     loaded_spec: EncoderSpec | None = None  # of the file that its weights came from
+    origin: tuple[Training, ...] = ()  # once it is being pre-trained; until then, that file's
     # The arguments that the spec holds, and those that leave the features as they are.
     _UNRECORDED: tuple[str, ...] = ("img_size", "patch_size", "in_channels", "init_cfg")
     _statistics: Statistics | None = None
@@ -109,6 +111,7 @@ class Student(KeepsArguments, BaseModule):
             channels=self.in_channels,
             student=None if is_ours(self) else {"type": registered_name(self), "options": options},
             trained_on=loaded.trained_on if loaded else "",
+            origin=self.origin or (loaded.origin if loaded else ()),
         )
 
     def init_weights(self) -> None:

@@ -57,7 +57,8 @@ def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
     spec, is_tiled = encoder.as_stored(), "tile" in more.get("task", {})
     if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
         del spec["channels"], spec["student"]
-    version = FORMAT_VERSION if "model" in more or encoder.trained_on else 2 if is_older else 3
+    is_newest = "model" in more or encoder.trained_on or encoder.origin
+    version = FORMAT_VERSION if is_newest else 2 if is_older else 3
     return {"format_version": version, "encoder": spec, **more}
 
 

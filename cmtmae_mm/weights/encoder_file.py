@@ -17,6 +17,7 @@ from cmtmae_mm.weights.spec import EncoderWeights
 from cmtmae_mm.weights.tensor_files import write_safetensors
 
 ENCODER_FILE = "encoder.safetensors"
+PYRAMID = "pyramid."  # the layers that `CMTMAEPyramid` adds to an encoder
 
 
 def write_encoder(path: Path, weights: EncoderWeights) -> None:
@@ -47,10 +48,15 @@ def read_encoder(source: str | Path, prefix: str | None = None) -> EncoderWeight
 
 
 def _read_file(path: Path, prefix: str | None) -> EncoderWeights:
+    return encoder_in(read_result(path), prefix)
+
+
+def read_result(path: Path) -> Checkpoint:
+    """A file, or what a folder holds: its finished weights, or else its newest checkpoint."""
     for file in (ENCODER_FILE, "model.safetensors", "pytorch_model.bin"):
         if (path / file).is_file():
             path = path / file
-    return encoder_in(read_checkpoint(path), prefix)
+    return read_checkpoint(path)
 
 
 def encoder_in(checkpoint: Checkpoint, prefix: str | None = None) -> EncoderWeights:
@@ -62,7 +68,7 @@ def encoder_in(checkpoint: Checkpoint, prefix: str | None = None) -> EncoderWeig
 
 def without_task_parts(weights: EncoderWeights, path: str | Path) -> EncoderWeights:
     """Undoes what the fine-tuning and detection configs change in a backbone."""
-    state = weights.state
+    state = {name: each for name, each in weights.state.items() if not name.startswith(PYRAMID)}
     if "ln1.weight" not in state:  # the norm after the mean took the final one's place
         state = {re.sub(r"^ln2\.", "ln1.", name): tensor for name, tensor in state.items()}
     if tables := [name for name in state if ".rel_pos_" in name]:

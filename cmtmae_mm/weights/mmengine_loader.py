@@ -13,6 +13,7 @@ from mmengine.runner.checkpoint import load_from_local as stock_load_from_local
 from cmtmae_mm.compat.pickles import allowing_log_history
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_checkpoint
 from cmtmae_mm.weights.downloads import local_path
+from cmtmae_mm.weights.encoder_file import read_result
 
 
 def load_from_safetensors(filename: str, *args: Any, **kwargs: Any) -> dict:
@@ -20,6 +21,8 @@ def load_from_safetensors(filename: str, *args: Any, **kwargs: Any) -> dict:
 
 
 def load_from_local(filename: str, *args: Any, **kwargs: Any) -> Any:
+    if local_path(filename).is_dir():
+        return _with_record(read_result(local_path(filename)))
     with allowing_log_history():
         content = stock_load_from_local(filename, *args, **kwargs)
     is_named = isinstance(content, dict) and isinstance(content.get("meta", {}), dict)

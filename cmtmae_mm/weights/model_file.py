@@ -94,6 +94,8 @@ def find_model(source: str | Path) -> TaskModel | None:
 
 def _essentials(config: dict[str, Any]) -> dict[str, Any]:
     model = {**config["model"], "backbone": {**config["model"]["backbone"], "init_cfg": None}}
+    if "encoder" in model["backbone"]:  # `CMTMAEPyramid`'s, which has recorded its architecture
+        model["backbone"]["encoder"] = None
     model.setdefault("data_preprocessor", config.get("data_preprocessor"))
     return {"model": model, "pipeline": config["test_dataloader"]["dataset"]["pipeline"]}
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.weights.keys import State
+from cmtmae_mm.weights.origin import Training
 from cmtmae_mm.weights.positions import Grid
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -121,6 +122,7 @@ class EncoderSpec:
     student: dict[str, Any] | None = None
     # The packed `TrainedPhotos` whose labels its weights have learnt from.
     trained_on: str = field(default="", repr=False, compare=False)
+    origin: tuple[Training, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":
@@ -133,7 +135,7 @@ class EncoderSpec:
 
     def as_stored(self) -> dict[str, Any]:
         """The form that `of` takes."""
-        return {key: value for key, value in asdict(self).items() if value != ""}
+        return {key: value for key, value in asdict(self).items() if value not in ("", ())}
 
     @property
     def image_size(self) -> tuple[int, int]:

@@ -7,6 +7,8 @@ env_cfg = dict(
 )
 randomness = dict(seed=0)
 resume = False
+log_level = "INFO"
+default_hooks = dict(param_scheduler=dict(type="ParamSchedulerHook"))
 
 # The encoder's input: RGB with ImageNet's statistics.
 rgb_statistics = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])

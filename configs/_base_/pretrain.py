@@ -2,6 +2,8 @@
 custom_imports = dict(imports=["cmtmae_mm"])
 default_scope = "mmpretrain"
 runner_type = "mmpretrain.PretrainRunner"
+log_level = "INFO"
+recipe = "paper"  # a name for the encoder's record of how it was made
 
 data_root = "data/imagenet/train"  # any folder of images
 train_dataloader = dict(
@@ -27,6 +29,7 @@ param_scheduler = dict(type="WarmupCosineLR", warmup=0.1, by_epoch=False)  # MAE
 
 # mmengine's hooks may be added. A LoggerHook reads the losses at each step, and waits for the GPU.
 default_hooks = dict(
+    param_scheduler=dict(type="ParamSchedulerHook"),
     momentum=dict(type="MomentumHook"),
     teacher_store=dict(type="TeacherStoreHook", folder=None),
     damaged_images=dict(type="DamagedImagesHook", max_share=0.1),

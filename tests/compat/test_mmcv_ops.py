@@ -22,9 +22,9 @@ def boxes(count, device="cpu"):
 
 
 def serve_from_torchvision(monkeypatch):
-    for module in ("mmcv.ops.nms", "mmcv.ops.roi_align"):
+    for module in ("nms", "roi_align", "focal_loss", "multi_scale_deform_attn"):
         monkeypatch.setattr(
-            importlib.import_module(module), "ext_module", TorchvisionOps("stand_in")
+            importlib.import_module(f"mmcv.ops.{module}"), "ext_module", TorchvisionOps("stand_in")
         )
 
 
@@ -85,3 +85,28 @@ import cmtmae_mm
 print(importlib.util.find_spec("mmcv._ext") is not None)
 """
     assert run_python(code).split() == [str(compiled)]
+
+
+def test_focal_loss_and_its_gradient_equal_the_equation(monkeypatch):
+    serve_from_torchvision(monkeypatch)
+    logits, labels = torch.randn(6, 3, requires_grad=True), torch.tensor([0, 1, 2, 3, 3, 1])
+
+    def equation(x):
+        p, is_class = x.double().sigmoid(), labels[:, None] == torch.arange(3)
+        found = -0.3 * (1 - p) ** 1.5 * p.log()
+        return torch.where(is_class, found, -0.7 * p**1.5 * (1 - p).log()).float()
+
+    served = pooled_and_gradient(ops.sigmoid_focal_loss, logits, labels, 1.5, 0.3, None, "none")
+    assert_close(served, pooled_and_gradient(equation, logits))
+
+
+def test_deformable_attention_equals_mmcvs_version_for_cpus(monkeypatch):
+    serve_from_torchvision(monkeypatch)
+    module = importlib.import_module("mmcv.ops.multi_scale_deform_attn")
+    shapes = (2, 16, 2, 4), (2, 5, 2, 2, 3, 2), (2, 5, 2, 2, 3)
+    value, places, weights = inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
+    sizes, starts = torch.tensor([[3, 4], [2, 2]]), torch.tensor([0, 12])
+    served = module.MultiScaleDeformableAttnFunction.apply(value, sizes, starts, places, weights, 2)
+    expected = module.multi_scale_deformable_attn_pytorch(value, sizes, places, weights)
+    assert_close(served, expected)
+    assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (served, expected)))

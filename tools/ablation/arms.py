@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
 PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
-UNCENTRED, HALF_HIDDEN = {"centre_teacher": False}, {"masker.ratio": 0.5}
+UNCENTRED = {"centre_teacher": False}
 SCALED = {"custom_hooks": [{"type": "ScaleChannelsHook"}]}
 MAE_TEACHER = {  # a few of its channels hold most of the variance
     "target_generator": {"_delete_": True, "type": "ViTTeacher", "name": "facebook/vit-mae-base"}
@@ -52,8 +52,13 @@ def _fast(**changes: Any) -> Arm:
     return Arm(Training("fast", **changes), one_seed=True)
 
 
-def _changed(model: Mapping[str, Any]) -> Arm:
-    return Arm(Training(model=model))
+def _reading(model: Mapping[str, Any] = NO_CHANGE, **training: Any) -> Training:
+    """A change to the literal reading, whose targets are the teacher's last features."""
+    return Training(model={"target_generator.features": "projection", **model}, **training)
+
+
+def _from_blocks(*blocks: int) -> Training:
+    return _reading({"target_generator.features": "block", "target_generator.from_blocks": blocks})
 
 
 def _with_control(name: str, training: Training) -> dict[str, Arm]:
@@ -72,7 +77,7 @@ ABLATIONS = {
     "alpha-0.5": Arm(alpha=0.5, one_seed=True),
     "alpha-0.7": Arm(alpha=0.7, one_seed=True),
     "alpha-1": Arm(alpha=1.0, paper_linear=77.6),
-    "hide-attended": _changed({"masker.strategy": "hide_sampled"}),
+    "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
     "all-tokens": _main(Training(model=ALL_TOKENS)),
     "fast": _main(Training("fast")),
     "fast-uncentred": Arm(Training("fast", model=UNCENTRED)),
@@ -114,31 +119,34 @@ FROM_MAE = {
 }
 # Other readings of what the paper leaves open, after the arms that they are compared with.
 READINGS = {
-    **{name: ABLATIONS[name] for name in ("pixel-mae", "both", "alpha-0", "targets-only")},
-    # The momentum encoder.
-    "rising-alpha": Arm(stage2={"model.alpha": [(0, 0.0), (1, 0.6)]}),
-    "head-first": Arm(stage2={"custom_hooks": [{"type": "FitHeadFirstHook"}]}),
-    "slow-momentum": Arm(stage2={"model.momentum_encoder.momentum": 0.999}),
-    **_with_control("long", Training(length=4)),
-    **_with_control("fresh-crops", Training(crops=8)),
-    **_with_control("strong-start", Training(start="long")),
-    **_with_control("weak-teacher", Training(start="long", teacher="pixel-mae")),
-    # The mask.
-    "half-hidden": _changed(HALF_HIDDEN),
-    "quarter-hidden": _changed({"masker.ratio": 0.25}),
-    "block-mask": _changed({"masker.strategy": "block"}),
-    "no-outliers": _changed({"masker.type": "MaskerWithoutOutliers"}),
+    "pixel-mae": ABLATIONS["pixel-mae"],
+    "last-block": _main(_reading()),
+    "last-block-alpha-0": Arm(_reading(), alpha=0.0, is_main=True),
+    "last-block-random-mask": _main(_reading(RANDOM)),
     # The teacher's targets.
-    "uncentred": _changed(UNCENTRED),
-    "larger-teacher": _changed({"target_generator.scale": 1.75}),
-    "before-projection": _changed({"target_generator.features": "norm"}),
-    "earlier-blocks": _changed(
-        {"target_generator.features": "block", "target_generator.from_blocks": [-4, -3]}
-    ),
-    "with-dinov2": _changed(SECOND_TEACHER),
-    "scaled": Arm(Training(config=SCALED)),
-    "mae-teacher": _changed(MAE_TEACHER),
+    "both": ABLATIONS["both"],
+    "late-blocks": Arm(_from_blocks(8, 9)),
+    "early-blocks": Arm(_from_blocks(4, 5, 6)),
+    "before-projection": Arm(_reading({"target_generator.features": "norm"})),
+    "larger-teacher": Arm(_reading({"target_generator.scale": 1.75})),
+    "with-dinov2": Arm(_reading(SECOND_TEACHER)),
+    "uncentred": Arm(_reading(UNCENTRED)),
+    "scaled": Arm(_reading(config=SCALED)),
+    "mae-teacher": Arm(Training(model=MAE_TEACHER)),
     "mae-teacher-scaled": Arm(Training(model=MAE_TEACHER, config=SCALED)),
+    # The mask and the decoder.
+    "half-hidden": Arm(_reading({"masker.ratio": 0.5})),
+    "quarter-hidden": Arm(_reading({"masker.ratio": 0.25})),
+    "block-mask": Arm(_reading({"masker.strategy": "block"})),
+    "no-outliers": Arm(_reading({"masker.type": "MaskerWithoutOutliers"})),
+    "one-decoder-block": Arm(_reading({"neck.decoder_depth": 1})),
+    # The momentum encoder.
+    "rising-alpha": Arm(_reading(), stage2={"model.alpha": [(0, 0.0), (1, 0.6)]}),
+    "head-first": Arm(_reading(), stage2={"custom_hooks": [{"type": "FitHeadFirstHook"}]}),
+    **_with_control("long", _reading(length=4)),
+    **_with_control("fresh-crops", _reading(crops=8)),
+    **_with_control("strong-start", _reading(start="long")),
+    **_with_control("weak-teacher", Training(start="long", teacher="pixel-mae")),
 }
 ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 

@@ -48,6 +48,7 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
             config.train_dataloader.dataset.crops_per_image = training.crops or study.crops or None
         if training.recipe == "fast":  # its loss alone, on the other arms' crops and optimiser
             config.model.head.visible_weight = 1.0
+            config.model.target_generator.pop("features", None)
             config.model.masker.setdefault("predicted", 1 / 3)
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")

@@ -10,8 +10,17 @@ from bench.setting import Work, repeated
 from cmtmae_mm.engine.optim.wrapper import DTYPES
 from cmtmae_mm.runtime.devices import best_device, keep_freed_memory
 
-SIZE = 8192 if torch.cuda.is_available() else 3000  # a CPU's cache dislikes powers of two
-FLOPS = 2 * SIZE**3
+# On a CPU, larger matrices wait for memory, and powers of two fit its cache badly.
+SIZE, TIMES = (8192, 1) if torch.cuda.is_available() else (1500, 8)
+FLOPS = TIMES * 2 * SIZE**3
+
+
+def _in_a_row(product: Callable[[], object]) -> Work:
+    def step() -> None:
+        for _ in range(TIMES):
+            product()
+
+    return repeated(step)
 
 
 def _matrices(precision: str) -> torch.Tensor:
@@ -21,17 +30,17 @@ def _matrices(precision: str) -> torch.Tensor:
 
 def _by_torch(precision: str) -> Work:
     a, b, out = _matrices(precision)
-    return repeated(lambda: torch.mm(a, b, out=out))
+    return _in_a_row(lambda: torch.mm(a, b, out=out))
 
 
 def _by_onednn(precision: str) -> Work:
     a, b, _ = _matrices(precision)
-    return repeated(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    return _in_a_row(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
 
 
 def _by_numpy(precision: str) -> Work:
     a, b, out = _matrices(precision).numpy()
-    return repeated(lambda: np.matmul(a, b, out=out))
+    return _in_a_row(lambda: np.matmul(a, b, out=out))
 
 
 def contenders(precision: str) -> dict[str, Callable[[], Work]]:

@@ -67,6 +67,7 @@ class ProgressHook(PretrainHook):
             if len(terms) > 1:
                 shares = (means[f"gradient_share_{term.name}"] for term in runner.bare_model.terms)
                 line += f", gradient shares {' '.join(f'{share:.0%}' for share in shares)}"
+            line += "".join(f", {name} {value:.4g}" for name, value in loop.user_scalars.items())
             runner.logger.info(line, extra={"on_bar": not self._bar.disable})
             self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()

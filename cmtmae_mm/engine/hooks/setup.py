@@ -1,5 +1,6 @@
 """What `CMTMAE` needs from any runner. The model registers this hook itself."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,17 +10,20 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from torch import nn
 
-from cmtmae_mm.data.pipelines import channel_orders, type_name
+from cmtmae_mm.data.pipelines import channel_orders, sections, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.optim.wrapper import GuardedOptimWrapper, precision_of
 from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.models.architecture import pretrained_in
 from cmtmae_mm.models.preprocessor import normalisation_mismatch
 from cmtmae_mm.models.stage1 import find_stage1, load_stage1
 from cmtmae_mm.runtime.compiling import STEPS_WORTH_COMPILING, compiling_failure
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.version import __version__
+from cmtmae_mm.weights.origin import LOCAL, Training, shareable
 
 CROPS_AT_ONCE = 16
 
@@ -66,6 +70,8 @@ class SetupHook(Hook):
             model.backbone.note_inputs(reading=getattr(files, "reading", None))
         model.set_teacher_precision(precision_of(runner.optim_wrapper) == "bf16")
         model.set_progress(runner.iter / runner.max_iters)
+        _record_origin(model, runner, source)
+        _check_crop_size(runner)
         _set_centres(model, runner)
         _choose_compiling(model, runner.max_iters)
         if runner.model is not model:
@@ -77,7 +83,42 @@ class SetupHook(Hook):
         unwrapped(runner.model).set_progress(runner.iter / runner.max_iters)
 
     def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
-        runner.message_hub.update_scalar("train/alpha", unwrapped(runner.model).target_alpha)
+        model = unwrapped(runner.model)
+        runner.message_hub.update_scalar("train/alpha", model.target_alpha)
+        for training in model.backbone.origin[-1:]:
+            training["steps"] = runner.iter + 1
+
+
+def _record_origin(model: CMTMAE, runner: Runner, stage1: str | None) -> None:
+    """Adds this run to those that made the student. A resumed run is the last of them already."""
+    student = model.backbone
+    earlier = copy.deepcopy(student.spec().origin)
+    if runner.iter and earlier:
+        student.origin = earlier
+        return
+    start = None
+    if student.init_cfg and not earlier:
+        start = shareable(pretrained_in(student.init_cfg)[0])
+    elif (stage1 or runner.cfg.get("load_from")) and not earlier:  # a file without a record
+        start = LOCAL
+    training = Training(
+        recipe=runner.cfg.get("recipe"),
+        stage=model.stage,
+        start=start,
+        teachers=[shareable(teacher.name) for teacher in model.teachers.values()],
+        steps=runner.iter,
+        images=len(runner.train_dataloader.dataset),
+        version=__version__,
+    )
+    student.origin = (*earlier, training)
+
+
+def _check_crop_size(runner: Runner) -> None:
+    if type_name(runner.cfg.get("train_cfg")) == "PretrainLoop":  # which supplies it
+        return
+    for section in sections([runner.cfg.get(f"{split}_dataloader") for split in ("train", "val")]):
+        if type_name(section) == "ImageCrops" and not section.get("size"):
+            raise UserError("Under a stock loop, ImageCrops needs dataset.size=(HEIGHT, WIDTH).")
 
 
 @torch.no_grad()

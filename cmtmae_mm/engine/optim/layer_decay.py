@@ -1,6 +1,7 @@
 """Optimiser groups for pre-training and every downstream task."""
 
 from collections import defaultdict
+from typing import Any
 
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
@@ -43,19 +44,21 @@ class LayerDecayConstructor:
     def __call__(self, model: nn.Module) -> OptimWrapper:
         groups, inner = defaultdict(list), unwrapped(model)
         named = {f".{name}": parameter for name, parameter in inner.named_parameters()}
-        _check_matched(self.custom_keys, inner)
+        backbone = getattr(inner, "backbone", None)  # vis_scheduler.py's stand-in model has none
+        if backbone is not None:
+            _check_matched(self.custom_keys, inner)
         wrapper = {"type": "OptimWrapper", **self.config}
         optimizer = dict(wrapper["optimizer"])
         takes_muon = type_name(optimizer) == "MuonAdamW"
         for name, parameter in named.items():
             if parameter.requires_grad:
-                depth, depths = inner.backbone.get_layer_depth(name[1:], "backbone.")
+                depth, depths = _layer_depth(backbone, name[1:])
                 decays = parameter.ndim > 1 and not any(word in name for word in NO_WEIGHT_DECAY)
                 matching = sorted(key for key in self.custom_keys if key in name)
                 custom = self.custom_keys[max(matching, key=len)] if matching else {}
                 lr_mult = self.layer_decay ** (depths - 1 - depth) * custom.get("lr_mult", 1)
                 is_block_matrix = parameter.ndim == 2 and any(b in name for b in BLOCKS)
-                muon = takes_muon and custom.get("muon", is_block_matrix)
+                muon = takes_muon and custom.get("muon", is_block_matrix or backbone is None)
                 if custom.get("muon") and not (takes_muon and parameter.ndim > 1):
                     raise UserError(f"muon=True for {name[1:]} needs MuonAdamW and a matrix.")
                 groups[lr_mult, custom.get("decay_mult", float(decays)), muon].append(parameter)
@@ -71,6 +74,10 @@ class LayerDecayConstructor:
             for (lr_mult, decay_mult, muon), parameters in groups.items()
         ]
         return OPTIM_WRAPPERS.build({**wrapper, "optimizer": OPTIMIZERS.build(optimizer)})
+
+
+def _layer_depth(backbone: Any, name: str) -> tuple[int, int]:
+    return (0, 1) if backbone is None else backbone.get_layer_depth(name, "backbone.")
 
 
 def check_stock_groups(wrapper: dict, model: nn.Module) -> None:

@@ -24,12 +24,15 @@ from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
+FEATURES = ("projection", "norm", "block", "middle")
+
 
 class PretrainedTeacher(Teacher):
     """
     Args:
         features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
-            straight from the last `block`.
+            straight from the last `block`. `middle` is the mean of a plain ViT's blocks from a
+            third to five sixths of its depth, which suits a shallow student.
         scale: See the image this many times as large, and average the outputs back to `grid`. With
             a fraction below 1, see it smaller, and interpolate them.
         from_blocks: The mean of these blocks' layer-normed outputs takes the place of the last
@@ -45,13 +48,16 @@ class PretrainedTeacher(Teacher):
         scale: float,
         from_blocks: Sequence[int] | None = None,
     ) -> None:
-        check_choice("target_generator.features", features, ("projection", "norm", "block"))
+        check_choice("target_generator.features", features, FEATURES)
+        if features == "middle" and from_blocks is not None:
+            raise UserError("With from_blocks, set target_generator.features='block'.")
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise UserError(f"target_generator.scale is {scale}; it must be a number above 0.")
         self.own_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
         inputs = source if isinstance(source, PublicModel) else source.spec
         fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
-        tower = _tower(name, source, self.own_grid, features)
+        tower = _tower(name, source, self.own_grid, "block" if features == "middle" else features)
+        from_blocks = _middle_blocks(name, tower) if features == "middle" else from_blocks
         tower.from_blocks = block_indices(name, from_blocks, tower)
         super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
         self.features, self.grid, self.scale = features, grid, scale
@@ -100,6 +106,12 @@ def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features
         with suppress(Unsupported):
             return PlainTower(to_encoder(source), name, grid, features, network.head)
     return GeneralTower(source, grid, features)
+
+
+def _middle_blocks(name: str, tower: Any) -> list[int]:
+    if not isinstance(tower, PlainTower):
+        raise UserError(f"features='middle' needs a plain ViT, which {name} is not. Leave it out.")
+    return list(range(tower.num_layers // 3, math.ceil(5 * tower.num_layers / 6)))
 
 
 def _state_of(source: PublicModel | EncoderWeights) -> State:

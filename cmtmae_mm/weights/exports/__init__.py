@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from cmtmae_mm.errors import UserError, check_choice, first_line
 from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.weights.exports.card import CARD_FILE, model_card
 from cmtmae_mm.weights.exports.common import Forward
 from cmtmae_mm.weights.exports.onnx_form import to_onnx
 from cmtmae_mm.weights.exports.timm_form import to_timm
@@ -38,9 +39,8 @@ def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     check_choice("--to", to, FORMATS)
     warn_of_reading(encoder.spec.as_standard(channels=None).reading)
     write = partial(FORMATS[to].write, encoder)
-    return write_checked(
-        encoder, (encoder.spec.channels, *encoder.spec.image_size), write, to, folder
-    )
+    shape = encoder.spec.channels, *encoder.spec.image_size
+    return write_checked(encoder, shape, write, to, folder, model_card(encoder.spec, to))
 
 
 def warn_of_reading(reading: ImageLoadOptions) -> None:
@@ -55,6 +55,7 @@ def write_checked(
     write: Callable[[Path], Forward],
     to: str,
     folder: Path,
+    card: str,
 ) -> float:
     """Fills `folder` only if the export, loaded back, gives the original's outputs."""
     check_choice("--to", to, FORMATS)
@@ -70,6 +71,7 @@ def write_checked(
         expected = original(images)
         try:
             forward = write(draft)
+            (draft / CARD_FILE).write_text(card, encoding="utf-8")
         except (OSError, SafetensorError) as error:
             raise UserError(f"Could not write {folder}: {first_line(error)}.") from error
         difference = float((forward(images) - expected).abs().max())

@@ -1,0 +1,1 @@
+"""The paper's transfer tasks, as `cmtmae transfer` runs them."""
