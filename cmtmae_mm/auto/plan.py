@@ -1,7 +1,6 @@
 """From a request to the configs of both stages."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,11 +17,11 @@ from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
-from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import grid_of
 from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.models.preprocessor import default_statistics
 from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.models.teachers.plain import PlainTower
 from cmtmae_mm.runtime.devices import GIB, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
@@ -52,6 +51,13 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     stages = [_configure(stage, request, choices, start, reading) for stage in (1, 2)]
     stages[0].default_hooks.progress.later_steps = choices.steps[1]
     summary = _summarise(request, choices, stages)
+    is_new_mini = choices.model == "mini" and choices.recipe == "paper" and not start
+    if is_new_mini and _is_plain_clip(stages[0].model.target_generator):
+        for config in stages:
+            config.model.target_generator.features = "middle"
+        summary += (
+            "\nTargets   the mean of CLIP's middle blocks, which a shallow student learns best"
+        )
     if reading.channels != 3:
         seen = ", ".join(map(str, reading.bands[:3]))
         summary += (
@@ -129,8 +135,6 @@ def _configure(
             )
     if request.teacher and request.teacher != model.target_generator.get("name"):
         model.target_generator = teacher_config(request.teacher)
-    if choices.model == "mini" and choices.recipe == "paper" and not start:
-        _prefer_middle_blocks(model.target_generator)
     if start and choices.recipe == "adapt":
         _adapt(config, request, choices, start)
     if reading.channels != 3:
@@ -146,11 +150,11 @@ def _configure(
     return config
 
 
-def _prefer_middle_blocks(teacher: dict) -> None:
-    """A shallow student learns more from them. Only a plain ViT gives them."""
-    with suppress(UserError):
-        build_part("target_generator", teacher | {"features": "middle"}, grid=(2, 2))
-        teacher["features"] = "middle"
+def _is_plain_clip(teacher: dict) -> bool:
+    """Only its weights show that a model in open_clip's form is no SigLIP or EVA."""
+    if teacher["type"] != "CLIPTeacher":
+        return False
+    return isinstance(build_part("target_generator", teacher, grid=(2, 2)).tower, PlainTower)
 
 
 def momentum_for(steps: int) -> float:

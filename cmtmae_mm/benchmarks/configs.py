@@ -15,6 +15,7 @@ from cmtmae_mm.weights.spec import EncoderSpec
 
 PLANNED_DEVICES = 8  # of the ViT-B and ViT-L configs
 SAVES = 10  # at least, in a run that counts iterations
+FINEST_SCALE = 56  # mmdet's default
 WIDTH_KEYS = ("in_channels", "embed_dim", "input_features")
 PIXEL_KEYS = (
     "img_size",
@@ -71,6 +72,12 @@ def benchmark_config(
         raise UserError(f"There is no {root}, which {task} needs. Add it, or choose other --tasks.")
     config = load_config(file, {"data_root": str(root)})
     backbone = config.model.backbone
+    if task == "segment" and spec.depth < len(backbone.out_indices):
+        raise UserError(
+            f"segment reads four blocks, and {encoder} has fewer. Choose other --tasks."
+        )
+    if task == "linear" and not spec.variant.class_token:
+        backbone.out_type = "avg_featmap"
     if benchmark.is_dense or backbone.img_size % spec.patch_size:
         _keep_grid(config, spec.patch_size / backbone.patch_size)
     _fit_architecture(config.model, spec, template)
@@ -100,6 +107,9 @@ def _fit_architecture(model: Any, spec: EncoderSpec, template: Template) -> None
 def _keep_grid(config: Config, factor: float) -> None:
     """Scales every length in pixels, so that another patch size gives as many patches."""
     if factor != 1:
+        for section in sections(config.model):
+            if "featmap_strides" in section:
+                section.setdefault("finest_scale", FINEST_SCALE)
         parts = [config.model, *(config[key] for key in config if key.endswith("_dataloader"))]
         _change(parts, PIXEL_KEYS, lambda pixels: round(pixels * factor))
         _change(parts, STRIDE_KEYS, lambda stride: stride * factor)

@@ -22,7 +22,7 @@ HEADINGS = {
     "miou": "ADE20K mIoU",
     "davis": "DAVIS J&F",
 }
-PAPER = {
+PAPER: dict[str, Scores] = {
     "MAE ViT-B": dict(zip(HEADINGS, (68.0, 83.6, 50.3, 44.9, 46.1, 51.0), strict=True)),
     "CMT-MAE ViT-B": dict(zip(HEADINGS, (79.8, 85.7, 52.8, 45.7, 52.9, 57.6), strict=True)),
     "CMT-MAE ViT-L": {"finetune": 87.2, "davis": 60.5},

@@ -1,11 +1,14 @@
 """`cmtmae transfer`: every benchmark for every encoder, resumably, and one table."""
 
 import copy
+import gc
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 
@@ -61,13 +64,15 @@ def transfer(
         raise UserError(f"{folder} holds a {TABLE_FILE} of its own. Choose another --work-dir.")
     with locked(folder):
         jobs = _plan(names, chosen, root, folder, devices)
-        rows = _record(jobs, root, folder)
+        rows = _record(jobs, root, folder, devices)
         results: dict[str, Scores] = {name: {} for name in names}
         for job in jobs:
             if not (job.folder / SCORES_FILE).exists():
                 _run(job, root, devices)
+                gc.collect()
+                torch.cuda.empty_cache()  # the next job may run in other processes
             results[job.encoder] |= read_json(job.folder / SCORES_FILE)
-            text = table([(name, _saved_scores(folder / own)) for own, name in rows.items()])
+            text = _table_of(rows, folder)
             write_text(folder / TABLE_FILE, text)
     print(f"\n{text}\nTable: {folder / TABLE_FILE}")
     return results
@@ -75,7 +80,8 @@ def transfer(
 
 def _plan(names: list[str], tasks: list[str], data: Path, folder: Path, devices: int) -> list[Job]:
     """An encoder's folder is named after its weights too, so other weights get new scores."""
-    jobs, earlier = [], _read_record(folder)["encoders"]
+    jobs: list[Job] = []
+    earlier = _read_record(folder)["encoders"]
     for name in names:
         spec, state = read_encoder(name)
         digest = fingerprint_of(state, [spec.heads, *spec.mean, *spec.std])[:8]
@@ -94,29 +100,36 @@ def _plan(names: list[str], tasks: list[str], data: Path, folder: Path, devices:
     return jobs
 
 
-def _read_record(folder: Path) -> dict[str, dict[str, str]]:
-    """The size of each task's `data`, and the name of each of the `encoders` by its folder."""
+def _read_record(folder: Path) -> dict[str, Any]:
+    """The `settings` of each task, and the name of each of the `encoders` by its folder."""
     file = folder / RECORD_FILE
-    return read_json(file) if file.exists() else {"data": {}, "encoders": {}}
+    return read_json(file) if file.exists() else {"settings": {}, "encoders": {}}
 
 
-def _record(jobs: list[Job], data: Path, folder: Path) -> dict[str, str]:
+def _record(jobs: list[Job], data: Path, folder: Path, devices: int) -> dict[str, str]:
     """Checks all the data, which must be what earlier scores were of. Returns the `encoders`."""
     record = _read_record(folder)
-    for task, job in {job.task: job for job in jobs}.items():
+    largest_batch_last = sorted(jobs, key=_batch_size)
+    for task, job in {job.task: job for job in largest_batch_last}.items():
         print(f"Checking the data of {task}", flush=True)
-        size = _check_data(job.config) if job.config else _check_videos(data / "DAVIS")
+        if job.config:
+            now = {f"the data of {task}": _check_data(job.config, devices), "--devices": devices}
+        else:
+            now = {f"the data of {task}": _check_videos(data / "DAVIS")}
         if any(any((folder / own / task).glob("*")) for own in record["encoders"]):
-            key = f"the data of {task}"
-            check_unchanged({key: record["data"].get(task, size)}, {key: size}, folder)
-        record["data"][task] = size
+            check_unchanged(record["settings"][task], now, folder)
+        record["settings"][task] = now
     for job in jobs:
         record["encoders"][job.folder.parent.name] = job.encoder
     write_json(folder / RECORD_FILE, record)
     return record["encoders"]
 
 
-def _check_data(given: Config) -> str:
+def _batch_size(job: Job) -> int:
+    return job.config.train_dataloader.batch_size if job.config else 0
+
+
+def _check_data(given: Config, devices: int) -> str:
     """As the run would when it starts. Returns the size of the data, in words."""
     require(given.default_scope)
     config, sizes = copy.deepcopy(given), []
@@ -125,9 +138,13 @@ def _check_data(given: Config) -> str:
         model = MODELS.build(config.model)
         for split in ("train", "val"):
             loader = config[f"{split}_dataloader"]
-            dataset = StrictRunner.build_dataloader(loader, 0).dataset
-            if not len(dataset):
-                raise UserError(f"{config.data_root} has no {split} images with labels.")
+            dataset = StrictRunner.build_dataloader({**loader, "drop_last": False}, 0).dataset
+            fewest = devices * loader.batch_size if loader.get("drop_last") else 1
+            if len(dataset) < fewest:
+                raise UserError(
+                    f"{config.data_root} has {len(dataset):,} {split} images with labels, and the "
+                    f"benchmark takes {fewest:,} images at once. Add more, or choose other --tasks."
+                )
             check_labels(dataset, model, slice(None), is_training=split == "train")
             sizes.append(f"{len(dataset):,} {split}")
     return f"{' and '.join(sizes)} images"
@@ -150,6 +167,14 @@ def _run(job: Job, data: Path, devices: int) -> None:
     file = job.folder.with_suffix(".py")
     write_text(file, config_text(job.config))
     train(file, devices)
+
+
+def _table_of(encoders: dict[str, str], folder: Path) -> str:
+    """A name that has stood for several weights gets their folder's name too."""
+    uses, rows = Counter(encoders.values()), []
+    for own, name in encoders.items():
+        rows.append((f"{name} ({own})" if uses[name] > 1 else name, _saved_scores(folder / own)))
+    return table(rows)
 
 
 def _saved_scores(folder: Path) -> Scores:

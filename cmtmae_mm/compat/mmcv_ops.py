@@ -95,7 +95,7 @@ class TorchvisionOps(ModuleType):
 
     @staticmethod
     def sigmoid_focal_loss_backward(
-        logits: Tensor, labels: Tensor, weight: Tensor, grad_input: Tensor, **options: float
+        logits: Tensor, labels: Tensor, weight: Tensor, grad_input: Tensor, **options: Any
     ) -> None:
         loss = partial(_focal_loss, labels=labels, weight=weight, **options)
         grad_input.copy_(vjp(loss, logits, torch.ones_like(logits, dtype=torch.float32))[1])

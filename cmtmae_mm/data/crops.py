@@ -30,6 +30,8 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import GIB
 from cmtmae_mm.weights.spec import ImageLoadOptions
 
+BROWSED_SIZE = 224, 224  # for a tool that builds no model. Training refuses a missing size.
+
 
 @DATASETS.register_module()
 class ImageCrops(Dataset):
@@ -52,7 +54,7 @@ class ImageCrops(Dataset):
     def __init__(
         self,
         data_root: Images | None,
-        size: tuple[int, int] = (224, 224),
+        size: tuple[int, int] | None = None,
         area: tuple[float, float] = (0.2, 1.0),
         flip: bool = True,
         views: Any = ...,
@@ -66,6 +68,7 @@ class ImageCrops(Dataset):
         copies_gib: float = 20,
     ) -> None:
         crops_per_image = crops_per_image if views is ... else views
+        size = size or BROWSED_SIZE
         if not 0 < area[0] <= area[1] <= 1:
             raise UserError(f"dataset.area is {area}; it must be a rising pair in (0, 1].")
         if crops_per_image is not None and crops_per_image < 1:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from mmengine.hooks import Hook
+from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
 from mmpretrain.models.utils import LayerNorm2d
 from mmpretrain.registry import MODELS
@@ -26,7 +27,7 @@ from cmtmae_mm.models.preprocessor import (
 from cmtmae_mm.runtime.devices import unwrapped
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.encoder_file import PYRAMID, read_encoder, without_task_parts
-from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, EncoderWeights
 
 LEVELS = 4  # at strides 4, 8, 16 and 32
 PIXELS_A_PATCH = 16
@@ -197,7 +198,10 @@ class _InputsHook(Hook):
         self._follow(runner, ("test",))
 
     def _follow(self, runner: Runner, splits: Sequence[str]) -> None:
-        preprocessor = unwrapped(runner.model).data_preprocessor
+        model = unwrapped(runner.model)
+        preprocessor = (
+            model.module if isinstance(model, BaseTTAModel) else model
+        ).data_preprocessor
         swaps = swaps_colours(preprocessor)
         if swaps is None:
             raise UserError(
@@ -207,6 +211,20 @@ class _InputsHook(Hook):
         orders = channel_orders({split: runner.cfg.get(f"{split}_dataloader") for split in splits})
         if orders >= {"BGR", "RGB"}:
             raise UserError("One pipeline gives RGB and another BGR. Make them agree.")
-        loads_bgr = "RGB" not in orders
         statistics = statistics_of(preprocessor, self.backbone.in_channels)
-        self.backbone.take_inputs(statistics, is_bgr=loads_bgr != swaps)
+        if orders == {"unknown"} and not swaps and self.backbone.in_channels == 3:
+            is_bgr = _is_bgr_mean(statistics[0])
+        else:
+            is_bgr = ("RGB" not in orders) != swaps
+        self.backbone.take_inputs(statistics, is_bgr)
+
+
+def _is_bgr_mean(mean: Sequence[float]) -> bool:
+    """Where the pipeline does not show the order of the colours, ImageNet's mean may."""
+    for is_bgr, usual in ((False, IMAGENET_MEAN), (True, IMAGENET_MEAN[::-1])):
+        if all(abs(given - value) < 0.01 for given, value in zip(mean, usual, strict=True)):
+            return is_bgr
+    raise UserError(
+        "CMTMAEPyramid cannot tell whether the pipeline gives RGB or BGR. Give the data "
+        "preprocessor ImageNet's mean in the pipeline's order; the backbone converts from there."
+    )

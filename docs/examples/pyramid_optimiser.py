@@ -6,3 +6,4 @@ optim_wrapper = dict(
     paramwise_cfg=dict(layer_decay=0.7),
     clip_grad=dict(max_norm=1.0),
 )
+param_scheduler = [dict(type="mmpretrain.WarmupCosineLR", warmup=0.05, by_epoch=False)]

@@ -84,6 +84,7 @@ def test_a_stopped_run_goes_on_and_finished_work_is_kept(cmtmae, refused, data, 
 
     monkeypatch.setattr(transferring, "train", lambda *_: 1 / 0)
     assert cmtmae(*command, data / "out") == expected
+    assert "--devices was 1 and is now 2" in refused(*command, data / "out", "--devices", 2)
     (data / "imagenet/val/dark/0.png").unlink()
     assert "6 val images and is now 6 train and 5 val" in refused(*command, data / "out")
     encoder_file(encoders[0], 8, seed=2)  # other weights under the same name need new scores
@@ -115,11 +116,19 @@ def test_a_small_encoder_gets_vit_bs_recipe_at_the_published_batch(data):
     assert 2 * detect.train_dataloader.batch_size * detect.train_cfg.max_iters == 64 * 184_375
     assert detect.model.backbone.img_size == 64 * 14
     assert detect.model.rpn_head.anchor_generator.strides == [3.5, 7, 14, 28, 56]
+    assert detect.model.roi_head.mask_roi_extractor.finest_scale == 14 * 3.5
     assert detect.val_dataloader.dataset.pipeline[1].scale == (896, 896)
     assert segment.model.decode_head.in_channels == [384] * 4
     assert segment.model.test_cfg.crop_size == (32 * 14, 32 * 14)
     huge = benchmark_config("segment", "x", EncoderSpec(1280, 32, 16, 5120, 16, (14, 14)), data, 8)
     assert huge.model.backbone.out_indices == [10, 15, 21, 31]
+
+
+def test_a_batch_that_the_data_cannot_fill_is_refused(refused, data, monkeypatch):
+    monkeypatch.setattr(transferring, "benchmark_config", benchmark_config)
+    encoder = encoder_file(data / "a.safetensors", 8)
+    message = refused("transfer", encoder, "--data", data, "--work-dir", data / "out")
+    assert "64 images at once" in message
 
 
 def test_an_encoders_name_stays_text():

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.models import CLIPTeacher
 from tests.models import reference
 from tests.support import make_clip, make_model
 
@@ -105,3 +106,17 @@ def test_a_teacher_at_any_larger_size_is_averaged_to_the_students_grid(clip):
 def test_bad_settings_are_named(clip, changes, cause):
     with pytest.raises(UserError, match=cause):
         make_model(clip, **changes)
+
+
+def test_the_middle_blocks_are_open_clips_fifth_to_tenth_of_twelve(tmp_path):
+    folder = make_clip(tmp_path, layers=12)
+    teacher, pixels = (
+        CLIPTeacher((4, 4), pretrained=str(folder), features="middle"),
+        torch.rand(2, 3, 32, 32),
+    )
+    tower, outputs = open_clip.create_model(f"local-dir:{folder}").visual, []
+    for block in tower.transformer.resblocks[4:10]:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output))
+    tower(teacher.normalise(pixels))
+    expected = torch.nn.functional.layer_norm(torch.stack(outputs), (32,), eps=1e-6).mean(0)
+    assert_close(teacher(pixels).all_features(), expected, atol=1e-4, rtol=0)

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -160,6 +161,23 @@ def test_the_vit_gets_its_own_colours_in_a_run_and_from_its_checkpoint(name, sha
     inference_detector(model, str(tmp_path / "orange.png"))
     expected = (np.array([1, 0.2, 0]) - MEAN) / STD
     assert_close(seen[0].mean((0, 2, 3)), torch.tensor(expected).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("mean", "order"),
+    [([124, 116, 104], [0, 1, 2]), ([104, 116, 124], [2, 1, 0]), ([128] * 3, None)],
+)
+def test_behind_an_unknown_loader_the_mean_shows_the_colours(
+    encoders, shapes, tmp_path, mean, order
+):
+    config = stock_config("upernet", encoders[8], shapes, tmp_path)
+    config.model.data_preprocessor.update(bgr_to_rgb=False, mean=mean)
+    config.val_dataloader.dataset.pipeline[0] = dict(type="LoadSingleRSImageFromFile")
+    config.model.decode_head.channels = 8
+    runner = Runner.from_cfg(config)
+    with nullcontext() if order else pytest.raises(UserError, match="RGB or BGR"):
+        runner.call_hook("before_val")
+        assert runner.model.backbone.pyramid.inputs.order.tolist() == order
 
 
 @pytest.mark.parametrize(

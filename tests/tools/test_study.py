@@ -76,7 +76,7 @@ def test_davis_can_come_later_but_its_scores_are_never_mixed(
     run, davis, photos, tmp_path, cmtmae, monkeypatch
 ):
     monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
-    monkeypatch.setattr("ablation.scores.DAVIS_PATCH", 1)  # as `cmtmae davis` does it
+    monkeypatch.setattr("ablation.runs.DAVIS_PATCH", 1)  # as `cmtmae davis` does it
     arms = ["--val", photos, "--arms", "untrained"]
     with pytest.raises(UserError, match="ImageSets"):
         run(*arms, "--davis", photos)
@@ -181,6 +181,7 @@ def test_the_tables_give_spreads_and_verdicts():
 def test_the_fast_arm_differs_from_the_papers_in_its_loss_alone(photos, tmp_path):
     size = dict(model="mini", teacher=None, epochs=8, batch_size=8, crops=1, init=None, devices=1)
     study = Namespace(work_dir=tmp_path, from_mae=False, image_size=None, **size)
+    study.has_old_targets = False
     both, fast = (stages_of(arm, 0, study, photos)[0] for arm in ("both", "fast"))
     for key in ("train_cfg", "train_dataloader", "optim_wrapper", "auto_scale_lr"):
         assert both[key] == fast[key]
@@ -227,6 +228,19 @@ def test_each_draw_of_the_few_shot_probe_has_five_labels_a_class(monkeypatch):
         assert (few.labels.bincount().tolist(), len(few.features.unique())) == ([5, 5], 10)
         assert torch.equal(few.features[:, 0].long() % 2, few.labels)
     assert not torch.equal(drawn[0].features, drawn[1].features)
+
+
+def test_a_folder_that_a_release_began_keeps_its_targets(run, photos, tmp_path):
+    run("--val", photos, "--arms", "both")
+    file = tmp_path / "study/settings.json"
+    file.write_text(
+        json.dumps({k: v for k, v in json.loads(file.read_text()).items() if "--" in k})
+    )
+    run("--val", photos, "--arms", "targets-only")
+    runs = runs_in(tmp_path / "study")
+    new, old = (runs[f"{arm}/seed0/stage2"].model for arm in ("both", "targets-only"))
+    assert (new["centre_teacher"], new["target_generator"]["features"]) == (True, "middle")
+    assert (old["centre_teacher"], old["target_generator"].get("features")) == (False, None)
 
 
 def test_an_outlier_of_the_map_gets_the_median():

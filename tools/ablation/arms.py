@@ -80,7 +80,6 @@ ABLATIONS = {
     "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
     "all-tokens": _main(Training(model=ALL_TOKENS)),
     "fast": _main(Training("fast")),
-    "fast-uncentred": Arm(Training("fast", model=UNCENTRED)),
     "fast-half": _fast(length=1 / 2),
     "fast-quarter": _fast(length=1 / 4),
 }

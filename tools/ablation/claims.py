@@ -38,7 +38,6 @@ CLAIMS = (
     Claim("It helps more than continuing with pixels", "from-mae", "from-mae-pixels"),
     Claim("The momentum encoder adds to the teacher", "from-mae", "from-mae-alpha-0"),
     Claim("The masking adds to the targets", "from-mae", "from-mae-random-mask"),
-    Claim("Centring helps the visible-token loss", "fast", "fast-uncentred"),
     Claim("Centring helps when adapting", "adapt", "adapt-uncentred"),
     Claim("Both changes to the targets help", "both", "uncentred"),
     Claim("Centring the teacher's targets helps", "last-block", "uncentred"),

@@ -41,6 +41,9 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
         if training.teacher:
             teacher = encoder_of(training.teacher, seed, study)
             config.model.target_generator = {"type": "ViTTeacher", "name": teacher}
+        if study.has_old_targets:
+            config.model.centre_teacher = False
+            config.model.target_generator.pop("features", None)
         config.train_cfg.max_epochs *= 2 / max(1, training.stages)
         config.merge_from_dict(dict(training.config))
         config.optim_wrapper.optimizer.lr *= training.lr
@@ -48,7 +51,6 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
             config.train_dataloader.dataset.crops_per_image = training.crops or study.crops or None
         if training.recipe == "fast":  # its loss alone, on the other arms' crops and optimiser
             config.model.head.visible_weight = 1.0
-            config.model.target_generator.pop("features", None)
             config.model.masker.setdefault("predicted", 1 / 3)
         config.default_hooks.teacher_store.folder = str(study.work_dir / "teacher_store")
         config.default_hooks.pop("monitor")

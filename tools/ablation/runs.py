@@ -26,6 +26,7 @@ from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
 SCORES_FILE, SAMPLES_FILE = "scores.json", "samples.json"
+DAVIS_PATCH = 16  # with smaller patches, the frames shrink to as many tokens
 
 
 def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
@@ -51,7 +52,8 @@ def run_arm(name: str, seed: int, study: Namespace, data: Folders) -> None:
             scores["minutes"] = training_minutes(read_checkpoint(source).record)
         _add(probe_samples(encoder, data, study.probe_images), scores, run)
     if on_davis:
-        _add(davis_samples(encoder, study.davis, run / "davis"), scores, run)
+        shrink = 1 if study.has_old_targets else min(1, encoder.spec.patch_size / DAVIS_PATCH)
+        _add(davis_samples(encoder, study.davis, run / "davis", shrink), scores, run)
     if fine_tunes:
         _add(finetuned_samples(encoder, data, seed), scores, run)
 

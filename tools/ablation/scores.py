@@ -24,7 +24,6 @@ from cmtmae_mm.evaluation.probes import (
 from cmtmae_mm.models.encoder import Encoder
 
 SHOTS, DRAWS = 5, 100
-DAVIS_PATCH = 16  # with smaller patches, the frames shrink to as many tokens
 
 Samples = dict[str, list[float]]  # by score, in percent
 
@@ -69,8 +68,8 @@ def finetuned_samples(encoder: Encoder, data: Folders, seed: int) -> Samples:
     return {"finetuned": (100 * hits.double()).tolist()}
 
 
-def davis_samples(encoder: Encoder, root: Path, output: Path) -> Samples:
-    segment_videos(encoder, root, output, shrink=min(1, encoder.spec.patch_size / DAVIS_PATCH))
+def davis_samples(encoder: Encoder, root: Path, output: Path, shrink: float) -> Samples:
+    segment_videos(encoder, root, output, shrink=shrink)
     objects = score_results(output, root)["objects"].values()
     return {"davis": [50 * (each["J"] + each["F"]) for each in objects]}
 

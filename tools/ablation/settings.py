@@ -28,6 +28,10 @@ def fix_settings(study: Namespace) -> dict:
     before = json.loads(file.read_bytes()) if file.exists() else settings
     if "--views" in before:  # its name in the first release
         before["--crops"] = before.pop("--views")
+    # A folder that a release began keeps that release's targets, so that its arms stay comparable.
+    is_new = before is settings or before.get("targets") == "centred"
+    settings["targets"] = before["targets"] = "centred" if is_new else "released"
+    study.has_old_targets = not is_new
     settings["--davis"] = _frames(study.davis) if study.davis else before.get("--davis")
     if not any("davis" in run for runs in results.values() for run in runs):
         before["--davis"] = settings["--davis"]
