@@ -111,7 +111,8 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     timing.in_child(prepare, setting)
     if arguments.profile:
         arguments.profile.mkdir(parents=True, exist_ok=True)
-    rows: dict[str, Any] = {}
+    images: dict[str, int] = {}  # in a step of each contender
+    yardsticks: dict[str, dict] = {}  # the libraries in its precision
     results: dict[str, timing.Result] = {}
     usual = "bf16" if timing.in_child(has_bf16) else "fp32"
     rates: dict[str, float] = {}  # of each library's matrix product, at its best
@@ -121,18 +122,20 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             continue
         # On a GPU a round must outlast the loader's prefetched batches.
         count = 100 if gpu and group not in LOADED else 1
-        yardsticks = {
-            name: products.contenders(name if name == "bf16" else usual) for name in chosen
-        }
-        libraries = {name: work for each in yardsticks.values() for name, work in each.items()}
+        libraries = {}
+        for name in chosen:
+            images[name] = LOADED.get(group, setting.batch_size)
+            yardsticks[name] = products.contenders(name if name == "bf16" else usual)
+            libraries |= yardsticks[name]
         results |= timing.time_in_turns(
             chosen | libraries, arguments.rounds, count, arguments.profile
         )
         found = {library: products.FLOPS / results[library].median for library in libraries}
         rates |= {library: max(rate, rates.get(library, 0)) for library, rate in found.items()}
-        for name in chosen:
-            fastest = max(found[library] for library in yardsticks[name])
-            rows[name] = describe(results[name], LOADED.get(group, setting.batch_size), fastest)
+    rows = {
+        name: describe(results[name], images[name], max(rates[library] for library in own))
+        for name, own in yardsticks.items()
+    }
     return {
         "device": gpu or f"{cpu_name()}, {cores()} cores",
         "torch": torch.__version__,

@@ -53,11 +53,8 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     summary = _summarise(request, choices, stages)
     is_new_mini = choices.model == "mini" and choices.recipe == "paper" and not start
     if is_new_mini and _is_plain_clip(stages[0].model.target_generator):
-        for config in stages:
-            config.model.target_generator.features = "middle"
-        summary += (
-            "\nTargets   the mean of CLIP's middle blocks, which a shallow student learns best"
-        )
+        _suit_shallow_student(stages)
+        summary += "\nTargets   CLIP's middle blocks; alpha rises from 0 in stage 2"
     if reading.channels != 3:
         seen = ", ".join(map(str, reading.bands[:3]))
         summary += (
@@ -148,6 +145,15 @@ def _configure(
     if stage == 2:
         model.momentum_encoder.momentum = momentum_for(steps)
     return config
+
+
+def _suit_shallow_student(stages: list[Config]) -> None:
+    """The readings that did best for `mini` under CLIP; see docs/study.md."""
+    for config in stages:
+        config.model.target_generator.features = "middle"
+    second = stages[1].model
+    second.alpha = [(0, 0.0), (1, second.alpha)]
+    second.momentum_encoder.norm = "instance"
 
 
 def _is_plain_clip(teacher: dict) -> bool:

@@ -17,6 +17,8 @@ from cmtmae_mm.models.student import Student
 from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.runtime.compiling import compilable
 
+FLAT = 1e-4  # keeps a channel that does not vary from being blown up
+
 
 @MODELS.register_module()
 class MomentumEncoder(TargetSource):
@@ -25,7 +27,8 @@ class MomentumEncoder(TargetSource):
     Args:
         momentum: The weight of the old value in each update. It may be a schedule.
         norm: Layer-norm the features without affine (`plain`), apply the encoder's own `final`
-            norm, or `none`.
+            norm, or `none`. `instance` is `plain`, and then standardises each channel over the
+            image's patches, as data2vec does.
         from_blocks: Start from the mean of these blocks' layer-normed outputs, and not from the
             last block's output. The first block is 0.
     """
@@ -40,7 +43,7 @@ class MomentumEncoder(TargetSource):
         from_blocks: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        check_choice("momentum_encoder.norm", norm, ("plain", "final", "none"))
+        check_choice("momentum_encoder.norm", norm, ("plain", "instance", "final", "none"))
         self.encoder: Any = copy.deepcopy(student).requires_grad_(False).eval()
         self.width, self.norm = student.embed_dims, norm
         self.from_blocks = block_indices("momentum_encoder", from_blocks, student)
@@ -61,12 +64,18 @@ class MomentumEncoder(TargetSource):
     @torch.no_grad()
     def forward(self, images: Tensor) -> TeacherOutput:
         if self.from_blocks:
-            return self.encoder.average_of_blocks(images, self.from_blocks, self._normalise)
-        return self.encoder.forward_with_attention(images, self._normalise)
+            output = self.encoder.average_of_blocks(images, self.from_blocks, self._normalise)
+        else:
+            output = self.encoder.forward_with_attention(images, self._normalise)
+        if self.norm != "instance":
+            return output
+        tokens = output.all_features().float()
+        deviation, mean = torch.std_mean(tokens[:, 1:], dim=1, correction=0, keepdim=True)
+        return TeacherOutput.of(output.attention, (tokens - mean) / (deviation + FLAT))
 
     @compilable
     def _normalise(self, features: Tensor) -> Tensor:
-        if self.norm == "plain":
+        if self.norm in ("plain", "instance"):
             return F.layer_norm(features, features.shape[-1:], eps=1e-6)
         return self.encoder.ln1(features) if self.norm == "final" else features
 

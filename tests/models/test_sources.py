@@ -120,3 +120,13 @@ def test_the_middle_blocks_are_open_clips_fifth_to_tenth_of_twelve(tmp_path):
     tower(teacher.normalise(pixels))
     expected = torch.nn.functional.layer_norm(torch.stack(outputs), (32,), eps=1e-6).mean(0)
     assert_close(teacher(pixels).all_features(), expected, atol=1e-4, rtol=0)
+
+
+def test_instance_norm_standardises_each_channel_over_an_images_patches(clip):
+    model = make_model(clip, stage=2, momentum_encoder=dict(norm="instance"))
+    images, momentum = torch.randn(2, 3, 32, 32), model.momentum_encoder
+    found = momentum(images).all_features()[:, 1:]
+    momentum.norm = "plain"
+    patches = momentum(images).all_features()[:, 1:].double()
+    expected = torch.nn.functional.instance_norm(patches.mT, eps=0).mT
+    assert_close(found.double(), expected, atol=2e-3, rtol=0)

@@ -240,6 +240,7 @@ def test_a_folder_that_a_release_began_keeps_its_targets(run, photos, tmp_path):
     runs = runs_in(tmp_path / "study")
     new, old = (runs[f"{arm}/seed0/stage2"].model for arm in ("both", "targets-only"))
     assert (new["centre_teacher"], new["target_generator"]["features"]) == (True, "middle")
+    assert (new["alpha"], old["alpha"]) == ([[0, 0], [1, 0.3]], 0.3)
     assert (old["centre_teacher"], old["target_generator"].get("features")) == (False, None)
 
 

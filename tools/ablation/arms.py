@@ -9,6 +9,7 @@ NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
 PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
 UNCENTRED = {"centre_teacher": False}
+PLAIN_MOMENTUM = {"model.alpha": 0.3, "model.momentum_encoder.norm": "plain"}
 SCALED = {"custom_hooks": [{"type": "ScaleChannelsHook"}]}
 MAE_TEACHER = {  # a few of its channels hold most of the variance
     "target_generator": {"_delete_": True, "type": "ViTTeacher", "name": "facebook/vit-mae-base"}
@@ -30,13 +31,14 @@ class Training(NamedTuple):
     lr: float = 1
     crops: int | None = None  # for each image, in place of the study's
     config: Mapping[str, Any] = NO_CHANGE
+    is_literal: bool = False  # the teacher's last features, and `PLAIN_MOMENTUM`
     start: str | None = None  # the arm whose encoder the student starts as
     teacher: str | None = None  # the arm whose encoder teaches
 
 
 class Arm(NamedTuple):
     training: Training = Training()
-    alpha: float = 0.3
+    alpha: float | None = None  # in place of the recipe's
     one_seed: bool = False
     is_main: bool = False  # it gets the dense and the fine-tuned score too
     stage2: Mapping[str, Any] = NO_CHANGE  # changes to that stage's config
@@ -54,11 +56,16 @@ def _fast(**changes: Any) -> Arm:
 
 def _reading(model: Mapping[str, Any] = NO_CHANGE, **training: Any) -> Training:
     """A change to the literal reading, whose targets are the teacher's last features."""
-    return Training(model={"target_generator.features": "projection", **model}, **training)
+    return Training(model=model, is_literal=True, **training)
 
 
 def _from_blocks(*blocks: int) -> Training:
     return _reading({"target_generator.features": "block", "target_generator.from_blocks": blocks})
+
+
+def _momentum(change: Mapping[str, Any]) -> Arm:
+    """A change to `constant-alpha`."""
+    return Arm(stage2={**PLAIN_MOMENTUM, **change})
 
 
 def _with_control(name: str, training: Training) -> dict[str, Arm]:
@@ -73,6 +80,7 @@ ABLATIONS = {
     "targets-only": _main(Training(model=RANDOM), 74.2, 54.6),
     "both": _main(Training(), 79.8, 57.6),
     "alpha-0": Arm(alpha=0.0, is_main=True, paper_linear=77.1),
+    "constant-alpha": Arm(stage2=PLAIN_MOMENTUM),
     "alpha-0.1": Arm(alpha=0.1, one_seed=True),
     "alpha-0.5": Arm(alpha=0.5, one_seed=True),
     "alpha-0.7": Arm(alpha=0.7, one_seed=True),
@@ -123,7 +131,7 @@ READINGS = {
     "last-block-alpha-0": Arm(_reading(), alpha=0.0, is_main=True),
     "last-block-random-mask": _main(_reading(RANDOM)),
     # The teacher's targets.
-    "both": ABLATIONS["both"],
+    **{name: ABLATIONS[name] for name in ("both", "constant-alpha", "alpha-0")},
     "late-blocks": Arm(_from_blocks(8, 9)),
     "early-blocks": Arm(_from_blocks(4, 5, 6)),
     "before-projection": Arm(_reading({"target_generator.features": "norm"})),
@@ -131,8 +139,8 @@ READINGS = {
     "with-dinov2": Arm(_reading(SECOND_TEACHER)),
     "uncentred": Arm(_reading(UNCENTRED)),
     "scaled": Arm(_reading(config=SCALED)),
-    "mae-teacher": Arm(Training(model=MAE_TEACHER)),
-    "mae-teacher-scaled": Arm(Training(model=MAE_TEACHER, config=SCALED)),
+    "mae-teacher": Arm(_reading(MAE_TEACHER)),
+    "mae-teacher-scaled": Arm(_reading(MAE_TEACHER, config=SCALED)),
     # The mask and the decoder.
     "half-hidden": Arm(_reading({"masker.ratio": 0.5})),
     "quarter-hidden": Arm(_reading({"masker.ratio": 0.25})),
@@ -140,12 +148,16 @@ READINGS = {
     "no-outliers": Arm(_reading({"masker.type": "MaskerWithoutOutliers"})),
     "one-decoder-block": Arm(_reading({"neck.decoder_depth": 1})),
     # The momentum encoder.
-    "rising-alpha": Arm(_reading(), stage2={"model.alpha": [(0, 0.0), (1, 0.6)]}),
-    "head-first": Arm(_reading(), stage2={"custom_hooks": [{"type": "FitHeadFirstHook"}]}),
+    "rising-alpha": _momentum({"model.alpha": [(0, 0.0), (1, 0.3)]}),
+    "instance-norm": _momentum({"model.momentum_encoder.norm": "instance"}),
+    "head-first": _momentum({"custom_hooks": [{"type": "FitHeadFirstHook"}]}),
+    "quick-momentum": _momentum({"model.momentum_encoder.momentum": 0.8}),
+    "first-blocks": _momentum({"model.momentum_encoder.from_blocks": [0, 1]}),
+    "map-only": _momentum({"model.target_alpha": 0.0}),
     **_with_control("long", _reading(length=4)),
     **_with_control("fresh-crops", _reading(crops=8)),
     **_with_control("strong-start", _reading(start="long")),
-    **_with_control("weak-teacher", Training(start="long", teacher="pixel-mae")),
+    **_with_control("weak-teacher", _reading(start="long", teacher="pixel-mae")),
 }
 ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from ablation.arms import ARMS, Training, stage1_owner
+from ablation.arms import ARMS, PLAIN_MOMENTUM, Training, stage1_owner
 from cmtmae_mm.auto.plan import momentum_for, plan
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.data.sampler import StepSampler
@@ -30,7 +30,13 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
     first, second = (_from_mae if study.from_mae else _planned)(training, seed, study, images)
     first.work_dir = str(study.work_dir / stage1_owner(name) / f"seed{seed}/stage1")
     second.work_dir = str(study.work_dir / name / f"seed{seed}/stage2")
-    second.model.alpha, second.model.stage1_from = arm.alpha, first.work_dir
+    second.model.stage1_from = first.work_dir
+    if training.is_literal or study.has_old_targets:
+        second.merge_from_dict(PLAIN_MOMENTUM)
+        for config in (first, second):
+            config.model.target_generator.pop("features", None)
+    if arm.alpha is not None:
+        second.model.alpha = arm.alpha
     second.merge_from_dict(dict(arm.stage2))
     if training.start:
         start = encoder_of(training.start, seed, study)
@@ -43,7 +49,6 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
             config.model.target_generator = {"type": "ViTTeacher", "name": teacher}
         if study.has_old_targets:
             config.model.centre_teacher = False
-            config.model.target_generator.pop("features", None)
         config.train_cfg.max_epochs *= 2 / max(1, training.stages)
         config.merge_from_dict(dict(training.config))
         config.optim_wrapper.optimizer.lr *= training.lr
