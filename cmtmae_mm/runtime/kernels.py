@@ -67,10 +67,6 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
         rows = x.flatten(0, -2).bfloat16()
         result = torch._addmm_activation(bias.bfloat16(), rows, weight.T.bfloat16(), use_gelu=True)
         return result.unflatten(0, x.shape[:-1])
-    if _takes_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(
-            x.contiguous(), weight.contiguous(), bias.contiguous(), "gelu", [], approximate
-        )
     gelu = F.gelu if _is_traced(x) else torch.ops.aten.gelu_
     return gelu(linear(x, weight, bias), approximate=approximate)
 

@@ -113,7 +113,7 @@ def test_a_users_own_part_is_checked_and_json_keeps_the_notes(
 ):
     options = {"custom_imports.imports": ["cmtmae_mm", "ablation.readings"]}
     options |= {
-        "model.masker": dict(type="TemperedMasker", temperature=2),
+        "model.masker": dict(type="MaskerWithoutOutliers"),
         "optim_wrapper.accumulative_counts": 4,
     }
     run_config(clip, photos, tmp_path, 1, options).dump(tmp_path / "config.py")

@@ -61,16 +61,6 @@ def test_the_linear_layer_and_its_gradients_equal_the_equation(images, tokens, w
     assert operators.names.count(ONEDNN) == 3
 
 
-@pytest.mark.parametrize("form", ["none", "tanh"])
-def test_the_fused_gelu_equals_the_equation(form):
-    x, weight, bias = torch.randn(3, 5, 8), torch.randn(6, 8), torch.randn(6)
-    with Operators() as operators:
-        found = kernels.linear_gelu(x, weight, bias, form)
-    expected = torch.nn.GELU(form)(x.double() @ weight.double().T + bias)
-    assert_close(found.double(), expected, atol=1e-5, rtol=1e-5)
-    assert operators.names == [ONEDNN]
-
-
 def test_the_linear_layer_has_second_derivatives():
     x, weight = torch.randn(6, 4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
     (first,) = torch.autograd.grad(kernels.linear(x, weight).square().sum(), x, create_graph=True)

@@ -65,6 +65,7 @@ def transformers_forward(name, images, **options):
     transformers = pytest.importorskip("transformers")
     attention = "eager" if options.get("output_attentions") else "sdpa"
     model = transformers.AutoModel.from_pretrained(name, attn_implementation=attention)
+    model.to(images.dtype)
     kind, tower = model.config.model_type, getattr(model, "vision_model", model)
     if not kind.startswith("dino"):
         options["interpolate_pos_encoding"] = True

@@ -82,10 +82,11 @@ def test_real_models_equal_transformers(name, other_size, photos):
         hf_hub_download(name, "model.safetensors")
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    encoder = load_encoder(name).requires_grad_(False)
+    # In fp32, SigLIP's own rounding is 2e-4, and differs between kernels.
+    encoder = load_encoder(name).requires_grad_(False).double()
     assert encoder.spec.image_size == (224, 224)
     for size in ((224, 224), other_size):
-        images = encoder.normalise(centre_crop(photos / "cat/0.jpg", size)[None])
+        images = encoder.normalise(centre_crop(photos / "cat/0.jpg", size)[None]).double()
         assert_tokens(encoder(images), public.transformers_forward(name, images)[0])
 
 
