@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draws the curves of pre-training runs over a reference run's. See docs/own-data.md."""
+"""Draws the curves of pre-training runs over a reference run's. See docs/study.md."""
 
 import json
 from argparse import ArgumentParser

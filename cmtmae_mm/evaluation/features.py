@@ -13,13 +13,14 @@ from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
+from cmtmae_mm.runtime.kernels import mkl_is_slow
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")
 BATCH = 64
-PATCHES_IN_CACHE = 2048  # a CPU is fastest on about this many at once
+PATCHES_IN_CACHE = 2048  # oneDNN's linear layers are fastest on about this many at once
 MOSTLY_CUT = 0.38  # the centre crop keeps this share of a 2:1 image
 
 
@@ -72,7 +73,7 @@ def stream_features(
 
     def network(images: Tensor) -> Tensor:
         inputs = encoder.normalise(images.to(device))
-        parts = inputs.split(at_once) if inputs.is_cpu else [inputs]
+        parts = inputs.split(at_once) if inputs.is_cpu and mkl_is_slow() else [inputs]
         return torch.cat([pool_tokens(encoder(part), pool, variant) for part in parts])
 
     if isinstance(files, ImageFiles):
