@@ -122,7 +122,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             continue
         # On a GPU a round must outlast the loader's prefetched batches.
         count = 100 if gpu and group not in LOADED else 1
-        libraries = {}
+        libraries: dict[str, Any] = {}
         for name in chosen:
             images[name] = LOADED.get(group, setting.batch_size)
             yardsticks[name] = products.contenders(name if name == "bf16" else usual)
