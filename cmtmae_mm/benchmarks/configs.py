@@ -82,8 +82,7 @@ def benchmark_config(
         _keep_grid(config, spec.patch_size / backbone.patch_size)
     _fit_architecture(config.model, spec, template)
     backbone.init_cfg.checkpoint = encoder
-    mean, std = ([round(255 * value, 4) for value in each] for each in (spec.mean, spec.std))
-    config.model.data_preprocessor.update(mean=mean, std=std)
+    config.model.data_preprocessor.update(spec.stock_statistics)
     if template is not MINI:
         _keep_batch(config, devices)
     if "max_iters" in config.train_cfg:

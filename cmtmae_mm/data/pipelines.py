@@ -36,6 +36,11 @@ def channel_orders(dataset: dict) -> set[str]:
     return orders | {_order(s["pipeline"]) for s in sections(dataset) if s.get("pipeline")}
 
 
+def check_orders_agree(orders: set[str]) -> None:
+    if orders >= {"BGR", "RGB"}:
+        raise UserError("One pipeline gives RGB and another BGR. Make them agree.")
+
+
 def _order(pipeline: Any) -> str:
     steps = list(sections(pipeline))
     names = [type_name(step) for step in steps if "type" in step]

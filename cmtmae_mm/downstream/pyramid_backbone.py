@@ -14,7 +14,7 @@ from mmpretrain.models.utils import LayerNorm2d
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.data.pipelines import channel_orders, sections, type_name
+from cmtmae_mm.data.pipelines import channel_orders, check_orders_agree, sections, type_name
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.downstream_checks import StridesHook
@@ -62,7 +62,9 @@ class CMTMAEPyramid(CMTMAEViT):
         _check_levels(out_channels, out_indices)
         if pretrained and not pretrained.startswith(STOCK_WEIGHTS):
             raise UserError(f"Give {pretrained} as the backbone's `encoder`, not as `pretrained`.")
-        if bool(encoder) == bool(vit.get("init_cfg")) and (encoder or "arch" not in vit):
+        has_two_sources = encoder and vit.get("init_cfg")
+        is_described = encoder or vit.get("init_cfg") or "arch" in vit
+        if has_two_sources or not is_described:
             raise UserError(
                 "CMTMAEPyramid takes its weights from encoder=ENCODER. Give that, and no init_cfg."
             )
@@ -209,8 +211,7 @@ class _InputsHook(Hook):
                 "Use the library's usual data preprocessor, or a subclass of it."
             )
         orders = channel_orders({split: runner.cfg.get(f"{split}_dataloader") for split in splits})
-        if orders >= {"BGR", "RGB"}:
-            raise UserError("One pipeline gives RGB and another BGR. Make them agree.")
+        check_orders_agree(orders)
         statistics = statistics_of(preprocessor, self.backbone.in_channels)
         if orders == {"unknown"} and not swaps and self.backbone.in_channels == 3:
             is_bgr = _is_bgr_mean(statistics[0])

@@ -142,6 +142,11 @@ class EncoderSpec:
         return self.grid[0] * self.patch_size, self.grid[1] * self.patch_size
 
     @property
+    def stock_statistics(self) -> dict[str, list[float]]:
+        """`mean` and `std` from 0 to 255, as OpenMMLab's preprocessors take them."""
+        return {k: [round(255 * v, 4) for v in getattr(self, k)] for k in ("mean", "std")}
+
+    @property
     def is_timm(self) -> bool:
         """A ConvNet or a Swin, which only `finetune` trains."""
         return bool(self.student and self.student["type"] == TIMM_BACKBONE)

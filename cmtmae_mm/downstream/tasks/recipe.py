@@ -57,7 +57,7 @@ class Choices(NamedTuple):
 
     @property
     def statistics(self) -> dict[str, list[float]]:
-        return {k: [round(255 * v, 4) for v in getattr(self.spec, k)] for k in ("mean", "std")}
+        return self.spec.stock_statistics
 
 
 class Recipe(NamedTuple):

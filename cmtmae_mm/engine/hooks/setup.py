@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from torch import nn
 
-from cmtmae_mm.data.pipelines import channel_orders, sections, type_name
+from cmtmae_mm.data.pipelines import channel_orders, check_orders_agree, sections, type_name
 from cmtmae_mm.engine.hooks.momentum import MomentumHook
 from cmtmae_mm.engine.optim.wrapper import GuardedOptimWrapper, precision_of
 from cmtmae_mm.engine.sample_crops import sample_inputs
@@ -183,8 +183,7 @@ def _check_colours(config: Any, preprocessor: Any) -> None:
     ):
         del datasets[0]  # its batches are always RGB
     orders = {order for dataset in datasets for order in channel_orders(dataset)}
-    if orders >= {"BGR", "RGB"}:
-        raise UserError("One pipeline gives RGB and another BGR. Make them agree.")
+    check_orders_agree(orders)
     if preprocessor.to_rgb is None and "unknown" in orders:
         raise UserError(
             "The channel order of a pipeline is not known. Set model.data_preprocessor.to_rgb "
