@@ -18,10 +18,8 @@ from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.models.architecture import grid_of
-from cmtmae_mm.models.parts import build_part
 from cmtmae_mm.models.preprocessor import default_statistics
 from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.models.teachers.plain import PlainTower
 from cmtmae_mm.runtime.devices import GIB, device_name, host_memory
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.encoder_file import read_encoder
@@ -51,10 +49,6 @@ def plan(request: PretrainRequest, work_dir: Path) -> Plan:
     stages = [_configure(stage, request, choices, start, reading) for stage in (1, 2)]
     stages[0].default_hooks.progress.later_steps = choices.steps[1]
     summary = _summarise(request, choices, stages)
-    is_new_mini = choices.model == "mini" and choices.recipe == "paper" and not start
-    if is_new_mini and _is_plain_clip(stages[0].model.target_generator):
-        _suit_shallow_student(stages)
-        summary += "\nTargets   CLIP's middle blocks; alpha rises from 0 in stage 2"
     if reading.channels != 3:
         seen = ", ".join(map(str, reading.bands[:3]))
         summary += (
@@ -145,22 +139,6 @@ def _configure(
     if stage == 2:
         model.momentum_encoder.momentum = momentum_for(steps)
     return config
-
-
-def _suit_shallow_student(stages: list[Config]) -> None:
-    """The readings that did best for `mini` under CLIP; see docs/study.md."""
-    for config in stages:
-        config.model.target_generator.features = "middle"
-    second = stages[1].model
-    second.alpha = [(0, 0.0), (1, second.alpha)]
-    second.momentum_encoder.norm = "instance"
-
-
-def _is_plain_clip(teacher: dict) -> bool:
-    """Only its weights show that a model in open_clip's form is no SigLIP or EVA."""
-    if teacher["type"] != "CLIPTeacher":
-        return False
-    return isinstance(build_part("target_generator", teacher, grid=(2, 2)).tower, PlainTower)
 
 
 def momentum_for(steps: int) -> float:

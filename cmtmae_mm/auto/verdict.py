@@ -61,7 +61,7 @@ def judge(
     share, count = result.percent, len(result.correct)
     try:
         start = best(held_out.by_fit(_start(first, init, spec), "The start"))
-        teacher = build_part("target_generator", _own_features(first), grid=spec.grid)
+        teacher = build_part("target_generator", first.model.target_generator, grid=spec.grid)
     except UserError as error:
         warn(f"The start or the teacher cannot be scored. {error}")
         return Verdict([f"k-NN is {share:.1f}%, {result.form}."], result=share, fit=result.fit)
@@ -110,14 +110,6 @@ def compare(result: Tensor, start: Tensor) -> str:
     if abs(gained - lost) > 2 * math.sqrt(gained + lost):
         return f"The result is {word} than the start, by {points:.1f} points."
     return f"The result is {points:.1f} points {word} than the start, which chance could explain."
-
-
-def _own_features(first: Config) -> dict:
-    """The teacher as a user would take it, though the student may have learnt its middle blocks."""
-    config = dict(first.model.target_generator or {})
-    if config.get("features") == "middle":
-        del config["features"]
-    return config
 
 
 def _start(first: Config, init: str | None, spec: EncoderSpec) -> Encoder:

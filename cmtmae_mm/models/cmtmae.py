@@ -20,6 +20,7 @@ from cmtmae_mm.models.masker import Mask, Masker, Tokens
 from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
+from cmtmae_mm.models.readings import LITERAL, readings_for
 from cmtmae_mm.models.schedules import Alphas, Scheduled
 from cmtmae_mm.models.sources import MOMENTUM, TEACHER, Crops, TargetSource
 from cmtmae_mm.models.stage1 import load_stage1
@@ -56,8 +57,9 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         rgb_first: Of more than three channels, an RGB teacher sees the first three.
         centre_teacher: Subtract a teacher's mean class token and mean patch token from its targets.
         alpha: The momentum encoder's share of the mask and the loss in stage 2. It may be a
-            schedule.
+            schedule. By default it is the paper's 0.3, or rises to that.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
+        suit_mini: Under CLIP, give a `mini` student the defaults that did best at its size.
         stage1_from: Stage 1's checkpoint or work folder, from which stage 2 starts.
         compile_blocks: Apply `torch.compile` to the blocks, the heads and the losses. With `auto`,
             a runner does so for a long run on a GPU.
@@ -79,7 +81,7 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         masker: dict | None = None,
         momentum_encoder: dict | None = None,
         stage: int = 1,
-        alpha: Scheduled = 0.3,
+        alpha: Scheduled | None = None,
         mask_alpha: Scheduled | None = None,
         target_alpha: Scheduled | None = None,
         compile_blocks: bool | str = "auto",
@@ -89,6 +91,7 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         rgb_first: bool = False,
         centre_teacher: bool = True,
         teachers: dict[str, dict] | None = None,
+        suit_mini: bool = True,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
@@ -102,10 +105,15 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         )
         self.config = plain({"type": "CMTMAE", **arguments})
         self.stage, self.stage1_from, self.rgb_first = stage, stage1_from, rgb_first
-        self.alpha, self.mask_alpha, self.target_alpha = alpha, mask_alpha, target_alpha
+        readings = readings_for(backbone, target_generator, head) if suit_mini else LITERAL
+        self.alpha = readings.alpha if alpha is None else alpha
+        self.mask_alpha, self.target_alpha = mask_alpha, target_alpha
         self.terms = self._terms_in_use()
         self.masker = build_part("masker", masker, grid=student.grid)
         self.momentum_encoder: MomentumEncoder | None = None
+        if target_generator is not None:
+            target_generator = {**readings.teacher, **target_generator}
+        momentum_encoder = {**readings.momentum_encoder, **(momentum_encoder or {})}
         self._build_sources(target_generator, teachers or {}, momentum_encoder, centre_teacher)
         self.neck = self._build_decoder(neck)
         self._has_runner = False

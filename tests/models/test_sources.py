@@ -3,9 +3,11 @@
 import open_clip
 import pytest
 import torch
+from mmpretrain.registry import MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.models import CLIPTeacher
 from tests.models import reference
 from tests.support import make_clip, make_model
@@ -130,3 +132,24 @@ def test_instance_norm_standardises_each_channel_over_an_images_patches(clip):
     patches = momentum(images).all_features()[:, 1:].double()
     expected = torch.nn.functional.instance_norm(patches.mT, eps=0).mT
     assert_close(found.double(), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "expected"),
+    [
+        ("mini", {}, ("middle", "instance", 0.15)),
+        ("mini", {"suit_mini": False}, ("projection", "plain", 0.3)),
+        ("mini", {"alpha": 0.5, "momentum_encoder.norm": "none"}, ("middle", "none", 0.5)),
+        ("mini", {"target_generator.features": "norm"}, ("norm", "instance", 0.15)),
+        ("mini_fast", {}, ("projection", "plain", 0.3)),
+    ],
+)
+def test_clip_in_a_mini_config_brings_its_defaults_and_given_values_win(
+    clip, config, options, expected
+):
+    loaded = load_config(f"cmtmae_vit-{config}_stage2.py")
+    loaded.model.target_generator = dict(type="CLIPTeacher", pretrained=str(clip))
+    loaded.merge_from_dict({f"model.{key}": value for key, value in options.items()})
+    model = MODELS.build(loaded.model)
+    model.set_progress(0.5)
+    assert (model.target_generator.features, model.momentum_encoder.norm, model.alpha) == expected

@@ -239,9 +239,8 @@ def test_a_folder_that_a_release_began_keeps_its_targets(run, photos, tmp_path):
     run("--val", photos, "--arms", "targets-only")
     runs = runs_in(tmp_path / "study")
     new, old = (runs[f"{arm}/seed0/stage2"].model for arm in ("both", "targets-only"))
-    assert (new["centre_teacher"], new["target_generator"]["features"]) == (True, "middle")
-    assert (new["alpha"], old["alpha"]) == ([[0, 0], [1, 0.3]], 0.3)
-    assert (old["centre_teacher"], old["target_generator"].get("features")) == (False, None)
+    assert (new["centre_teacher"], new["suit_mini"]) == (True, True)
+    assert (old["centre_teacher"], old["suit_mini"]) == (False, False)
 
 
 def test_an_outlier_of_the_map_gets_the_median():

@@ -31,7 +31,7 @@ class Training(NamedTuple):
     lr: float = 1
     crops: int | None = None  # for each image, in place of the study's
     config: Mapping[str, Any] = NO_CHANGE
-    is_literal: bool = False  # the teacher's last features, and `PLAIN_MOMENTUM`
+    is_literal: bool = False  # without the defaults for `mini` under CLIP
     start: str | None = None  # the arm whose encoder the student starts as
     teacher: str | None = None  # the arm whose encoder teaches
 

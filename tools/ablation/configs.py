@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from ablation.arms import ARMS, PLAIN_MOMENTUM, Training, stage1_owner
+from ablation.arms import ARMS, Training, stage1_owner
 from cmtmae_mm.auto.plan import momentum_for, plan
 from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.data.sampler import StepSampler
@@ -32,9 +32,7 @@ def stages_of(name: str, seed: int, study: Namespace, images: Path) -> list[Conf
     second.work_dir = str(study.work_dir / name / f"seed{seed}/stage2")
     second.model.stage1_from = first.work_dir
     if training.is_literal or study.has_old_targets:
-        second.merge_from_dict(PLAIN_MOMENTUM)
-        for config in (first, second):
-            config.model.target_generator.pop("features", None)
+        first.model.suit_mini = second.model.suit_mini = False
     if arm.alpha is not None:
         second.model.alpha = arm.alpha
     second.merge_from_dict(dict(arm.stage2))

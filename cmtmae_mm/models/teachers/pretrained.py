@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,12 @@ from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
-FEATURES = ("projection", "norm", "block", "middle")
+FEATURES = ("projection", "norm", "block", "middle", "middle_if_plain")
+
+
+class _PlainViT(NamedTuple):
+    weights: EncoderWeights
+    projection: nn.Module | None
 
 
 class PretrainedTeacher(Teacher):
@@ -32,7 +37,8 @@ class PretrainedTeacher(Teacher):
     Args:
         features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
             straight from the last `block`. `middle` is the mean of a plain ViT's blocks from a
-            third to five sixths of its depth, which suits a shallow student.
+            third to five sixths of its depth, which suits a shallow student. `middle_if_plain` is
+            that, or `projection` for another network or with `from_blocks`.
         scale: See the image this many times as large, and average the outputs back to `grid`. With
             a fraction below 1, see it smaller, and interpolate them.
         from_blocks: The mean of these blocks' layer-normed outputs takes the place of the last
@@ -56,7 +62,15 @@ class PretrainedTeacher(Teacher):
         self.own_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
         inputs = source if isinstance(source, PublicModel) else source.spec
         fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
-        tower = _tower(name, source, self.own_grid, "block" if features == "middle" else features)
+        held = _as_plain_vit(source)
+        if features == "middle_if_plain":
+            features = "middle" if held and from_blocks is None else "projection"
+        kind = "block" if features == "middle" else features
+        if held:
+            tower: Any = PlainTower(held.weights, name, self.own_grid, kind, held.projection)
+        else:
+            assert isinstance(source, PublicModel)
+            tower = GeneralTower(source, self.own_grid, kind)
         from_blocks = _middle_blocks(name, tower) if features == "middle" else from_blocks
         tower.from_blocks = block_indices(name, from_blocks, tower)
         super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
@@ -97,15 +111,16 @@ class PretrainedTeacher(Teacher):
         return F.adaptive_avg_pool2d(maps, self.grid).flatten(2)
 
 
-def _tower(name: str, source: PublicModel | EncoderWeights, grid: Grid, features: str) -> Any:
+def _as_plain_vit(source: PublicModel | EncoderWeights) -> _PlainViT | None:
+    """None for a network that our backbone cannot hold."""
     if isinstance(source, EncoderWeights):
-        return PlainTower(source, name, grid, features)
+        return _PlainViT(source, None)
     network = source.network
     pools = getattr(network, "attn_pool", None) is not None and network.cls_token is None
     if not pools:
         with suppress(Unsupported):
-            return PlainTower(to_encoder(source), name, grid, features, network.head)
-    return GeneralTower(source, grid, features)
+            return _PlainViT(to_encoder(source), network.head)
+    return None
 
 
 def _middle_blocks(name: str, tower: Any) -> list[int]:
