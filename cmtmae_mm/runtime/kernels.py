@@ -36,17 +36,18 @@ def _avoids_mkl(x: Tensor) -> bool:
     return not _is_traced(x) and x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
 
 
-def _takes_onednn(x: Tensor) -> bool:
-    """torch itself hands bf16 products to oneDNN."""
+def _takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    """torch itself hands bf16 products to oneDNN, but copies the bias into the result first."""
     if not _avoids_mkl(x) or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
     is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_fp32 and x.ndim > 1 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
+    is_frozen_bf16 = x.dtype == weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    return (is_fp32 or is_frozen_bf16) and x.ndim > 1 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not _takes_onednn(x):
+    if not _takes_onednn(x, weight):
         return F.linear(x, weight, bias)
     # For more dimensions the operator returns a view, which autograd forbids changing in place.
     return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
@@ -73,7 +74,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
     """`torch.bmm`, for a few large matrices."""
-    if not _takes_onednn(left[0]):
+    if not _takes_onednn(left[0], right):
         return torch.bmm(left, right)
     return torch.stack([linear(a, b.T) for a, b in zip(left, right, strict=True)])
 

@@ -61,6 +61,16 @@ def test_the_linear_layer_and_its_gradients_equal_the_equation(images, tokens, w
     assert operators.names.count(ONEDNN) == 3
 
 
+@torch.no_grad()
+def test_a_frozen_linear_layer_in_bf16_equals_the_equation():
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((2, 9, 64), (7, 64), (7,)))
+    with Operators() as operators:
+        found = kernels.linear(x, weight, bias)
+    expected = x.double() @ weight.double().T + bias.double()
+    assert_close(found.double(), expected, atol=0, rtol=2**-8)
+    assert ONEDNN in operators.names
+
+
 def test_the_linear_layer_has_second_derivatives():
     x, weight = torch.randn(6, 4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
     (first,) = torch.autograd.grad(kernels.linear(x, weight).square().sum(), x, create_graph=True)
