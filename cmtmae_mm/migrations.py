@@ -3,7 +3,9 @@
 from typing import Any
 
 # Runs record the defaults that they began with since version 4. These have changed since version 3.
-DEFAULTS_OF_VERSION_3 = {"CMTMAE": {"centre_teacher": False, "suit_mini": False, "alpha": 0.3}}
+DEFAULTS_OF_VERSION_3 = {
+    "CMTMAE": {"centre_teacher": False, "scale_teacher": False, "suit_mini": False, "alpha": 0.3}
+}
 
 
 def upgraded_from_version_3(record: dict[str, Any]) -> dict[str, Any]:

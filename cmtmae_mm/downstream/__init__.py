@@ -2,6 +2,7 @@
 
 from cmtmae_mm.downstream.class_folders import ClassFolders, LoadAsDisplayed
 from cmtmae_mm.downstream.fair_loss import LogitAdjustedLoss
+from cmtmae_mm.downstream.iou_loss import MeanIoULoss
 from cmtmae_mm.downstream.many_bands import ResizeBands
 from cmtmae_mm.downstream.pyramid import SimplePyramid
 from cmtmae_mm.downstream.pyramid_backbone import CMTMAEPyramid
@@ -13,6 +14,7 @@ __all__ = [
     "ClassFolders",
     "LoadAsDisplayed",
     "LogitAdjustedLoss",
+    "MeanIoULoss",
     "ResizeBands",
     "SimplePyramid",
     "TimmBackbone",

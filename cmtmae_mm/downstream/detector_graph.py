@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import nms, roi_align
 
+from cmtmae_mm.downstream.pyramid_backbone import PIXELS_A_PATCH
 from cmtmae_mm.weights.positions import Grid
 
 
@@ -20,7 +21,8 @@ class DetectorGraph(nn.Module):
         super().__init__()
         self.model, self.multiple = model, model.data_preprocessor.pad_size_divisor
         if hasattr(vit := model.backbone, "pos_embed"):
-            vit._patch_positions = _PositionTable(vit, (longest + self.multiple) // vit.patch_size)
+            pixels = PIXELS_A_PATCH if hasattr(vit, "pyramid") else vit.patch_size
+            vit._patch_positions = _PositionTable(vit, (longest + self.multiple) // pixels)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         height, width = (torch.as_tensor(side) for side in images.shape[2:])
@@ -32,6 +34,8 @@ class DetectorGraph(nn.Module):
         rois, head = self._proposals(maps, limits), self.model.roi_head.bbox_head
         logits, deltas = head(self._pooled(maps, rois))
         scores = logits.softmax(1)[:, :-1]
+        if head.reg_class_agnostic:
+            deltas = deltas.repeat(1, head.num_classes)
         labels = torch.arange(head.num_classes).expand_as(scores).flatten()
         boxes, scores = _decoded(head.bbox_coder, rois, deltas, limits), scores.flatten()
         limit = self.model.test_cfg.rcnn

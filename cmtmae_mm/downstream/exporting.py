@@ -77,8 +77,11 @@ def export_model(saved: TaskModel, to: str, folder: Path) -> float:
         warn(
             f"The export takes one tile of {saved.tile[0]}x{saved.tile[1]} px. Cut photos up first."
         )
+    card = model_card(spec, to, _task_name(predictor), saved.input_size)
+    if saved.input_size and saved.input_size != spec.image_size:
+        spec = replace(spec, patch_size=1, grid=saved.input_size)  # from here on, only its inputs
     if isinstance(task, Detect):
-        return _export_detector(predictor, spec, folder)
+        return _export_detector(predictor, spec, folder, card)
     network, share = Logits(model).eval(), _crop_share(saved.pipeline)
 
     def write(draft: Path) -> Any:
@@ -94,11 +97,10 @@ def export_model(saved: TaskModel, to: str, folder: Path) -> float:
         head = head._replace(is_multi_label=isinstance(task, MultiLabel))
         return FORMATS[to].write(load_encoder(saved.source), draft, head)
 
-    card = model_card(spec, to, _task_name(predictor))
     return write_checked(network, (spec.channels, *spec.image_size), write, to, folder, card)
 
 
-def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path) -> float:
+def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path, card: str) -> float:
     """It is traced at its own size, and checked on the best scores at another."""
     from mmdet.structures import DetDataSample
 
@@ -139,7 +141,6 @@ def _export_detector(predictor: Predictor, spec: EncoderSpec, folder: Path) -> f
         )
 
     shape = spec.channels, width, math.ceil(0.6 * height)
-    card = model_card(spec, "onnx", _task_name(predictor))
     return write_checked(
         lambda batch: torch.stack(list(map(original, batch))), shape, write, "onnx", folder, card
     )

@@ -128,9 +128,8 @@ class Predictor:
         share = math.sqrt(min(MOST_PIXELS, MOST_VALUES // self.task.planes) / (width * height))
         least = max(width, height) / LONGEST  # or the model's own resize would leave no row
         if self.tile:
-            share = (
-                max(map(truediv, self.saved.spec.image_size, self.tile)) if self.saved.spec else 1
-            )
+            input_size = self.saved.input_size
+            share = max(map(truediv, input_size, self.tile)) if input_size else 1
             least = min(least, max(self.tile) / LONGEST)
         rows, columns = (math.ceil(min(1, share) * max(side, least)) for side in (height, width))
         photo = read_whole(paths[at], (rows, columns), self.reading).numpy()
@@ -182,7 +181,7 @@ class Predictor:
 
     def _hint_at_tiles(self, whole: Prediction) -> None:
         """An older model file does not say how large its training photos were."""
-        if not self.saved.spec or not is_far_larger(whole.size, self.saved.spec.image_size):
+        if not self.saved.input_size or not is_far_larger(whole.size, self.saved.input_size):
             return
         if not findings_in(whole.sample, whole.photo.shape[:2]).sureness:
             warn(

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from mmengine.hooks import Hook
 from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
-from mmpretrain.models.utils import LayerNorm2d
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
@@ -31,7 +30,7 @@ from cmtmae_mm.weights.spec import IMAGENET_MEAN, EncoderWeights
 
 LEVELS = 4  # at strides 4, 8, 16 and 32
 PIXELS_A_PATCH = 16
-STEM_WIDTH = 32
+STEM_WIDTH, WIDEST_STAGE = 32, 256
 STOCK_WEIGHTS = ("open-mmlab://", "torchvision://")
 
 
@@ -39,7 +38,7 @@ STOCK_WEIGHTS = ("open-mmlab://", "torchvision://")
 class CMTMAEPyramid(CMTMAEViT):
     """Maps of the sizes that a ResNet gives, for any input size and any patch size.
 
-    The ViT sees the input resized to one patch for every 16 pixels. A thin ConvNet sees it whole,
+    The ViT sees the input resized to one patch for every 16 pixels. A small ConvNet sees it whole,
     and each of its stages adds the ViT's features. As in a ResNet, each stage feeds the next, so a
     head that reads only some of the maps leaves no parameter idle.
 
@@ -74,18 +73,22 @@ class CMTMAEPyramid(CMTMAEViT):
             vit = read_encoder(encoder).spec.as_standard(channels=None).backbone_options() | vit
         super().__init__(out_type="featmap", **vit)
         blocks = {math.ceil(share * self.num_layers) - 1 for share in (1 / 2, 3 / 4, 1)}
-        self.out_indices, self.levels = sorted(blocks), tuple(out_indices)
+        self.out_indices = sorted(blocks)
         widths = out_channels[: max(out_indices) + 1]
-        self.pyramid = Pyramid(self.in_channels, len(blocks) * self.embed_dims, widths)
+        token_width = len(blocks) * self.embed_dims
+        self.pyramid = Pyramid(self.in_channels, token_width, widths, out_indices)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        images = self.pyramid.inputs(images)
-        size = [self.patch_size * math.ceil(side / PIXELS_A_PATCH) for side in images.shape[-2:]]
-        resized = F.interpolate(images, size, mode="bilinear", antialias=True)
+        images = self.pyramid.inputs(images).contiguous(memory_format=torch.channels_last)
+        return self.pyramid(images, *self.token_maps(images))
+
+    def token_maps(self, images: Tensor) -> tuple[Tensor]:
+        """One map of the ViT's tokens, with three blocks' outputs side by side."""
+        grid = [(side + PIXELS_A_PATCH - 1) // PIXELS_A_PATCH for side in images.shape[-2:]]
+        resized = F.interpolate(images, [self.patch_size * side for side in grid], mode="bilinear")
         *earlier, last = (each.permute(0, 2, 3, 1) for each in super().forward(resized))
-        normed = [F.layer_norm(each, each.shape[-1:]) for each in earlier]
-        maps = self.pyramid(images, torch.cat([*normed, last], dim=-1).permute(0, 3, 1, 2))
-        return tuple(maps[level] for level in self.levels)
+        normed = [F.layer_norm(each, [self.embed_dims]) for each in earlier]
+        return (torch.cat([*normed, last], dim=-1).permute(0, 3, 1, 2),)
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
         line = super().load_pretrained(without_task_parts(weights, source), source)
@@ -119,22 +122,32 @@ def _check_levels(channels: Sequence[int], indices: Sequence[int]) -> None:
 
 
 class Pyramid(nn.Module):
-    """The new layers: a stem, and stages that each halve the map."""
+    """The new layers: a stem, stages that each halve the map, and the outputs of `levels`."""
 
-    def __init__(self, in_channels: int, token_width: int, widths: Sequence[int]) -> None:
+    def __init__(
+        self, in_channels: int, token_width: int, widths: Sequence[int], levels: Sequence[int]
+    ) -> None:
         super().__init__()
+        self.levels = tuple(levels)
         self.inputs = Renormalise(in_channels)
-        self.stem = nn.Sequential(
-            nn.Conv2d(in_channels, STEM_WIDTH, 3, stride=2, padding=1), LayerNorm2d(STEM_WIDTH)
-        )
-        pairs = zip([STEM_WIDTH, *widths], widths, strict=False)
+        self.stem = _normed_conv(in_channels, STEM_WIDTH, size=3, stride=2)
+        inner = [min(width, WIDEST_STAGE) for width in widths]
+        pairs = zip([STEM_WIDTH, *inner], inner, strict=False)
         self.stages = nn.ModuleList(Stage(finer, width, token_width) for finer, width in pairs)
+        self.widen = nn.ModuleList(
+            _normed_conv(inner[level], widths[level], size=1)
+            if inner[level] < widths[level]
+            else nn.Identity()
+            for level in levels
+        )
 
-    def forward(self, images: Tensor, tokens: Tensor) -> list[Tensor]:
-        maps = [self.stem(images)]
+    def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        maps, finer = [], self.stem(images)
         for stage in self.stages:
-            maps.append(stage(maps[-1], tokens))
-        return maps[1:]
+            finer = stage(finer, tokens)
+            maps.append(finer)
+        pairs = zip(self.widen, self.levels, strict=True)
+        return tuple(widen(maps[level]) for widen, level in pairs)
 
 
 class Stage(nn.Module):
@@ -142,18 +155,23 @@ class Stage(nn.Module):
 
     def __init__(self, finer_width: int, width: int, token_width: int) -> None:
         super().__init__()
-        self.halve = nn.Sequential(
-            nn.GELU(),
-            nn.Conv2d(finer_width, finer_width, 3, stride=2, padding=1, groups=finer_width),
-            nn.Conv2d(finer_width, width, 1),
-        )
+        self.halve = _normed_conv(finer_width, width, size=3, stride=2)
         self.project = nn.Conv2d(token_width, width, 1)
-        self.norm = LayerNorm2d(width)
+        self.norm = _group_norm(width)
 
     def forward(self, finer: Tensor, tokens: Tensor) -> Tensor:
-        halved = self.halve(finer)
+        halved = self.halve(F.gelu(finer))
         added = F.interpolate(self.project(tokens), halved.shape[-2:], mode="bilinear")
         return self.norm(halved + added)
+
+
+def _normed_conv(in_channels: int, width: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(in_channels, width, size, stride, size // 2), _group_norm(width))
+
+
+def _group_norm(width: int) -> nn.Module:
+    """Each group has two channels or more, so that a map of one pixel can be normalised."""
+    return nn.GroupNorm(math.gcd(8, width // 2) if width % 2 == 0 else 1, width)
 
 
 class Renormalise(nn.Module):

@@ -14,7 +14,6 @@ from cmtmae_mm.data.labels.mask_values import Survey
 from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.downstream.class_folders import ClassFolders
-from cmtmae_mm.downstream.tasks.detect import drop_mask_head
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.weights.checkpoints import Checkpoint
 
@@ -61,7 +60,7 @@ def _fit_to_coco(config: Config, file: Path, given: Any, usual: tuple[str, ...])
                 f"{other} must list the categories of {file}, in the same order.\n{FINETUNE}"
             )
     if not has_masks and type_name(config.model) == "MaskRCNN":
-        drop_mask_head(config.model)
+        _drop_mask_head(config.model)
         for section in sections([config[k] for k in config if k.endswith(("loader", "evaluator"))]):
             if section.get("with_mask"):
                 section["with_mask"] = False
@@ -189,3 +188,9 @@ def _check_boxes(info: Sample, masks: bool) -> None:
     check_size(_photo(info), info["width"], info["height"], "The annotation")
     if masks and any("mask" not in instance for instance in info["instances"]):
         raise UserError(f"A box of {info['img_path']} has no mask, while others do.\n{FINETUNE}")
+
+
+def _drop_mask_head(model: Any) -> None:
+    model["type"] = "FasterRCNN"
+    model["data_preprocessor"]["pad_mask"] = False
+    del model["roi_head"]["mask_head"], model["roi_head"]["mask_roi_extractor"]

@@ -56,6 +56,8 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         teachers: The configs of further teachers, by the names that terms or the masker ask for.
         rgb_first: Of more than three channels, an RGB teacher sees the first three.
         centre_teacher: Subtract a teacher's mean class token and mean patch token from its targets.
+        scale_teacher: Then scale each channel to one deviation. With `auto`, only for a teacher
+            that has outlier channels.
         alpha: The momentum encoder's share of the mask and the loss in stage 2. It may be a
             schedule. By default it is the paper's 0.3, or rises to that.
         mask_alpha, target_alpha: Override `alpha` for one of the two.
@@ -92,10 +94,14 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         centre_teacher: bool = True,
         teachers: dict[str, dict] | None = None,
         suit_mini: bool = True,
+        scale_teacher: bool | str = "auto",
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         check_choice("model.stage", stage, (1, 2))
         check_choice("model.compile_blocks", compile_blocks, ("auto", True, False))
+        check_choice("model.scale_teacher", scale_teacher, ("auto", True, False))
+        if scale_teacher is True and not centre_teacher:
+            raise UserError("model.scale_teacher=True needs model.centre_teacher=True.")
         student = build_part("backbone", backbone)
         super().__init__(
             backbone=student,
@@ -141,7 +147,8 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
                 built = self._build_teacher(config)
                 setattr(self, "target_generator" if name == TEACHER else f"{name}_teacher", built)
                 if centre and name in give_targets:
-                    self.add_module(f"{name}_centre", TeacherCentre(built.width))
+                    scale = self.config["scale_teacher"]
+                    self.add_module(f"{name}_centre", TeacherCentre(built.width, scale))
         if MOMENTUM in give_targets | give_maps:
             self.momentum_encoder = build_part("momentum_encoder", momentum, student=self.backbone)
 
@@ -220,8 +227,11 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         """For a log or a report."""
         return " and ".join(teacher.name for teacher in self.teachers.values()) or "none"
 
-    def centre_of(self, source: str) -> TeacherCentre | None:
-        return getattr(self, f"{source}_centre", None)
+    @property
+    def centres(self) -> dict[str, TeacherCentre]:
+        """Of the teachers whose targets are centred, by name."""
+        found = {name: getattr(self, f"{name}_centre", None) for name in self.teachers}
+        return {name: centre for name, centre in found.items() if centre}
 
     def set_progress(self, progress: float) -> None:
         """Moves every schedule to this share of the stage. A runner does so before each step."""
@@ -313,7 +323,7 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         return targets
 
     def _centred(self, source: str, output: TeacherOutput, rows: Tensor) -> Tensor:
-        centre = self.centre_of(source)
+        centre = self.centres.get(source)
         if centre is None:
             return output.features(rows)
         if not centre.is_measured:  # in a loop without a runner

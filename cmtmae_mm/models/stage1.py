@@ -53,11 +53,14 @@ def load_stage1(model: "CMTMAE", source: str | None) -> Checkpoint:
 
 def restore(model: "CMTMAE", checkpoint: Checkpoint) -> None:
     """Takes every tensor, and the schedules' place. A run without a centre had one of zero."""
-    centres = {name: centre for name in model.teachers if (centre := model.centre_of(name))}
-    zeros = {f"{name}_centre.means": torch.zeros_like(each.means) for name, each in centres.items()}
+    neutral = {
+        f"{name}_centre.{key}": torch.zeros_like(own) if key == "means" else torch.ones_like(own)
+        for name, centre in model.centres.items()
+        for key, own in centre.state_dict().items()
+    }
     model.backbone.accept(checkpoint.record.encoder, checkpoint.path)
-    print_log(load_strictly(model, zeros | checkpoint.state, checkpoint.path), "current")
-    for centre in centres.values():
+    print_log(load_strictly(model, neutral | checkpoint.state, checkpoint.path), "current")
+    for centre in model.centres.values():
         centre.is_measured = True
     model.set_progress(checkpoint.progress)
 

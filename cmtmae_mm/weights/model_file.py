@@ -33,6 +33,17 @@ class TaskModel(NamedTuple):
     def reading(self) -> ImageLoadOptions:
         return reading_in(self.pipeline)
 
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        """The height and width that `finetune` chose. A pyramid resizes them for its ViT."""
+        if not self.spec:
+            return None
+        if not self.model["backbone"]["type"].endswith("CMTMAEPyramid"):
+            return self.spec.image_size
+        steps = (step.get("resize", step) for step in self.pipeline)
+        width, height = next(step["scale"] for step in steps if "scale" in step)
+        return height, width
+
 
 def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
     return ImageLoadOptions.of(

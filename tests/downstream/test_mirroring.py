@@ -46,7 +46,7 @@ def mixed(encoder, tmp_path):
             sample = {"img_path": str(path)}
             is_mask = isinstance(labels, np.ndarray)
             samples.append(with_mask(sample, labels, tmp_path) if is_mask else sample | labels)
-        choices = Choices(read_start(encoder).spec.on_grid((2, 2)), 0, 8)
+        choices = Choices(read_start(encoder).spec.on_grid((2, 2)), (16, 16), 0, 8)
         return mixed_by_mirroring(Labelled(list(classes), samples, [], []), str(encoder), choices)
 
     return ask

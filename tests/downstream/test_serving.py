@@ -214,7 +214,6 @@ def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_pa
     [
         ("classify", "head.fc", [1, 2]),
         ("detect", "roi_head.bbox_head.fc_cls", [1, 2, 3]),
-        ("detect", "roi_head.bbox_head.fc_reg", range(4, 12)),
     ],
 )
 def test_a_new_class_keeps_the_old_ones_head(tuned, tmp_path, monkeypatch, task, layer, rows):

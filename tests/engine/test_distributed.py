@@ -37,7 +37,7 @@ def check_ranks(folder, steps=4):
     for state, other in zip(states, others, strict=True):
         assert_same_bits(state, other)
     unmoved = [name for name, value in states[0].items() if torch.equal(value, states[-1][name])]
-    assert all("pos_embed" in name or name == "teacher_centre.means" for name in unmoved)
+    assert all("pos_embed" in name or name.startswith("teacher_centre.") for name in unmoved)
     return states
 
 

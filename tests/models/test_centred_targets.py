@@ -9,6 +9,7 @@ from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.teacher_centre import TeacherCentre
 from tests.models import reference
 from tests.support import (
     ARCH,
@@ -71,6 +72,31 @@ def test_the_centre_is_that_of_evenly_spaced_crops_in_any_stage_and_batch(clip, 
         train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED), stop_at(3))
     train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED))
     assert_same_bits(final_state(tmp_path / "stopped/stage1"), final_state(tmp_path / "stage1"))
+
+
+@pytest.mark.parametrize(
+    ("scale", "largest", "is_scaled"),
+    [("auto", 5, False), ("auto", 50, True), (True, 5, True), (False, 50, False)],
+)
+def test_channels_are_scaled_where_one_is_an_outlier(scale, largest, is_scaled):
+    features = 3 + torch.randn(8, 17, 5) * torch.tensor([1, 2, 1, largest, 1])
+    centre = TeacherCentre(5, scale)
+    centre.measure(features)
+    patches = features[:, 1:].double()
+    expected = patches - patches.mean((0, 1))
+    expected /= expected.square().mean((0, 1)).sqrt() if is_scaled else 1
+    found = centre(features, torch.arange(17).expand(8, -1))[:, 1:]
+    assert_close(found.double(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_with_scaled_targets_resumes_with_its_scales(clip, photos, tmp_path):
+    options = {"model.scale_teacher": True}
+    whole = train(run_config(clip, photos, tmp_path / "whole", 1, options))
+    assert (whole.bare_model.teacher_centre.deviations != 1).all()
+    with pytest.raises(Interrupted):
+        train(run_config(clip, photos, tmp_path, 1, options), stop_at(3))
+    train(run_config(clip, photos, tmp_path, 1, options))
+    assert_same_bits(final_state(tmp_path / "stage1"), final_state(tmp_path / "whole/stage1"))
 
 
 def test_crops_keep_the_students_shape_whatever_the_teachers_grid(clip):

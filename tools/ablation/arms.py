@@ -10,7 +10,6 @@ PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
 ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
 UNCENTRED = {"centre_teacher": False}
 PLAIN_MOMENTUM = {"model.alpha": 0.3, "model.momentum_encoder.norm": "plain"}
-SCALED = {"custom_hooks": [{"type": "ScaleChannelsHook"}]}
 MAE_TEACHER = {  # a few of its channels hold most of the variance
     "target_generator": {"_delete_": True, "type": "ViTTeacher", "name": "facebook/vit-mae-base"}
 }
@@ -138,9 +137,9 @@ READINGS = {
     "larger-teacher": Arm(_reading({"target_generator.scale": 1.75})),
     "with-dinov2": Arm(_reading(SECOND_TEACHER)),
     "uncentred": Arm(_reading(UNCENTRED)),
-    "scaled": Arm(_reading(config=SCALED)),
-    "mae-teacher": Arm(_reading(MAE_TEACHER)),
-    "mae-teacher-scaled": Arm(_reading(MAE_TEACHER, config=SCALED)),
+    "scaled": Arm(_reading({"scale_teacher": True})),
+    "mae-teacher": Arm(_reading(MAE_TEACHER | {"scale_teacher": False})),
+    "mae-teacher-scaled": Arm(_reading(MAE_TEACHER)),
     # The mask and the decoder.
     "half-hidden": Arm(_reading({"masker.ratio": 0.5})),
     "quarter-hidden": Arm(_reading({"masker.ratio": 0.25})),

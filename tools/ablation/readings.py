@@ -6,7 +6,6 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS, MODELS
 from torch import Tensor, nn
 
-from cmtmae_mm.engine.sample_crops import sample_inputs
 from cmtmae_mm.models import CollaborativeMasker
 from cmtmae_mm.runtime.devices import unwrapped
 
@@ -36,17 +35,3 @@ class FitHeadFirstHook(Hook):
             return inputs[0].detach() if model.progress < HEAD_ALONE else inputs[0]
 
         model.neck.head("student").register_forward_pre_hook(cut_off)
-
-
-@HOOKS.register_module()
-class ScaleChannelsHook(Hook):
-    """Divides each channel of the teacher's centred targets by its deviation over the patches."""
-
-    priority = "VERY_HIGH"  # after the centre is measured, and before the crops are stored
-
-    @torch.no_grad()
-    def before_train(self, runner: Runner) -> None:
-        model = unwrapped(runner.model)
-        crops = model.crops(sample_inputs(model, runner.train_dataloader))
-        deviations = model.ask("teacher", crops).all_features()[:, 1:].float().std((0, 1))
-        model.centre_of("teacher").register_forward_hook(lambda _, __, out: out / deviations)

@@ -106,7 +106,7 @@ def ours(name: str, setting: Setting, precision: str | None = None) -> Work:
     optimizer = build_optim_wrapper(model, config.optim_wrapper)
     model.set_teacher_precision(optimizer.bf16)
     pixels = _pixels(setting.batch_size).contiguous(memory_format=torch.channels_last)
-    if centre := model.centre_of("teacher"):  # a run measures it before its first step
+    if centre := model.centres.get("teacher"):  # a run measures it before its first step
         centre.is_measured = True
     owner = SimpleNamespace(bare_model=model, optim_wrapper=optimizer)
     store = config.train_cfg.get("store")

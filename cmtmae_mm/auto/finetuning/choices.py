@@ -8,6 +8,7 @@ import torch
 
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
+from cmtmae_mm.downstream.pyramid_backbone import PIXELS_A_PATCH
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
 from cmtmae_mm.downstream.tiling.windows import OFF, Size, checked_tile
@@ -18,7 +19,6 @@ from cmtmae_mm.weights.spec import EncoderSpec
 
 FEWEST_GPU_EPOCHS, MOST_EPOCHS = 10, 100
 FEWEST_PATCHES = 2  # along a side, which the pyramid halves
-TIMM_PATCH = 16  # what a budget's patch stands for, in a backbone that has none
 # An object's pixels in the input: below the first it needs tiles, which give it the second.
 TOO_SMALL, LARGE_ENOUGH = 10, 20
 
@@ -42,7 +42,8 @@ def choose(
 ) -> Choices:
     tile = checked_tile(request.tile, request.task != "classify")
     shape = tile if isinstance(tile, tuple) else _median_size(samples)
-    unit = TIMM_PATCH if start.is_timm else start.patch_size
+    has_own_patches = request.task == "classify" and not start.is_timm
+    unit = start.patch_size if has_own_patches else PIXELS_A_PATCH
     size = request.image_size or [unit * side for side in _grid(budget.patches, shape, unit)]
     if min(size) < FEWEST_PATCHES * unit or math.prod(size) > MOST_PATCHES * unit**2:
         raise UserError(
@@ -51,11 +52,16 @@ def choose(
         )
     if start.is_timm:
         spec = choose_size(start, request.task, (size[0], size[1]), bool(request.image_size))
-        return Choices(spec, 0, budget.head_width, try_out(spec).maps)
+        return Choices(spec, spec.image_size, 0, budget.head_width, try_out(spec).maps)
     frozen = (
         round(budget.frozen * start.depth) if start.channels == 3 else 0
     )  # new bands must be learnt
-    return Choices(start.on_grid(chosen_grid(size, unit)), frozen, budget.head_width)
+    height, width = size
+    if has_own_patches:
+        grid = chosen_grid(size, unit)
+    else:
+        grid = math.ceil(height / unit), math.ceil(width / unit)
+    return Choices(start.on_grid(grid), (height, width), frozen, budget.head_width)
 
 
 def choose_scale(request: FinetuneRequest, task: Task, size: Size, samples: list[Sample]) -> Scale:

@@ -9,7 +9,7 @@ from mmengine.config import Config
 from cmtmae_mm.auto.finetuning.choices import Length
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.pipelines import type_name
-from cmtmae_mm.downstream.tasks.base import Task
+from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import FLIP, Recipe
 from cmtmae_mm.runtime.workers import loader_workers
 from cmtmae_mm.weights.spec import EncoderSpec
@@ -17,7 +17,7 @@ from cmtmae_mm.weights.starts import first_layers
 
 LOAD = {"type": "mmpretrain.LoadAsDisplayed"}
 STOCK_LOAD = {"type": "LoadImageFromFile"}  # mmseg's and mmdet's inferencers look for it by name
-HEAD_LR = 1e-3  # for new layers
+HEAD_LR, MUON_LR = 1e-3, 2e-3  # for new layers
 TIMM_LR, BANDS_LR = 1e-4, 3e-4  # for a timm backbone, and for a first layer with new bands
 LAYER_DECAY = 0.85
 VALIDATIONS, TAUGHT_VALIDATIONS = 8, 4
@@ -40,7 +40,7 @@ def configure(
     interval = math.ceil(
         length.epochs / (TAUGHT_VALIDATIONS if request.unlabelled else VALIDATIONS)
     )
-    classifies, lr = not task.is_dense, TIMM_LR if spec.is_timm else task.lr
+    classifies = not task.is_dense
     batch = length.batch // request.devices
     test_pipeline: list = [load, *recipe.val] if classifies else [STOCK_LOAD, load, *recipe.val]
 
@@ -59,13 +59,6 @@ def configure(
             "dataset": dataset | {"pipeline": pipeline},
         }
 
-    new_parts = [f".{name}." for name in recipe.model if name.endswith("head")]
-    new_parts += [] if classifies else [".neck."]
-    faster = {part: {"lr_mult": HEAD_LR / lr} for part in new_parts}
-    if spec.channels != 3 and not recipe.model["backbone"].get("frozen"):
-        decay = 1 if spec.is_timm else LAYER_DECAY ** (spec.depth + 1)
-        for name in first_layers(spec):
-            faster[f".{name}"] = {"lr_mult": BANDS_LR / lr / decay}
     config = {
         "custom_imports": {"imports": ["cmtmae_mm"]},
         "default_scope": task.scope,
@@ -80,14 +73,7 @@ def configure(
         "train_cfg": {"by_epoch": True, "max_epochs": length.epochs, "val_interval": interval},
         "val_cfg": {},
         "test_cfg": {},
-        "optim_wrapper": {
-            "type": "mmpretrain.GuardedOptimWrapper",
-            "precision": "auto",
-            "constructor": "mmpretrain.LayerDecayConstructor",
-            "optimizer": {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True},
-            "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": faster},
-            "clip_grad": {"max_norm": 5.0},
-        },
+        "optim_wrapper": _optim_wrapper(task, spec, recipe.model),
         "param_scheduler": {"type": "mmpretrain.WarmupCosineLR", "warmup": 0.1, "by_epoch": False},
         "default_hooks": {
             "checkpoint": {"type": "CheckpointHook", "interval": 1, "max_keep_ckpts": 2},
@@ -100,6 +86,39 @@ def configure(
         "randomness": {"seed": request.seed},
     }
     return Config(config)
+
+
+def _optim_wrapper(task: Task, spec: EncoderSpec, model: dict[str, Any]) -> dict[str, Any]:
+    """AdamW with layer decay. Muon takes a dense task's new layers, which then learn far sooner."""
+    lr = TIMM_LR if spec.is_timm else task.lr
+    optimizer = {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True}
+    heads = [name for name in model if name.endswith("head")]
+    custom_keys: dict[str, dict] = {f".{name}.": {"lr_mult": HEAD_LR / lr} for name in heads}
+    if isinstance(task, DenseTask):
+        optimizer |= {"type": "mmpretrain.MuonAdamW", "ns_steps": 3}
+        new_parts = [*heads, "neck", *([] if spec.is_timm else ["backbone.pyramid"])]
+        custom_keys = {f".{name}.": {"lr_mult": MUON_LR / lr, "muon": True} for name in new_parts}
+        custom_keys[".backbone."] = {"muon": False}
+        for name in task.output_layers:
+            if _has_part(model, name.rpartition(".")[0]):
+                custom_keys[f".{name}."] = {"lr_mult": HEAD_LR / lr}
+    if spec.channels != 3 and not model["backbone"].get("frozen"):
+        decay = 1 if spec.is_timm else LAYER_DECAY ** (spec.depth + 1)
+        for name in first_layers(spec):
+            custom_keys[f".{name}"] = {"lr_mult": BANDS_LR / lr / decay}
+    return {
+        "type": "mmpretrain.GuardedOptimWrapper",
+        "precision": "auto",
+        "constructor": "mmpretrain.LayerDecayConstructor",
+        "optimizer": optimizer,
+        "paramwise_cfg": {"layer_decay": LAYER_DECAY, "custom_keys": custom_keys},
+        "clip_grad": {"max_norm": 5.0},
+    }
+
+
+def _has_part(config: dict[str, Any], path: str) -> bool:
+    first, _, rest = path.partition(".")
+    return first in config and (not rest or _has_part(config[first], rest))
 
 
 def _with_many_bands(recipe: Recipe) -> Recipe:

@@ -58,7 +58,7 @@ def plan(
         )
     start, values = _start(request, labels)
     choices = choose(request, start, labels.train, budget)._replace(is_teacher=bool(teacher_budget))
-    tile, tiling = choose_scale(request, task, choices.spec.image_size, labels.train)
+    tile, tiling = choose_scale(request, task, choices.size, labels.train)
     repeats = max(1, round(REAL_SHARE / (1 - REAL_SHARE) * len(taught) / len(labels.train)))
     train, val = (
         _in_tiles(task, own, tile, masks)
@@ -84,7 +84,7 @@ def plan(
         config.custom_hooks[0].factor = len(labels.classes) / len(
             set().union(*map(classes_in, val))
         )
-    (height, width), scored = choices.spec.image_size, f"{len(labels.val):,} {labels.val_origin}"
+    (height, width), scored = choices.size, f"{len(labels.val):,} {labels.val_origin}"
     lines = [
         ("Model", f"{request.encoder} at {height}x{width} px, with {recipe.name}"),
         ("Trained", _trained(choices)),
@@ -130,7 +130,7 @@ def _check_shapes(labels: Labelled, choices: Choices) -> None:
     """A detector's input keeps each photo's shape, and must keep a row of it."""
     for sample in (each for each in (*labels.train, *labels.val) if "instances" in each):
         short, long = sorted((sample["width"], sample["height"]))
-        if short * max(choices.spec.image_size) < long:
+        if short * max(choices.size) < long:
             raise UserError(
                 f"{sample['img_path']} is too thin to train on. Cut it up, or --exclude it."
             )

@@ -134,6 +134,8 @@ class Task(ABC):
 class DenseTask(Task):
     """One that can learn and predict in tiles."""
 
+    output_layers: ClassVar[tuple[str, ...]]  # of its model; they learn under AdamW, not Muon
+
     @abstractmethod
     def object_sizes(self, samples: list[Sample]) -> tuple[float, float]:
         """In pixels: the usual size of the small classes, and the size that a tile must hold."""

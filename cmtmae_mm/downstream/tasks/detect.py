@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from mmengine.config import Config
 from mmengine.structures import InstanceData
 
 from cmtmae_mm.data.labels.boxes import has_masks, read_boxes
@@ -28,16 +27,15 @@ from cmtmae_mm.downstream.scores.boxes import BoxScorer, as_coco
 from cmtmae_mm.downstream.scores.matching import Objects
 from cmtmae_mm.downstream.scores.thresholds import Threshold, percent
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, Task, resized
+from cmtmae_mm.downstream.tasks.rcnn import LEAST_SCORE, rcnn
 from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
 from cmtmae_mm.downstream.taught_boxes import taught_boxes
 from cmtmae_mm.downstream.tiling.boxes import instances_by_tile, stitch_boxes
 from cmtmae_mm.downstream.tiling.windows import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.collector import collector_paused
-from cmtmae_mm.shipped import CONFIGS
 
 SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
-LEAST_SCORE = 0.05  # of the config
 
 
 class Detect(DenseTask):
@@ -45,15 +43,16 @@ class Detect(DenseTask):
     types: ClassVar = {
         *("DetDataPreprocessor", "RPNHead", "AnchorGenerator", "StandardRoIHead", "nms", "L1Loss"),
         *("SingleRoIExtractor", "RoIAlign", "Shared2FCBBoxHead", "Shared4Conv1FCBBoxHead"),
-        *("FCNMaskHead", "MaxIoUAssigner", "RandomSampler", "PackDetInputs", "FPN"),
+        *("FCNMaskHead", "MaxIoUAssigner", "RandomSampler", "PackDetInputs", "FPN", "GIoULoss"),
     }
     on_cpu, on_gpu = Budget(350, 5 / 6, 2, 1500, 20e12, 64), Budget(2048, 0, 2, 10_000)
     headings: ClassVar = {"ap50": "AP50", "ap": "AP", "mask_ap": "Mask AP"}
     counted = f"boxes with a score of {SURE} and an IoU of 0.5"
     exports = ("onnx",)
-    class_layers = tuple(
-        f"roi_head.{name}"
-        for name in ("bbox_head.fc_cls", "bbox_head.fc_reg", "mask_head.conv_logits")
+    class_layers = ("roi_head.bbox_head.fc_cls", "roi_head.mask_head.conv_logits")
+    output_layers = (
+        *class_layers,
+        *("roi_head.bbox_head.fc_reg", "rpn_head.rpn_cls", "rpn_head.rpn_reg"),
     )
 
     def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
@@ -68,50 +67,14 @@ class Detect(DenseTask):
         return read_sets(read_boxes, splits, left_out, known)
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
-        spec, channels, masks = choices.spec, choices.head_width, has_masks(samples)
-        strides = choices.strides
-        head = {
-            "in_channels": channels,
-            "conv_out_channels": channels,
-            "num_classes": len(self.classes),
-        }
-        extractor = {
-            "out_channels": channels,
-            "featmap_strides": strides[:4],
-            "finest_scale": 14 * strides[0],
-        }
-        crowd = max(len(sample["instances"]) for sample in samples)
-        proposals = min(1000, max(2 * channels, 3 * crowd))
-        config = Config.fromfile(CONFIGS / "benchmarks/mask-rcnn_vit-b_coco.py")
-        del config.model.backbone, config.model.neck
-        changes = {
-            "data_preprocessor": {"pad_size_divisor": int(strides[3]), **choices.statistics},
-            **choices.dense_parts,
-            "rpn_head": {"in_channels": channels, "feat_channels": channels, "num_convs": 1},
-            "rpn_head.anchor_generator": {"scales": [5], "strides": strides},
-            "roi_head.bbox_roi_extractor": extractor,
-            "roi_head.bbox_head": {
-                "type": "Shared2FCBBoxHead",
-                "fc_out_channels": 4 * channels,
-                **head,
-            },
-            "roi_head.mask_roi_extractor": extractor,
-            "roi_head.mask_head": head,
-            "train_cfg.rpn_proposal": {"nms_pre": 2 * proposals, "max_per_img": proposals},
-            "train_cfg.rcnn.sampler.num": 2 * channels,
-            "test_cfg.rpn": {"nms_pre": 2 * proposals, "max_per_img": proposals},
-            "test_cfg.rcnn.max_per_img": max(100, min(crowd, proposals)),
-        }
-        for key, value in changes.items():
-            config.merge_from_dict({f"model.{key}": value})
-        if not masks:
-            drop_mask_head(config.model)
-        resize = {"type": "Resize", "scale": spec.image_size[::-1], "keep_ratio": True, **SMOOTH}
+        masks = has_masks(samples)
+        most_objects = max(len(sample["instances"]) for sample in samples)
+        resize = {"type": "Resize", "scale": choices.size[::-1], "keep_ratio": True, **SMOOTH}
         jitter = resize | {"type": "RandomResize", "ratio_range": (0.85, 1.0)}
         facts = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "instances")
         return Recipe(
             "Mask R-CNN" if masks else "Faster R-CNN",
-            config.model.to_dict(),
+            rcnn(choices, len(self.classes), most_objects, masks),
             [
                 {"type": "LoadAnnotations", "with_mask": masks},
                 resize if choices.is_teacher else jitter,
@@ -275,12 +238,6 @@ def _detections(prediction: Prediction) -> Iterator[dict[str, Any]]:
                 runs = encode(np.asfortranarray(resized(mask, prediction.size)))
             entry["mask"] = {"size": runs["size"], "counts": runs["counts"].decode()}
         yield entry
-
-
-def drop_mask_head(model: Any) -> None:
-    model["type"] = "FasterRCNN"
-    model["data_preprocessor"]["pad_mask"] = False
-    del model["roi_head"]["mask_head"], model["roi_head"]["mask_roi_extractor"]
 
 
 def _averages(precision: np.ndarray) -> dict[str, float | None]:

@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from cmtmae_mm.downstream.pyramid_backbone import LEVELS, PIXELS_A_PATCH
 from cmtmae_mm.weights.spec import EncoderSpec
 
 SMOOTH = {"backend": "pillow", "interpolation": "bicubic"}
 FLIP = {"type": "RandomFlip", "prob": 0.5}
+GROUP_NORM = {"type": "GN", "num_groups": 8}
 
 
 class Budget(NamedTuple):
@@ -22,6 +24,7 @@ class Budget(NamedTuple):
 
 class Choices(NamedTuple):
     spec: EncoderSpec  # on the chosen grid
+    size: tuple[int, int]  # the input's height and width, which a pyramid resizes for its ViT
     frozen_blocks: int
     head_width: int
     maps: tuple[tuple[int, int], ...] = ()  # the channels and stride of a timm backbone's stages
@@ -40,20 +43,34 @@ class Choices(NamedTuple):
 
     @property
     def dense_parts(self) -> dict[str, Any]:
-        """A backbone, and a neck that gives five maps of the head's width."""
+        """A backbone with four maps, and a neck that gives five of the head's width."""
         if self.maps:
             widths = [channels for channels, _ in self.maps]
-            neck = {"type": "FPN", "in_channels": widths, "num_outs": 5}
+            backbone = self.backbone("maps")
         else:
-            neck = {"type": "mmpretrain.SimplePyramid", "in_channels": self.spec.width}
-        backbone = self.backbone("maps" if self.maps else "featmap")
-        return {"backbone": backbone, "neck": neck | {"out_channels": self.head_width}}
+            widths = [self.head_width] * LEVELS
+            backbone = self.backbone("featmap")
+            del backbone["out_type"]
+            backbone |= {"type": "mmpretrain.CMTMAEPyramid", "out_channels": widths}
+        neck = {
+            "type": "FPN",
+            "in_channels": widths,
+            "out_channels": self.head_width,
+            "num_outs": 5,
+            "norm_cfg": GROUP_NORM,
+        }
+        return {"backbone": backbone, "neck": neck}
 
     @property
     def strides(self) -> list[float]:
         """Of the neck's maps."""
-        third = self.maps[2][1] if self.maps else self.spec.patch_size
+        third = self.maps[2][1] if self.maps else PIXELS_A_PATCH
         return [third * share for share in (1 / 4, 1 / 2, 1, 2, 4)]
+
+    @property
+    def size_divisor(self) -> int:
+        """An input's sides are padded to a multiple of this."""
+        return int(self.strides[3]) if self.maps else PIXELS_A_PATCH
 
     @property
     def statistics(self) -> dict[str, list[float]]:

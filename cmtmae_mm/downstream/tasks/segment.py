@@ -27,7 +27,7 @@ from cmtmae_mm.downstream.scores.thresholds import (
     percent,
 )
 from cmtmae_mm.downstream.tasks.base import DenseTask, Prediction, Scores, font_size, resized
-from cmtmae_mm.downstream.tasks.recipe import FLIP, SMOOTH, Budget, Choices, Recipe
+from cmtmae_mm.downstream.tasks.recipe import FLIP, GROUP_NORM, SMOOTH, Budget, Choices, Recipe
 from cmtmae_mm.downstream.tiling.masks import stitch_masks
 from cmtmae_mm.downstream.tiling.windows import Window, tile_sample, worth_learning
 from cmtmae_mm.errors import UserError
@@ -41,11 +41,12 @@ class Segment(DenseTask):
     scope, models = "mmseg", ("EncoderDecoder",)
     types: ClassVar = {
         *("SegDataPreProcessor", "Feature2Pyramid", "UPerHead", "FCNHead", "SegformerHead"),
-        *("FPN", "PackSegInputs"),
+        *("FPN", "PackSegInputs", "MeanIoULoss"),
     }
     on_cpu, on_gpu = Budget(350, 5 / 6, 2, 400, 12e12, 64), Budget(1024, 0, 4, 4000)
     headings: ClassVar = {"miou": "mIoU", "iou": "IoU"}
     counted, exports, class_layers = "pixels", ("onnx",), ("decode_head.conv_seg",)
+    output_layers = class_layers
 
     def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
         super().__init__(classes)
@@ -69,7 +70,7 @@ class Segment(DenseTask):
         return LabelSets(scheme.classes, sets, [scheme.note], scheme.as_recorded())
 
     def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
-        (height, width), channels = choices.spec.image_size, choices.head_width
+        (height, width), channels = choices.size, choices.head_width
         inputs = {"type": "SegDataPreProcessor", "bgr_to_rgb": True, "size": (height, width)}
         model = {
             "type": "EncoderDecoder",
@@ -81,8 +82,11 @@ class Segment(DenseTask):
                 "in_index": [0, 1, 2, 3],
                 "channels": channels,
                 "num_classes": len(self.classes),
-                "norm_cfg": {"type": "GN", "num_groups": 8},
-                "loss_decode": {"type": "CrossEntropyLoss", "avg_non_ignore": True},
+                "norm_cfg": GROUP_NORM,
+                "loss_decode": [
+                    {"type": "CrossEntropyLoss", "avg_non_ignore": True},
+                    {"type": "mmpretrain.MeanIoULoss"},
+                ],
             },
             "test_cfg": {"mode": "whole"},
         }

@@ -21,7 +21,9 @@ class FrozenFeaturesHook(Hook):
 
     def before_train(self, runner: StrictRunner) -> None:
         backbone = runner.bare_model.backbone
-        self._forward, backbone.forward = backbone.forward, self._features
+        frozen_part = "token_maps" if hasattr(backbone, "pyramid") else "forward"
+        self._forward = getattr(backbone, frozen_part)
+        setattr(backbone, frozen_part, self._features)
 
     def _features(self, images: Tensor) -> tuple[Tensor]:
         return (torch.cat([self._of_one(image) for image in images.split(1)]),)

@@ -9,10 +9,12 @@ from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.model_file import read_model
 
+PYRAMID_LAYERS = tuple(f"backbone.pyramid.{part}." for part in ("stem", "stages", "widen"))
+
 
 @HOOKS.register_module()
 class KeepHeadHook(Hook):
-    """Copies all but the backbone. The classes that both models have keep their rows, by name."""
+    """Copies all but the encoder. The classes that both models have keep their rows, by name."""
 
     def __init__(self, model: str) -> None:
         self.source = model
@@ -26,11 +28,13 @@ class KeepHeadHook(Hook):
         )
         task = task_of(old.model)
         for name, tensor in runner.bare_model.state_dict().items():
-            if name.startswith("backbone.") or (saved := old.state.get(name)) is None:
+            is_new_layer = not name.startswith("backbone.") or name.startswith(PYRAMID_LAYERS)
+            if not is_new_layer:
                 continue
+            saved = old.state.get(name)
             by_class = task and name.rpartition(".")[0] in task.class_layers
-            if saved.shape[bool(by_class) :] != tensor.shape[bool(by_class) :]:
-                warn(f"The head of {self.source} has another width, so parts of it start afresh.")
+            if saved is None or saved.shape[bool(by_class) :] != tensor.shape[bool(by_class) :]:
+                warn(f"The head of {self.source} has other layers, so parts of it start afresh.")
             elif by_class:
                 _copy_rows(saved, old.classes, tensor, classes, "fc_cls" in name)
             else:

@@ -124,14 +124,15 @@ def _check_crop_size(runner: Runner) -> None:
 @torch.no_grad()
 def _set_centres(model: CMTMAE, runner: Runner) -> None:
     """A run keeps those that it began with, which are zero if its checkpoint has none."""
-    centres = {name: centre for name in model.teachers if (centre := model.centre_of(name))}
+    centres = model.centres
     if centres and runner.iter == 0:
         batches = sample_inputs(model, runner.train_dataloader).split(CROPS_AT_ONCE)
         for name, centre in centres.items():
             with torch.compiler.set_stance("force_eager"):
                 outputs = (model.ask(name, model.crops(inputs)) for inputs in batches)
                 centre.measure(torch.cat([output.all_features() for output in outputs]))
-            broadcast(centre.means)  # the ranks must stay bit-equal
+            for measured in centre.buffers():
+                broadcast(measured)  # the ranks must stay bit-equal
     for centre in centres.values():
         centre.is_measured = True
 

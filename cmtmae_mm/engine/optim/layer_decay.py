@@ -30,7 +30,7 @@ class LayerDecayConstructor:
 
     `custom_keys` is mmengine's: the longest key within a parameter's name gives its `lr_mult` and
     `decay_mult`. Without a `decay_mult`, the rule above holds. `muon` says whether `MuonAdamW`
-    orthogonalises it, which by default holds for the blocks' matrices.
+    orthogonalises the key's matrices and kernels, which by default holds for the blocks' alone.
     """
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
@@ -50,6 +50,10 @@ class LayerDecayConstructor:
         wrapper = {"type": "OptimWrapper", **self.config}
         optimizer = dict(wrapper["optimizer"])
         takes_muon = type_name(optimizer) == "MuonAdamW"
+        for key in (key for key, custom in self.custom_keys.items() if custom.get("muon")):
+            has_matrix = any(key in name and each.ndim > 1 for name, each in named.items())
+            if not takes_muon or (backbone is not None and not has_matrix):
+                raise UserError(f"muon=True for {key} needs MuonAdamW and a matrix.")
         for name, parameter in named.items():
             if parameter.requires_grad:
                 depth, depths = _layer_depth(backbone, name[1:])
@@ -58,9 +62,8 @@ class LayerDecayConstructor:
                 custom = self.custom_keys[max(matching, key=len)] if matching else {}
                 lr_mult = self.layer_decay ** (depths - 1 - depth) * custom.get("lr_mult", 1)
                 is_block_matrix = parameter.ndim == 2 and any(b in name for b in BLOCKS)
-                muon = takes_muon and custom.get("muon", is_block_matrix or backbone is None)
-                if custom.get("muon") and not (takes_muon and parameter.ndim > 1):
-                    raise UserError(f"muon=True for {name[1:]} needs MuonAdamW and a matrix.")
+                asks_muon = custom.get("muon", is_block_matrix or backbone is None)
+                muon = takes_muon and asks_muon and (parameter.ndim > 1 or backbone is None)
                 groups[lr_mult, custom.get("decay_mult", float(decays)), muon].append(parameter)
 
         optimizer["params"] = [

@@ -21,9 +21,11 @@ model = onnxruntime.InferenceSession(f"{folder}/model.onnx")""",
 }
 
 
-def model_card(spec: EncoderSpec, to: str, task: str | None = None) -> str:
-    """In Markdown, as the Hugging Face hub shows it. `task` is that of a fine-tuned model."""
-    height, width = spec.image_size
+def model_card(
+    spec: EncoderSpec, to: str, task: str | None = None, size: tuple[int, int] | None = None
+) -> str:
+    """In Markdown, as the Hugging Face hub shows it. `task` and `size` are a fine-tuned model's."""
+    height, width = size or spec.image_size
     vit = f"ViT of {spec.depth} blocks, width {spec.width} and patches of {spec.patch_size}"
     network = "timm backbone" if spec.is_timm else vit
     kind = f"model for `{task}`, on a" if task else "encoder: a"
