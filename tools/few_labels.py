@@ -11,6 +11,7 @@ import json
 import re
 import time
 from argparse import ArgumentParser
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -131,10 +132,13 @@ def run_case(case: str, data: Path, folder: Path) -> dict[str, Any]:
     return run(data, folder, int(draw), *map(STUDENTS.get, student))
 
 
-def main() -> None:
-    parser = ArgumentParser(description=__doc__)
+def run_cases(
+    description: str | None, cases: Sequence[str], run: Callable[[str, Path, Path], dict[str, Any]]
+) -> None:
+    """The command line. `run` takes a case, the data's folder and its own."""
+    parser = ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=cases, metavar="CASE", help=", ".join(cases))
     parser.add_argument("--work-dir", type=Path, required=True)
     options = parser.parse_intermixed_args()
     keep_freed_memory()
@@ -143,7 +147,7 @@ def main() -> None:
         if file.exists() and case in json.loads(file.read_bytes()):
             continue
         start = time.monotonic()
-        figures = run_case(case, options.data.resolve(), options.work_dir / case.replace(":", "-"))
+        figures = run(case, options.data.resolve(), options.work_dir / case.replace(":", "-"))
         figures = {key: value for key, value in figures.items() if key != "thresholds"}
         figures |= {"minutes": (time.monotonic() - start) / 60, "cores": cores()}
         with locked(options.work_dir, wait=True):
@@ -152,4 +156,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, run_case)
