@@ -1,10 +1,13 @@
 """The Lovász-Softmax loss (Berman et al., 2018), so that thin and rare classes are learnt."""
 
+import math
 from typing import Any
 
 import torch
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
+
+MOST_SORTED = 2**23  # pixels times classes; beyond that, only some of the pixels are used
 
 
 @MODELS.register_module()
@@ -19,8 +22,9 @@ class MeanIoULoss(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor, ignore_index: int, **unused: Any) -> Tensor:
         """From (B, classes, H, W) and (B, H, W)."""
         is_known = labels != ignore_index
-        probabilities = logits.float().softmax(1).movedim(1, -1)[is_known]
-        labels = labels[is_known]
+        step = math.ceil(labels.numel() * len(labels.unique()) / MOST_SORTED)
+        probabilities = logits.movedim(1, -1)[is_known][::step].float().softmax(1)
+        labels = labels[is_known][::step]
         if not len(labels):
             return probabilities.sum()
         present = labels.unique()

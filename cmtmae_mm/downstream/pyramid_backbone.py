@@ -84,7 +84,7 @@ class CMTMAEPyramid(CMTMAEViT):
 
     def token_maps(self, images: Tensor) -> tuple[Tensor]:
         """One map of the ViT's tokens, with three blocks' outputs side by side."""
-        grid = [(side + PIXELS_A_PATCH - 1) // PIXELS_A_PATCH for side in images.shape[-2:]]
+        grid = grid_for(images.shape[-2:])
         resized = F.interpolate(images, [self.patch_size * side for side in grid], mode="bilinear")
         *earlier, last = (each.permute(0, 2, 3, 1) for each in super().forward(resized))
         normed = [F.layer_norm(each, [self.embed_dims]) for each in earlier]
@@ -112,6 +112,12 @@ class CMTMAEPyramid(CMTMAEViT):
 
     def _not_pretrained(self) -> tuple[str, ...]:
         return (*super()._not_pretrained(), PYRAMID)
+
+
+def grid_for(size: Sequence[int]) -> tuple[int, int]:
+    """The ViT's patches in an input of this height and width. An exporter can trace it."""
+    rows, columns = ((side + PIXELS_A_PATCH - 1) // PIXELS_A_PATCH for side in size)
+    return rows, columns
 
 
 def _check_levels(channels: Sequence[int], indices: Sequence[int]) -> None:

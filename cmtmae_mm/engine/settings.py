@@ -12,6 +12,7 @@ from mmpretrain import registry as registries
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.parts import DEFAULT_TYPES, is_ours, plain
+from cmtmae_mm.models.readings import readings_for
 
 if TYPE_CHECKING:
     from cmtmae_mm.engine.pretrain_runner import PretrainRunner
@@ -106,7 +107,16 @@ def default_settings(config: Config, begun_with: Defaults) -> Settings:
         for owner in reversed(_initialisers(kind)):
             today, then = _defaults_of(owner), begun_with.get(owner.__name__, {})
             settings |= _flatten({key: then.get(key, today[key]) for key in today}, name)
+    settings |= _readings(config.model, settings)
     return settings | {"drop_last": config.train_dataloader.get("sampler") is None}
+
+
+def _readings(model: Any, defaults: Settings) -> Settings:
+    """The defaults that follow from the student and the teacher, and from no signature."""
+    suit_mini = model.get("suit_mini", defaults.get("model.suit_mini"))
+    readings = readings_for(model.get("backbone") or {}, model.get("target_generator"), suit_mini)
+    parts = {"target_generator": readings.teacher, "momentum_encoder": readings.momentum_encoder}
+    return _flatten({**parts, "alpha": readings.alpha}, "model")
 
 
 def keep_defaults(config: Config, begun_with: Defaults) -> Settings:

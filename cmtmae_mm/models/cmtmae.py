@@ -97,6 +97,12 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         scale_teacher: bool | str = "auto",
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        readings = readings_for(backbone, target_generator, suit_mini)
+        arguments["alpha"] = alpha = readings.alpha if alpha is None else alpha
+        if readings is not LITERAL:  # checkpoints record what was chosen
+            target_generator = {**readings.teacher, **(target_generator or {})}
+            momentum_encoder = {**readings.momentum_encoder, **(momentum_encoder or {})}
+            arguments.update(target_generator=target_generator, momentum_encoder=momentum_encoder)
         check_choice("model.stage", stage, (1, 2))
         check_choice("model.compile_blocks", compile_blocks, ("auto", True, False))
         check_choice("model.scale_teacher", scale_teacher, ("auto", True, False))
@@ -111,15 +117,10 @@ class CMTMAE(Alphas, BaseSelfSupervisor):
         )
         self.config = plain({"type": "CMTMAE", **arguments})
         self.stage, self.stage1_from, self.rgb_first = stage, stage1_from, rgb_first
-        readings = readings_for(backbone, target_generator, head) if suit_mini else LITERAL
-        self.alpha = readings.alpha if alpha is None else alpha
-        self.mask_alpha, self.target_alpha = mask_alpha, target_alpha
+        self.alpha, self.mask_alpha, self.target_alpha = alpha, mask_alpha, target_alpha
         self.terms = self._terms_in_use()
         self.masker = build_part("masker", masker, grid=student.grid)
         self.momentum_encoder: MomentumEncoder | None = None
-        if target_generator is not None:
-            target_generator = {**readings.teacher, **target_generator}
-        momentum_encoder = {**readings.momentum_encoder, **(momentum_encoder or {})}
         self._build_sources(target_generator, teachers or {}, momentum_encoder, centre_teacher)
         self.neck = self._build_decoder(neck)
         self._has_runner = False

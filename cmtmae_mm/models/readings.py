@@ -25,10 +25,7 @@ MINI_UNDER_CLIP = Readings(
 )
 
 
-def readings_for(backbone: dict, teacher: dict | None, head: dict | None) -> Readings:
-    """From the configs of these parts. The recipes with a loss on visible tokens are literal."""
+def readings_for(backbone: dict, teacher: dict | None, suit_mini: bool) -> Readings:
+    """From the configs of these parts."""
     is_clip = teacher is not None and type_name(teacher) in ("", "CLIPTeacher")
-    has_paper_loss = not (head or {}).get("visible_weight")
-    if backbone.get("arch") == "mini" and is_clip and has_paper_loss:
-        return MINI_UNDER_CLIP
-    return LITERAL
+    return MINI_UNDER_CLIP if suit_mini and is_clip and backbone.get("arch") == "mini" else LITERAL

@@ -36,13 +36,12 @@ class TaskModel(NamedTuple):
     @property
     def input_size(self) -> tuple[int, int] | None:
         """The height and width that `finetune` chose. A pyramid resizes them for its ViT."""
-        if not self.spec:
-            return None
-        if not self.model["backbone"]["type"].endswith("CMTMAEPyramid"):
-            return self.spec.image_size
-        steps = (step.get("resize", step) for step in self.pipeline)
-        width, height = next(step["scale"] for step in steps if "scale" in step)
-        return height, width
+        if self.model["backbone"]["type"].endswith("CMTMAEPyramid"):
+            for step in self.pipeline:
+                scale = step.get("resize", step).get("scale")
+                if isinstance(scale, list | tuple):
+                    return scale[1], scale[0]
+        return self.spec.image_size if self.spec else None
 
 
 def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:

@@ -4,6 +4,7 @@ adapt = dict(
         head=dict(visible_weight=1.0),
         masker=dict(predicted=1 / 3),
         neck=dict(decoder_embed_dim=128, decoder_depth=2, decoder_num_heads=4),
+        suit_mini=False,
     ),
     train_dataloader=dict(dataset=dict(area=(0.6, 1.0))),
     optim_wrapper=dict(

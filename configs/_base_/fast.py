@@ -1,5 +1,5 @@
 # The fast recipe. All ours, and beyond the paper; docs/performance.md has the evidence.
-_model = dict(head=dict(visible_weight=1.0), masker=dict(predicted=1 / 3))
+_model = dict(head=dict(visible_weight=1.0), masker=dict(predicted=1 / 3), suit_mini=False)
 fast_recipe = dict(
     model=_model,
     # A window is 16 steps of new crops and 48 that show them again. ViT-B's takes 40 GiB in all.

@@ -19,6 +19,7 @@ from cmtmae_mm.auto.finetuning.unlabelled import read_unlabelled
 from cmtmae_mm.auto.finetuning.verdict import describe_verdict, judge
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.downstream.scores.tables import describe
+from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.launch import train
 from tests.data import exports
@@ -121,6 +122,23 @@ def test_an_encoder_is_fitted_frozen_and_the_run_resumes(
 
 def stop_first(stop, begin=FinetuneHook.before_train_epoch):
     return lambda hook, runner: stop(hook, runner) or begin(hook, runner)
+
+
+def test_the_student_of_a_run_that_a_release_began_has_the_controls_network(
+    tuned, encoder, cmtmae, tmp_path, pool, monkeypatch
+):
+    arguments = (
+        *command("segment", encoder, tmp_path, pool, tuned("segment") / "run"),
+        tmp_path / "run",
+    )
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(FinetuneHook, "before_train", lambda *_: 1 / 0)
+        cmtmae(*arguments)
+    control = load_config(tmp_path / "run/labels-only/config.py")
+    del control.model.neck.norm_cfg  # as in a release
+    control.dump(tmp_path / "run/labels-only/config.py")
+    cmtmae(*arguments)
+    assert load_config(tmp_path / "run/taught/config.py").model == control.model
 
 
 def test_a_teacher_that_does_not_fit_is_refused_at_once(tuned, encoder, refused, tmp_path, pool):

@@ -9,8 +9,9 @@ from torch.testing import assert_close
 from cmtmae_mm import UserError
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.models import CLIPTeacher
+from cmtmae_mm.models.from_checkpoint import load_model
 from tests.models import reference
-from tests.support import make_clip, make_model
+from tests.support import make_clip, make_model, run_config, train
 
 SECOND_TERM = dict(terms=[dict(type="FeatureTerm", source="second", weight=0.5)])
 
@@ -153,3 +154,17 @@ def test_clip_in_a_mini_config_brings_its_defaults_and_given_values_win(
     model = MODELS.build(loaded.model)
     model.set_progress(0.5)
     assert (model.target_generator.features, model.momentum_encoder.norm, model.alpha) == expected
+
+
+def test_a_mini_run_keeps_its_readings_when_it_is_loaded_or_resumed(clip, photos, tmp_path):
+    def config(stage, **options):
+        found = run_config(clip, photos, tmp_path, stage, {"train_cfg.max_epochs": 0.5, **options})
+        found.model.backbone.arch = "mini"
+        return found
+
+    train(config(1))
+    train(config(2))
+    model = load_model(tmp_path / "stage2")
+    assert (model.target_generator.features, model.momentum_encoder.norm) == ("middle", "instance")
+    with pytest.raises(UserError, match="norm was instance and is now plain"):
+        train(config(2, **{"model.momentum_encoder.norm": "plain"}))

@@ -13,6 +13,8 @@ import pytest
 from PIL import Image
 
 import cmtmae_mm
+from cmtmae_mm.weights.model_file import read_model
+from tests.downstream import labelled
 
 RELEASED = Path(__file__).with_name("released") / "v3"
 WRITTEN_IN = "/tmp/v3"
@@ -37,3 +39,13 @@ def test_the_tiled_model_gives_the_same_mask():
     found = cmtmae_mm.load_model(RELEASED / "tiled.safetensors")(RELEASED / "photo.png").mask
     expected = np.asarray(Image.open(RELEASED / "mask.png"))
     assert (found != expected).sum() <= 2 < expected.sum()  # a tie may round otherwise
+
+
+def test_as_a_start_the_segmenter_gives_its_encoder_and_says_so(tmp_path, capsys):
+    pytest.importorskip("mmseg")
+    old = read_model(RELEASED / "tiled.safetensors")
+    labels = labelled.as_masks(tmp_path / "set", labelled.scenes(4))
+    cmtmae_mm.finetune("segment", old.source, labels, work_dir=tmp_path / "run", epochs=1)
+    new, name = read_model(tmp_path / "run"), "backbone.patch_embed.projection.weight"
+    assert new.state[name].equal(old.state[name])
+    assert "Head      new, since the start has an earlier release's neck" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import torch
 
 from cmtmae_mm.auto.request import FinetuneRequest
 from cmtmae_mm.data.labels.samples import Sample
-from cmtmae_mm.downstream.pyramid_backbone import PIXELS_A_PATCH
+from cmtmae_mm.downstream.pyramid_backbone import PIXELS_A_PATCH, grid_for
 from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
 from cmtmae_mm.downstream.tiling.windows import OFF, Size, checked_tile
@@ -57,10 +57,7 @@ def choose(
         round(budget.frozen * start.depth) if start.channels == 3 else 0
     )  # new bands must be learnt
     height, width = size
-    if has_own_patches:
-        grid = chosen_grid(size, unit)
-    else:
-        grid = math.ceil(height / unit), math.ceil(width / unit)
+    grid = chosen_grid(size, unit) if has_own_patches else grid_for(size)
     return Choices(start.on_grid(grid), (height, width), frozen, budget.head_width)
 
 

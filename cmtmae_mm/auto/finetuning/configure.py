@@ -93,7 +93,7 @@ def _optim_wrapper(task: Task, spec: EncoderSpec, model: dict[str, Any]) -> dict
     lr = TIMM_LR if spec.is_timm else task.lr
     optimizer = {"type": "AdamW", "lr": lr, "weight_decay": 0.05, "fused": True}
     heads = [name for name in model if name.endswith("head")]
-    custom_keys: dict[str, dict] = {f".{name}.": {"lr_mult": HEAD_LR / lr} for name in heads}
+    custom_keys: dict[str, dict]
     if isinstance(task, DenseTask):
         optimizer |= {"type": "mmpretrain.MuonAdamW", "ns_steps": 3}
         new_parts = [*heads, "neck", *([] if spec.is_timm else ["backbone.pyramid"])]
@@ -102,6 +102,8 @@ def _optim_wrapper(task: Task, spec: EncoderSpec, model: dict[str, Any]) -> dict
         for name in task.output_layers:
             if _has_part(model, name.rpartition(".")[0]):
                 custom_keys[f".{name}."] = {"lr_mult": HEAD_LR / lr}
+    else:
+        custom_keys = {f".{name}.": {"lr_mult": HEAD_LR / lr} for name in heads}
     if spec.channels != 3 and not model["backbone"].get("frozen"):
         decay = 1 if spec.is_timm else LAYER_DECAY ** (spec.depth + 1)
         for name in first_layers(spec):

@@ -27,6 +27,7 @@ from cmtmae_mm.downstream.tasks.base import DenseTask, Task
 from cmtmae_mm.downstream.tasks.recipe import Budget, Choices
 from cmtmae_mm.downstream.tiling.windows import Size, windows
 from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.migrations import has_version_3_neck
 from cmtmae_mm.runtime.devices import device_name
 from cmtmae_mm.weights.model_file import find_model
 from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
@@ -153,6 +154,8 @@ def _keep_head(source: str, task: Task, config: Config) -> str:
         return ""
     if not (kept := set(model.classes) & set(task.classes)):
         return ""
+    if task.is_dense and has_version_3_neck(model.model):
+        return "new, since the start has an earlier release's neck; its encoder is kept"
     config.custom_hooks.append({"type": "mmpretrain.KeepHeadHook", "model": source})
     gone = set(model.classes) - kept
     return f"kept for {some(kept, 8)}" + f"; not for {some(gone)}, which --train lacks" * bool(gone)

@@ -40,6 +40,7 @@ from cmtmae_mm.downstream.predictor import Predictor
 from cmtmae_mm.downstream.tasks import KINDS
 from cmtmae_mm.downstream.tiling.windows import windows
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.migrations import has_version_3_neck, with_network_of
 from cmtmae_mm.viz.task_report import add_verdict
 from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
@@ -115,10 +116,7 @@ class TeachingFolder(FinetuneFolder):
             else:
                 predictor = Predictor(read_model(teacher.model), trusted=True).on_device()
             self._answer(predictor)
-        student = "The student, with the teacher's labels"
-        self._complete(
-            taught, student, lambda: plan(self.request, self.labels, taught.masks, self._answers())
-        )
+        self._complete(taught, "The student, with the teacher's labels", self._plan_taught)
         runs = {"labels_only": alone, "teacher": teacher, "taught": taught}
         kept, figures = judge(
             {name: run.scored() for name, run in runs.items()}, self.task.first_figure()
@@ -129,6 +127,15 @@ class TeachingFolder(FinetuneFolder):
         add_verdict(self.path / REPORT_FILE, describe_verdict(figures))
         write_json(self.path / SCORES_FILE, figures)
         copy_file(runs[kept].model, self.path / MODEL_FILE)
+
+    def _plan_taught(self) -> Plan:
+        """It has the first run's network, so that the verdict shows what the photos gave."""
+        first = self.first_run
+        found = plan(self.request, self.labels, first.masks, self._answers())
+        control = load_config(first.config)
+        if self.task.is_dense and has_version_3_neck(control.model):
+            with_network_of(found.config, control)
+        return found
 
     def _plan_teacher(self, encoder: str) -> Plan:
         return plan_teacher(

@@ -49,11 +49,11 @@ class Detect(DenseTask):
     headings: ClassVar = {"ap50": "AP50", "ap": "AP", "mask_ap": "Mask AP"}
     counted = f"boxes with a score of {SURE} and an IoU of 0.5"
     exports = ("onnx",)
-    class_layers = ("roi_head.bbox_head.fc_cls", "roi_head.mask_head.conv_logits")
-    output_layers = (
-        *class_layers,
-        *("roi_head.bbox_head.fc_reg", "rpn_head.rpn_cls", "rpn_head.rpn_reg"),
+    class_layers = tuple(
+        f"roi_head.{name}"
+        for name in ("bbox_head.fc_cls", "bbox_head.fc_reg", "mask_head.conv_logits")
     )
+    output_layers = (*class_layers, "rpn_head.rpn_cls", "rpn_head.rpn_reg")
 
     def __init__(self, classes: list[str], threshold: Threshold = None) -> None:
         super().__init__(classes, threshold)

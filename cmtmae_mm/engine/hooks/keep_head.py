@@ -27,12 +27,14 @@ class KeepHeadHook(Hook):
             list(runner.train_dataloader.dataset.metainfo["classes"]),
         )
         task = task_of(old.model)
+        shares_boxes = old.model.get("roi_head", {}).get("bbox_head", {}).get("reg_class_agnostic")
         for name, tensor in runner.bare_model.state_dict().items():
             is_new_layer = not name.startswith("backbone.") or name.startswith(PYRAMID_LAYERS)
             if not is_new_layer:
                 continue
             saved = old.state.get(name)
-            by_class = task and name.rpartition(".")[0] in task.class_layers
+            is_shared = ".fc_reg." in name and shares_boxes
+            by_class = task and name.rpartition(".")[0] in task.class_layers and not is_shared
             if saved is None or saved.shape[bool(by_class) :] != tensor.shape[bool(by_class) :]:
                 warn(f"The head of {self.source} has other layers, so parts of it start afresh.")
             elif by_class:
