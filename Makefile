@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICK := tests/models tests/data tests/evaluation tests/viz tests/plugin/test_extending.py \
 	tests/engine/test_training.py tests/engine/test_resume.py tests/engine/test_rolling_store.py \
-	tests/weights/test_released.py tests/weights/test_released_v2.py tests/cli/test_commands.py
+	tests/migrations/test_released.py tests/migrations/test_released_v2.py tests/cli/test_commands.py
 
 .PHONY: install demo test test-quick lint
 

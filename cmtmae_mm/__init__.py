@@ -14,7 +14,6 @@ with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
     # isort: split
     from mmpretrain.apis import ModelHub
 
-    from cmtmae_mm import data, downstream, engine, models  # noqa: F401
     from cmtmae_mm.api import (
         embed,
         evaluate,
@@ -27,20 +26,18 @@ with explain_import_failure(), redirect_stdout(sys.stderr), collector_paused():
         select,
         transfer,
     )
-    from cmtmae_mm.compat import iter_loop  # noqa: F401
-    from cmtmae_mm.compat.moved import serve_old_paths
+    from cmtmae_mm.components import register_components
     from cmtmae_mm.engine.config import CONFIGS
     from cmtmae_mm.errors import UserError
-    from cmtmae_mm.evaluation import knn_metric  # noqa: F401
     from cmtmae_mm.models.encoder import load_encoder
     from cmtmae_mm.patches import apply_patches
     from cmtmae_mm.version import __version__
 
     if any(map(find_spec, EXTRAS)):  # their modules cannot be imported without mmcv's operators
         from cmtmae_mm.compat import mmcv_ops  # noqa: F401
+    register_components()
 
 apply_patches()
-serve_old_paths()
 ModelHub.register_model_index(CONFIGS / "model-index.yml")
 
 __all__ = [

@@ -7,31 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from cmtmae_mm.auto.finetuning.pipeline import finetune
-from cmtmae_mm.auto.pipeline import pretrain
-from cmtmae_mm.auto.selecting import select_photos, selecting_size
 from cmtmae_mm.benchmarks.transfer import transfer
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.ranges import reading_for_model, with_reading
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
-from cmtmae_mm.downstream.evaluate import evaluate
-from cmtmae_mm.downstream.exporting import export_model
-from cmtmae_mm.downstream.predict import write_predictions
-from cmtmae_mm.downstream.predictor import Predictor
-from cmtmae_mm.downstream.scores.thresholds import Threshold
-from cmtmae_mm.downstream.serving import load_model
-from cmtmae_mm.downstream.tasks import task_of
-from cmtmae_mm.downstream.tiling.windows import Tile
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation import probes
 from cmtmae_mm.evaluation.embed import standardised_on, warn_if_imbalanced
 from cmtmae_mm.evaluation.features import collect, stream_features
+from cmtmae_mm.finetuning.pipeline import finetune
+from cmtmae_mm.finetuning.select import select_photos, selecting_size
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.models.encoder import Encoder, load_encoder
+from cmtmae_mm.pretraining.pipeline import pretrain
 from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.serve.evaluate import evaluate
+from cmtmae_mm.serve.exporting import export_model
+from cmtmae_mm.serve.model import load_model
+from cmtmae_mm.serve.predict import write_predictions
+from cmtmae_mm.serve.predictor import Predictor
+from cmtmae_mm.tasks import task_of
+from cmtmae_mm.tasks.scores import Threshold
+from cmtmae_mm.tasks.tiles import Tile
 from cmtmae_mm.weights.exports import export_encoder
 from cmtmae_mm.weights.model_file import find_model, read_model
-from cmtmae_mm.weights.spec import EncoderWeights, ImageLoadOptions
+from cmtmae_mm.weights.spec import EncoderWeights
 
 __all__ = [
     "embed",
@@ -73,7 +74,7 @@ def embed(
             (height, width, 3) or (3, height, width), from 0 to 255 or as floats from 0 to 1.
         standardise: Any IMAGES, over which the channels are centred and made equally wide.
     """
-    given = ImageLoadOptions.of(locals())
+    given = ImageOptions.of(locals())
     loaded, given = prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     is_one_source = isinstance(images, str | PathLike)
     sources = gather_photos(images, exclude).sources() if exclude else images
@@ -93,8 +94,8 @@ def prepare_embedding(
     standardise: Images | None,
     image_size: Size,
     exclude: Patterns,
-    given: ImageLoadOptions,
-) -> tuple[Encoder, ImageLoadOptions]:
+    given: ImageOptions,
+) -> tuple[Encoder, ImageOptions]:
     """A range that is found in the images of `standardise` holds for the others too."""
     loaded = on_device(encoder, image_size)
     if standardise is None:
@@ -118,7 +119,7 @@ def probe(
     range: Range = None,
 ) -> dict[str, Any]:
     """Returns what `cmtmae probe --json` prints."""
-    given = ImageLoadOptions.of(locals())
+    given = ImageOptions.of(locals())
     first, second = gather_photos(train, exclude), gather_photos(val, exclude)
     loaded = on_device(encoder, image_size)
     if (first := with_reading(first, loaded.spec.reading, given)).note:
@@ -140,7 +141,7 @@ def predict(
     range: Range = None,
 ) -> Path:
     """Returns the file or folder in `output` that holds the predictions."""
-    given, saved = ImageLoadOptions.of(locals()), read_model(model)
+    given, saved = ImageOptions.of(locals()), read_model(model)
     predictor = Predictor(saved, tile=tile, threshold=threshold)
     if probabilities and predictor.task.is_dense:
         raise UserError("--probabilities is for a classifier. This model takes --threshold.")
@@ -165,7 +166,7 @@ def select(
     range: Range = None,
 ) -> list[Path]:
     """Does what `cmtmae select` does, and returns the photos that it chose."""
-    given, files = ImageLoadOptions.of(locals()), gather_photos(images, exclude)
+    given, files = ImageOptions.of(locals()), gather_photos(images, exclude)
     loaded = on_device(encoder, image_size)
     if image_size is None and not isinstance(encoder, Encoder):
         loaded = on_device(loaded, selecting_size(loaded.spec, len(files)))

@@ -22,7 +22,7 @@ from tests.support import make_clip, run_config, train
 # With this, `auto` is fp32 on every CPU, here and in child processes.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 
-pytest_plugins = ["tests.simulated.plugin"]
+pytest_plugins = ["tests.simulated.plugin", "tests.finetuning.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -161,5 +161,5 @@ def refused(capsys):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.runtime.log._warn_once", said := Mock())
+    monkeypatch.setattr("cmtmae_mm.runtime.console._warn_once", said := Mock())
     return lambda: "\n".join(call.args[1] for call in said.call_args_list)

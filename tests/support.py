@@ -16,8 +16,8 @@ from mmpretrain.registry import MODELS
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.weights.checkpoints import read_checkpoint
-from cmtmae_mm.weights.spec import ImageLoadOptions
 
 ROOT = Path(__file__).parents[1]
 ARCH = dict(embed_dims=32, num_layers=2, num_heads=2, feedforward_channels=64)
@@ -33,7 +33,7 @@ def shared(name):
 
 
 def centre_crop(path, size):
-    return fit_image(path, size, ImageLoadOptions(fit="crop")).tiles[0]
+    return fit_image(path, size, ImageOptions(fit="crop")).tiles[0]
 
 
 def perturb(module, scale=0.05):

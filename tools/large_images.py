@@ -14,7 +14,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from cmtmae_mm.data.labels.boxes import read_boxes
+from cmtmae_mm.labels.boxes import read_boxes
 
 WIDTH, HEIGHT, SIDE = 640, 480, 4  # of a photo, and the photos along a canvas
 

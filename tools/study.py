@@ -27,13 +27,13 @@ from ablation.runs import run_arm, saved_samples, saved_scores
 from ablation.settings import fix_settings
 from ablation.split import Folders, hold_out, link
 
-from cmtmae_mm.auto.sizes import SIZES
-from cmtmae_mm.data.labels.class_folders import shared_classes
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.labels.class_folders import shared_classes
+from cmtmae_mm.pretraining.recipes import SIZES
 from cmtmae_mm.runtime.devices import keep_freed_memory
+from cmtmae_mm.runtime.files import write_text
 from cmtmae_mm.runtime.locks import FolderInUse, locked
-from cmtmae_mm.weights.atomic import write_text
 
 MAE, CLIP = "facebook/vit-mae-base", "ViT-B-16:openai"
 
@@ -69,7 +69,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, help="default: 64, or the adapt recipe's")
     add(
         "--crops",
-        "--views",
         type=int,
         default=1,
         help="fixed crops an image; 0 runs the teacher every step",

@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
-from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.runtime.files import write_text
 
 Scores = dict[str, float | None]  # in percent
 

@@ -12,8 +12,6 @@ import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 
-from cmtmae_mm.auto.request import absolute, check_devices
-from cmtmae_mm.auto.work_folder import read_json, write_json
 from cmtmae_mm.benchmarks.configs import BENCHMARKS, benchmark_config
 from cmtmae_mm.benchmarks.scores import SCORES_FILE, Scores, table
 from cmtmae_mm.compat.installs import require
@@ -23,14 +21,14 @@ from cmtmae_mm.engine.own_labels import check_labels
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.evaluation.davis.run import segment_videos
+from cmtmae_mm.evaluation.davis.propagation import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.davis.videos import first_mask, list_videos
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.models.teachers.base import fingerprint_of
-from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.devices import best_device, check_devices
+from cmtmae_mm.runtime.files import absolute, read_json, write_json, write_text
 from cmtmae_mm.runtime.locks import locked
-from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.public import public_name
 

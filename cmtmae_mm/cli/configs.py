@@ -1,23 +1,68 @@
 """train and test, with OpenMMLab's usual arguments."""
 
+import ast
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from mmengine.config import Config
+from mmengine.config import Config, DictAction
 from mmengine.dist import is_main_process
+from mmengine.utils import apply_to
 
-from cmtmae_mm.cli.overrides import overrides
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.show import ShowHook
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.engine.start import last_saved
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.weights.atomic import write_text
-from cmtmae_mm.weights.outputs import check_replaceable
+from cmtmae_mm.runtime.outputs import output_files
+from cmtmae_mm.serve.show_hook import ShowHook
+
+SPACE = "\0"  # stands in for a space, since mmengine drops those; no argument can hold it
+
+
+def overrides(cfg_options: list[str] | None) -> dict[str, Any]:
+    """A value is read as mmengine reads it, but keeps its spaces and may hold `dict(...)`."""
+    options = {}
+    for option in cfg_options or []:
+        key, _, text = option.partition("=")
+        try:
+            options[key] = _value_of(text.strip())
+        except (AssertionError, RecursionError, SyntaxError, ValueError):
+            raise UserError(
+                f"Could not read the value of {key}: {text}\nPut text in quotes, as in "
+                "\"KEY=dict(classes=('soil','crop'))\", or write KEY.classes=soil,crop."
+            ) from None
+    return options
+
+
+def _value_of(text: str) -> Any:
+    if text.lstrip("[( ").startswith(("dict(", "{'", '{"')):
+        return _literal(ast.parse(text, mode="eval").body)
+    try:
+        value = ast.literal_eval(text)
+    except (SyntaxError, TypeError, ValueError):
+        value = None
+    if isinstance(value, list | tuple) and text.startswith(("[", "(")):
+        return value  # whose quoted items may hold commas and brackets
+    spaced = re.sub(r"(?<=[^ ,(\[]) +(?=[^ ,)\]])", lambda gap: SPACE * len(gap[0]), text)
+    value = DictAction._parse_iterable(spaced)
+    return apply_to(
+        value, lambda item: isinstance(item, str), lambda item: item.replace(SPACE, " ")
+    )
+
+
+def _literal(node: ast.expr) -> Any:
+    """As `ast.literal_eval`, with `dict(KEY=VALUE)` too."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.List):
+        return [_literal(item) for item in node.elts]
+    if isinstance(node, ast.Tuple):
+        return tuple(_literal(item) for item in node.elts)
+    return ast.literal_eval(node)
 
 
 def train(
@@ -46,15 +91,16 @@ def test(checkpoint: str, out: Path | None, show_dir: Path | None, **common: Any
     config = _configure(**common)
     if config.get("test_cfg") is None:
         raise UserError("This config has no test set. Score an encoder with `cmtmae probe`.")
-    if out:
-        check_replaceable(out, "test")
     config.load_from, config.resume = checkpoint, False
     runner = build_runner(config)
     if show_dir:
         runner.register_hook(ShowHook(show_dir))
-    metrics = runner.test()
     if out and is_main_process():
-        write_text(out, json.dumps(metrics, default=lambda value: value.tolist()))
+        with output_files("test", out) as folder:
+            metrics = runner.test()
+            folder.write_text(out.name, json.dumps(metrics, default=lambda value: value.tolist()))
+    else:
+        runner.test()
     _leave_group()
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from cmtmae_mm.api import on_device
-from cmtmae_mm.cli.common import print_result
-from cmtmae_mm.evaluation.davis.compare import COMPARE_FOLDER, write_comparisons
-from cmtmae_mm.evaluation.davis.run import segment_videos
+from cmtmae_mm.cli.printing import print_result
+from cmtmae_mm.evaluation.davis.comparison import COMPARE_FOLDER, write_comparisons
+from cmtmae_mm.evaluation.davis.propagation import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 
 

@@ -3,10 +3,10 @@
 import json
 from contextlib import nullcontext
 
-from cmtmae_mm.auto.doctor import Finding, examine
-from cmtmae_mm.auto.rehearsal import Rehearsal, rehearse
-from cmtmae_mm.cli.common import output_to_stderr
-from cmtmae_mm.cli.overrides import overrides
+from cmtmae_mm.cli.configs import overrides
+from cmtmae_mm.cli.printing import output_to_stderr
+from cmtmae_mm.doctor.installation import Finding, examine
+from cmtmae_mm.doctor.rehearsal import Rehearsal, rehearse
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.devices import GIB
 

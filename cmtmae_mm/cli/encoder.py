@@ -4,24 +4,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.PngImagePlugin import PngInfo
 
 from cmtmae_mm import api
-from cmtmae_mm.auto.request import as_source
-from cmtmae_mm.cli.common import print_result
+from cmtmae_mm.cli.printing import print_result
 from cmtmae_mm.data.fits import fit_image
 from cmtmae_mm.data.ranges import with_encoders_reading
 from cmtmae_mm.data.sources.photos import gather_photos
+from cmtmae_mm.engine.request import as_source
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.embed import write_features
 from cmtmae_mm.evaluation.features import stream_features
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.outputs import output_files
 from cmtmae_mm.viz.panels import draw_panels
-from cmtmae_mm.weights.atomic import atomic_write
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder
-from cmtmae_mm.weights.outputs import SOFTWARE, check_replaceable
-from cmtmae_mm.weights.spec import ImageLoadOptions
 
 MOST_ROWS = 1000
 
@@ -61,8 +59,7 @@ def embed(
     exclude: list[str] | None,
     **options: Any,
 ) -> None:
-    check_replaceable(output, "embed")
-    files, given = gather_photos(images, exclude), ImageLoadOptions.of(options)
+    files, given = gather_photos(images, exclude), ImageOptions.of(options)
     loaded, given = api.prepare_embedding(encoder, pool, standardise, image_size, exclude, given)
     files = with_encoders_reading(files, loaded.spec.reading, given)
     print(files.summary(), flush=True)
@@ -73,14 +70,14 @@ def embed(
         "grid": spec.grid,
         "pool": pool,
     }
-    shape, seen = write_features(batches, files.root, output, **facts)
+    with output_files("embed", output) as folder, folder.write(output.name) as partial:
+        shape, seen = write_features(batches, files.root, partial, **facts)
     print(f"Wrote features of shape {shape} to {output}. They saw {seen:.0%} of the images.")
 
 
 def show(
     checkpoint: Path, images: list[str], output: Path, exclude: list[str] | None, **options: Any
 ) -> None:
-    check_replaceable(output, "show")
     files = gather_photos(images, exclude)
     if any(files.path(index).resolve() == output.resolve() for index in range(len(files))):
         raise UserError(f"{output} is one of the images. Choose another -o.")
@@ -89,14 +86,13 @@ def show(
     model = load_model(checkpoint, options["image_size"]).to(best_device())
     finished = checkpoint.is_dir() and (checkpoint / ENCODER_FILE).is_file()  # it has the best fit
     known = (read_encoder(checkpoint) if finished else model.encoder_weights()).spec.reading
-    files = with_encoders_reading(files, known, ImageLoadOptions.of(options))
+    files = with_encoders_reading(files, known, ImageOptions.of(options))
     fitted = [fit_image(source, model.input_size, files.reading) for source in files.sources()]
     if (rows := sum(len(each.tiles) for each in fitted)) > MOST_ROWS:
         raise UserError(f"These make {rows:,} tiles, and `show` draws {MOST_ROWS:,} at most.")
-    (info := PngInfo()).add_text("Software", SOFTWARE)
-    with atomic_write(output) as partial:
+    with output_files("show", output) as folder, folder.write(output.name) as partial:
         tiles = torch.cat([each.tiles for each in fitted])
-        draw_panels(model, tiles).save(partial, "PNG", pnginfo=info)
+        draw_panels(model, tiles).save(partial, "PNG")
     seen = sum(each.seen for each in fitted) / len(fitted)
     print(
         f"{files.summary()}\nWrote {output}, with {len(tiles)} rows and {seen:.0%} of the images."

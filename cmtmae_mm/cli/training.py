@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from cmtmae_mm import api
-from cmtmae_mm.auto.pipeline import verdict_of
-from cmtmae_mm.auto.verdict import FIGURES
-from cmtmae_mm.cli.common import print_result
+from cmtmae_mm.cli.printing import print_result
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.pretraining.pipeline import verdict_of
+from cmtmae_mm.pretraining.verdict import FIGURES
 
 DEMO_STEPS, DEMO_BATCH = 240, 14  # one step shows each sample photo once
 

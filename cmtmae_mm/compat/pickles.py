@@ -29,7 +29,7 @@ def _allowed() -> list[Any]:
     return [
         HistoryBuffer,
         (_history_statistic, "builtins.getattr"),
-        ConfigDict,  # earlier releases left one in the record of a timm backbone
+        ConfigDict,  # the record of a timm backbone may hold one
         argparse.Namespace,  # timm's and Meta's training scripts save their arguments
         np.ndarray,
         np.dtype,

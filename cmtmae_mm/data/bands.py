@@ -1,17 +1,58 @@
 """Files with more than 8 bits or more than three bands, which Pillow misreads or refuses."""
 
 import logging
+from collections.abc import Container
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image
 
-from cmtmae_mm.data.alpha import is_data, opaque_value
-from cmtmae_mm.data.depths import Range, range_of_one, type_range
+from cmtmae_mm.data.depths import PEAKS, Range, range_of_one, type_range
 from cmtmae_mm.data.dicom import HEAD, is_dicom, read_dicom
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.weights.spec import BY_FILE, ImageLoadOptions
+from cmtmae_mm.image_options import BY_FILE, ImageOptions
+
+# A map's pixel scale, tie points, transformation and keys, and GDAL's metadata.
+GEO_TAGS = (33550, 33922, 34264, 34735, 42112)
+SMOOTH = 0.6  # a fade's second differences over its first ones, at most; noise has 1.7
+
+
+def opaque_value(alpha: np.ndarray) -> float:
+    """A deep band may be opaque at 255, 4095 or 32767."""
+    return int(alpha.max()) if alpha.max() in PEAKS else type_range(alpha.dtype)[1]
+
+
+def is_data(alpha: np.ndarray, tags: Container[int] = ()) -> bool:
+    """Whether a (height, width) band cannot be transparency. `tags` are those of its TIFF.
+
+    Transparency is clear or opaque but at its edges, or else it is a fade that someone drew.
+    """
+    is_clear, is_opaque = alpha == 0, alpha == opaque_value(alpha)
+    is_partial = ~(is_clear | is_opaque)
+    if is_partial.sum() <= is_opaque.sum():
+        return False
+    is_only_at_edges = 2 * _inner(is_partial).sum() <= (~is_clear).sum()
+    if is_only_at_edges and is_partial.mean() <= 0.5:  # as in thin strokes
+        return False
+    is_map = any(tag in tags for tag in GEO_TAGS)
+    reaches_an_end = not is_partial.all()
+    return is_map or not (reaches_an_end and _is_smooth(alpha))
+
+
+def _inner(area: np.ndarray) -> np.ndarray:
+    """The pixels of an area whose four neighbours lie in it too."""
+    return area[1:-1, 1:-1] & area[:-2, 1:-1] & area[2:, 1:-1] & area[1:-1, :-2] & area[1:-1, 2:]
+
+
+def _is_smooth(band: np.ndarray) -> bool:
+    values = np.nan_to_num(band.astype(np.float32))
+    slopes, bends = (
+        sum(np.abs(np.diff(values, order, axis)).sum() for axis in (0, 1)) for order in (1, 2)
+    )
+    rounding = 0 if band.dtype.kind == "f" else np.count_nonzero(band)
+    return bends <= SMOOTH * slopes + rounding
+
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file is named once, by us
 
@@ -91,7 +132,7 @@ class Samples(NamedTuple):
         alpha = self.values[..., -1:]
         return _to_8_bits(alpha, 0, opaque_value(alpha))
 
-    def levels(self, reading: ImageLoadOptions, name: object) -> np.ndarray:
+    def levels(self, reading: ImageOptions, name: object) -> np.ndarray:
         """With 8 bits, and not yet turned. No data is black."""
         if self.shown is not None and not isinstance(reading.range, tuple):
             return Samples(self.shown).levels(reading, name)
@@ -103,14 +144,14 @@ class Samples(NamedTuple):
             levels = (levels * (cover if self.alpha == 2 else 1) + 255 * (1 - cover)).round()
         return levels.clip(0, 255).astype(np.uint8)
 
-    def _range(self, reading: ImageLoadOptions, name: object) -> Range:
+    def _range(self, reading: ImageOptions, name: object) -> Range:
         if self.is_deep and isinstance(reading.range, tuple):
             return reading.range
         if self.is_deep and reading.range == BY_FILE:
             return range_of_one(self.measured(reading.bands, name))
         return type_range(self.values.dtype)
 
-    def picture(self, reading: ImageLoadOptions, name: object) -> Image.Image:
+    def picture(self, reading: ImageOptions, name: object) -> Image.Image:
         """Of the first three bands at most."""
         levels = self.levels(reading, name)[..., :3]
         image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])

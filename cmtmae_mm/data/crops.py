@@ -17,8 +17,8 @@ from mmpretrain.structures import DataSample
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from cmtmae_mm.data.boxes import random_box
 from cmtmae_mm.data.decode import DamagedImage, read_crop
+from cmtmae_mm.data.fits import random_box
 from cmtmae_mm.data.reduced import ReducedCopies
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import Images
@@ -27,8 +27,8 @@ from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.data.substitutes import load_or_substitute
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.runtime.devices import GIB
-from cmtmae_mm.weights.spec import ImageLoadOptions
 
 BROWSED_SIZE = 224, 224  # for a tool that builds no model. Training refuses a missing size.
 
@@ -44,7 +44,7 @@ class ImageCrops(Dataset):
         size: Height and width. `PretrainRunner` supplies the model's.
         area: The range of the crop's share of the picture.
         crops_per_image: Give each image only this many fixed crops, whatever the seed, so that
-            the teacher's outputs can be cached on disk. `views` is its released name, and wins.
+            the teacher's outputs can be cached on disk.
         max_images: Use no more than this many, evenly spaced.
         exclude, bands, range: As the commands' options.
         listing: A saved list of these images. `PretrainRunner` supplies the run's own.
@@ -57,7 +57,6 @@ class ImageCrops(Dataset):
         size: tuple[int, int] | None = None,
         area: tuple[float, float] = (0.2, 1.0),
         flip: bool = True,
-        views: Any = ...,
         seed: int = 0,
         crops_per_image: int | None = None,
         max_images: int | None = None,
@@ -67,7 +66,6 @@ class ImageCrops(Dataset):
         listing: str | None = None,
         copies_gib: float = 20,
     ) -> None:
-        crops_per_image = crops_per_image if views is ... else views
         size = size or BROWSED_SIZE
         if not 0 < area[0] <= area[1] <= 1:
             raise UserError(f"dataset.area is {area}; it must be a rising pair in (0, 1].")
@@ -75,7 +73,7 @@ class ImageCrops(Dataset):
             raise UserError(
                 f"dataset.crops_per_image is {crops_per_image}; it must be 1 or more, or None."
             )
-        given = ImageLoadOptions.of({"bands": bands, "range": range})
+        given = ImageOptions.of({"bands": bands, "range": range})
         self.listing = (
             None if data_root is None else own_listing(data_root, exclude, given, listing)
         )
@@ -91,10 +89,6 @@ class ImageCrops(Dataset):
         self.copies, self.copies_gib = ReducedCopies(self.files, (height, width)), copies_gib
         self.metainfo: dict[str, Any] = {}
         self.pipeline = Compose([self._stock_crop])  # which mmpretrain's browse_dataset.py watches
-
-    @property
-    def views(self) -> int | None:
-        return self.crops_per_image
 
     def keep_copies_in(self, folder: Path) -> None:
         """They leave half of the free disk to the checkpoints."""
@@ -145,9 +139,14 @@ class ImageCrops(Dataset):
         image, visit = draw
         crop = visit % self.crops_per_image if self.crops_per_image else f"{self.seed}/{visit}"
         random = Random(f"{image}/{crop}")
-        aspect, old = self.size[1] / self.size[0], self.files.format1
-        box = partial(random_box, aspect=aspect, area=self.area, random=random, format1=old)
-        if old:
+        box = partial(
+            random_box,
+            aspect=self.size[1] / self.size[0],
+            area=self.area,
+            random=random,
+            centres_in_strips=self.files.has_simple_crops,
+        )
+        if self.files.has_simple_crops:
             pixels = read_crop(self.files.source(image), self.size, box, self.files.reading)
         else:
             pixels = self.copies.crop(image, self.size, box)

@@ -3,8 +3,10 @@
 import io
 import math
 import struct
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -12,15 +14,57 @@ from typing import IO, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from cmtmae_mm.data.alpha import is_data
-from cmtmae_mm.data.bands import MAX_PIXELS, Samples, data_tagged_as_alpha, read_samples, samples_of
-from cmtmae_mm.data.pillow_limits import raised_limits
+from cmtmae_mm.data.bands import (
+    MAX_PIXELS,
+    Samples,
+    data_tagged_as_alpha,
+    is_data,
+    read_samples,
+    samples_of,
+)
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
+
+MAX_TEXT = 64 * 2**20  # of a PNG's text or colour profile
+
+_lock = threading.Lock()
+_decoders = 0
+_undo = ExitStack()
+
+
+@contextmanager
+def raised_limits() -> Iterator[None]:
+    """The first thread that decodes raises them, and the last gives the program its own back."""
+    global _decoders
+    with _lock:
+        if not _decoders:
+            _undo.enter_context(_our_settings())
+        _decoders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _decoders -= 1
+            if not _decoders:
+                _undo.close()
+
+
+@contextmanager
+def _our_settings() -> Iterator[None]:
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    # Pillow warns above its limit of pixels, and refuses above twice that.
+    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
+
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 SIDEWAYS = (5, 6, 7, 8)
@@ -65,17 +109,17 @@ class OpenFile(NamedTuple):
 
 
 Source = Path | Member | OpenFile | Image.Image | Samples
-AS_STORED = ImageLoadOptions()
+AS_STORED = ImageOptions()
 
 
-def read_image(source: Source, reading: ImageLoadOptions = AS_STORED) -> Image.Image:
+def read_image(source: Source, reading: ImageOptions = AS_STORED) -> Image.Image:
     with _opened(source, reading.bands) as content:
         picture, to_srgb = _upright_rgb(_with_8_bits(content, reading, source))
         return to_srgb.apply(picture) if to_srgb else picture
 
 
 def read_pixels(
-    source: Source, reading: ImageLoadOptions = AS_STORED, window: Sequence[int] | None = None
+    source: Source, reading: ImageOptions = AS_STORED, window: Sequence[int] | None = None
 ) -> np.ndarray:
     """uint8 (height, width, C): RGB, or more bands. `window` is as for Pillow's `crop`."""
     if reading.channels == 3:
@@ -90,7 +134,7 @@ def count_bands(source: Source) -> int:
         return content.values.shape[2] if isinstance(content, Samples) else 3
 
 
-def _upright_bands(source: Source, reading: ImageLoadOptions) -> np.ndarray:
+def _upright_bands(source: Source, reading: ImageOptions) -> np.ndarray:
     with _opened(source, reading.bands) as content:
         assert isinstance(content, Samples)  # as bands are chosen
         levels, turn = content.levels(reading, source), _UPRIGHT.get(content.orientation)
@@ -146,7 +190,7 @@ def read_crop(
     source: Source,
     size: tuple[int, int],
     choose_box: Callable[[int, int], Box],
-    reading: ImageLoadOptions = AS_STORED,
+    reading: ImageOptions = AS_STORED,
 ) -> Tensor:
     """The box chosen for the picture's width and height, as uint8 (height, width, C) of `size`."""
     if reading.channels != 3:
@@ -183,9 +227,7 @@ def _resized(pixels: Tensor, size: tuple[int, int]) -> Tensor:
     return planes[0].permute(1, 2, 0)
 
 
-def read_whole(
-    source: Source, size: tuple[int, int], reading: ImageLoadOptions = AS_STORED
-) -> Tensor:
+def read_whole(source: Source, size: tuple[int, int], reading: ImageOptions = AS_STORED) -> Tensor:
     """As `read_crop`, for all of the picture."""
     return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading)
 
@@ -197,7 +239,7 @@ def kept_open(source: Path | Member) -> Iterator[OpenFile]:
 
 
 def _with_8_bits(
-    content: Image.Image | Samples, reading: ImageLoadOptions, name: object
+    content: Image.Image | Samples, reading: ImageOptions, name: object
 ) -> Image.Image:
     if isinstance(content, Samples):
         return content.picture(reading, name)

@@ -6,14 +6,12 @@ from pathlib import Path
 import torch
 
 from cmtmae_mm.data.decode import Member, bytes_of
+from cmtmae_mm.runtime.files import digest_of_bytes
 
 
 def digest_of(source: Path | Member) -> str:
-    digest = hashlib.sha256()
     with bytes_of(source) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()[:24]
+        return digest_of_bytes(file)
 
 
 def digest_of_state(state: dict[str, torch.Tensor]) -> str:

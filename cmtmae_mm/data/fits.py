@@ -4,18 +4,57 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from random import Random
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cmtmae_mm.data.boxes import centre_box
 from cmtmae_mm.data.decode import Box, Source, measure, read_crop, read_whole
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.weights.spec import CROP_SHARE, ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
+from cmtmae_mm.weights.spec import CROP_SHARE
+
+MAX_STRETCH = 4 / 3
+
+
+def centre_box(width: int, height: int, aspect: float, share: float = 1.0) -> Box:
+    """The largest centred box whose width is `aspect` times its height, shrunk by `share`."""
+    across = share * min(1, aspect * height / width)
+    down = share * min(1, width / (aspect * height))
+    return (1 - across) / 2, (1 - down) / 2, (1 + across) / 2, (1 + down) / 2
+
+
+def random_box(
+    width: int,
+    height: int,
+    aspect: float,
+    area: tuple[float, float],
+    random: Random,
+    centres_in_strips: bool = False,
+) -> Box:
+    """MAE's random resized crop around `aspect`. torchvision's takes no generator of its own.
+
+    Where that finds no room, as in a strip, `area` is a share of the largest box that fits. With
+    `centres_in_strips`, it is that box, centred.
+    """
+    for _ in range(10):
+        pixels = width * height * random.uniform(*area)
+        ratio = aspect * MAX_STRETCH ** random.uniform(-1, 1)
+        across, down = math.sqrt(pixels * ratio) / width, math.sqrt(pixels / ratio) / height
+        if across <= 1 and down <= 1:
+            left, top = random.uniform(0, 1 - across), random.uniform(0, 1 - down)
+            return left, top, left + across, top + down
+    nearest = min(max(width / height, aspect / MAX_STRETCH), aspect * MAX_STRETCH)
+    if centres_in_strips:
+        return centre_box(width, height, nearest)
+    margin_x, margin_y, _, _ = centre_box(width, height, nearest, math.sqrt(random.uniform(*area)))
+    left, top = random.uniform(0, 2 * margin_x), random.uniform(0, 2 * margin_y)
+    return left, top, left + 1 - 2 * margin_x, top + 1 - 2 * margin_y
+
 
 LONG, MOST_TILES = 2, 64
 
@@ -36,7 +75,7 @@ class Unreadable(UserError):
     """None of the images can be read."""
 
 
-def fit_image(source: Source, size: tuple[int, int], reading: ImageLoadOptions) -> Fitted:
+def fit_image(source: Source, size: tuple[int, int], reading: ImageOptions) -> Fitted:
     """Without a `reading.fit`, it crops, or tiles what is over twice as long as the input."""
     (height, width), fit, boxes = size, reading.fit, []
 
@@ -70,7 +109,7 @@ class _IsLong(UserError):
     """Leaves the decoder before it has decoded anything."""
 
 
-def _read(source: Source, size: tuple[int, int], reading: ImageLoadOptions) -> Tensor:
+def _read(source: Source, size: tuple[int, int], reading: ImageOptions) -> Tensor:
     return read_whole(source, size, reading).permute(2, 0, 1)
 
 

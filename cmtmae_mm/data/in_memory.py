@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cmtmae_mm.data.alpha import is_data
-from cmtmae_mm.data.bands import MOST_BANDS_LAST, Samples, data_tagged_as_alpha
+from cmtmae_mm.data.bands import MOST_BANDS_LAST, Samples, data_tagged_as_alpha, is_data
 from cmtmae_mm.data.decode import AS_STORED, Member, Source, check_alpha
 from cmtmae_mm.data.ranges import reading_for_encoder
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
 
 CHANNELS = (1, 3, 4)
 Bands = tuple[int, ...] | str  # those listed, or all
@@ -24,7 +23,7 @@ Bands = tuple[int, ...] | str  # those listed, or all
 class InMemory:
     """Stands in for `ImageFiles`. An image's name is its index."""
 
-    def __init__(self, images: Any, known: ImageLoadOptions, given: ImageLoadOptions) -> None:
+    def __init__(self, images: Any, known: ImageOptions, given: ImageOptions) -> None:
         self.images = list(each_image(images, known.overridden(given)))
         self.root = images if isinstance(images, str | PathLike) else "the list"
         if not self.images:
@@ -41,7 +40,7 @@ class InMemory:
         return self.images[index]
 
 
-def each_image(images: Any, reading: ImageLoadOptions = AS_STORED) -> Iterator[Source]:
+def each_image(images: Any, reading: ImageOptions = AS_STORED) -> Iterator[Source]:
     """From any IMAGES, or from one or several paths, PIL images or arrays."""
     if isinstance(images, str | PathLike):
         yield from gather_photos(Path(images)).sources()
@@ -56,7 +55,7 @@ def each_image(images: Any, reading: ImageLoadOptions = AS_STORED) -> Iterator[S
         yield as_source(images, reading)
 
 
-def as_source(image: Any, reading: ImageLoadOptions) -> Source:
+def as_source(image: Any, reading: ImageOptions) -> Source:
     """Of one path, PIL image or array."""
     if isinstance(image, str | PathLike):
         return Path(image).expanduser()
@@ -71,7 +70,7 @@ def as_source(image: Any, reading: ImageLoadOptions) -> Source:
     )
 
 
-def _picture(array: Any, reading: ImageLoadOptions) -> Image.Image | Samples:
+def _picture(array: Any, reading: ImageOptions) -> Image.Image | Samples:
     """With a range, an array of floats is like a file of them."""
     has_range = isinstance(reading.range, tuple)
     if not array.size:

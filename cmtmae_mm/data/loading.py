@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from cmtmae_mm.data.decode import DamagedImage
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.workers import loader_workers, workers_that_fit
 
 T = TypeVar("T")

@@ -28,8 +28,8 @@ from cmtmae_mm.data.depths import Range, range_of_all, range_of_one, thinned, ty
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, suffix_of
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.spec import ALL_BANDS, BY_FILE, BY_TYPE, ImageLoadOptions
+from cmtmae_mm.image_options import ALL_BANDS, BY_FILE, BY_TYPE, ImageOptions
+from cmtmae_mm.runtime.console import warn
 
 Ranges = dict[np.dtype, Range]  # for each kind of number: whole, or floating
 TIFF_SUFFIXES = (".tif", ".tiff")
@@ -38,14 +38,14 @@ NAMES_SEEN, FILES_OPENED, FILES_READ, TIFFS_TRIED = 4096, 256, 48, 3
 SCANS_READ = 8
 
 
-def with_reading(files: ImageFiles, known: ImageLoadOptions, given: ImageLoadOptions) -> ImageFiles:
+def with_reading(files: ImageFiles, known: ImageOptions, given: ImageOptions) -> ImageFiles:
     """The files with `reading_for` them."""
     sample = list(files.spread(NAMES_SEEN).sources())
     return files.read_with(*reading_for(sample, known, given))
 
 
 def with_encoders_reading(
-    files: ImageFiles, known: ImageLoadOptions, given: ImageLoadOptions
+    files: ImageFiles, known: ImageOptions, given: ImageOptions
 ) -> ImageFiles:
     """The files with `reading_for_encoder` of them."""
     sample = list(files.spread(NAMES_SEEN).sources())
@@ -53,8 +53,8 @@ def with_encoders_reading(
 
 
 def reading_for(
-    sources: Sequence[Source], known: ImageLoadOptions, given: ImageLoadOptions
-) -> tuple[ImageLoadOptions, str]:
+    sources: Sequence[Source], known: ImageOptions, given: ImageOptions
+) -> tuple[ImageOptions, str]:
     """How to read a set that is learnt from, and a line about the range.
 
     The options are as `given`, or else as `known`, or else as a sample of the set suggests. A known
@@ -77,8 +77,8 @@ def reading_for(
 
 
 def reading_for_encoder(
-    sources: Sequence[Source], known: ImageLoadOptions, given: ImageLoadOptions
-) -> tuple[ImageLoadOptions, str]:
+    sources: Sequence[Source], known: ImageOptions, given: ImageOptions
+) -> tuple[ImageOptions, str]:
     """As `reading_for`, but without a range each image has its own, as in a viewer."""
     reading = _for_any_image(sources, known.overridden(given))
     found = _survey(sources, reading, given)
@@ -95,8 +95,8 @@ def reading_for_encoder(
 
 
 def reading_for_model(
-    sources: Sequence[Source], known: ImageLoadOptions, given: ImageLoadOptions
-) -> ImageLoadOptions:
+    sources: Sequence[Source], known: ImageOptions, given: ImageOptions
+) -> ImageOptions:
     """How a finished model reads these images.
 
     A guessed range would change their brightness, and with it the labels. So without a range,
@@ -123,7 +123,7 @@ def _check_uses_its_type(source: Source, bands: tuple[int, ...] | None) -> None:
         )
 
 
-def _for_any_image(sources: Sequence[Source], reading: ImageLoadOptions) -> ImageLoadOptions:
+def _for_any_image(sources: Sequence[Source], reading: ImageOptions) -> ImageOptions:
     """Lists the bands of `all`. A colour image keeps its colours among grey ones."""
     if reading.bands != ALL_BANDS:
         return reading
@@ -143,9 +143,7 @@ def _all_bands(sources: Sequence[Source]) -> tuple[int, ...]:
     return tuple(range(1, max(counts, default=3) + 1))
 
 
-def _survey(
-    sources: Sequence[Source], reading: ImageLoadOptions, given: ImageLoadOptions
-) -> Ranges:
+def _survey(sources: Sequence[Source], reading: ImageOptions, given: ImageOptions) -> Ranges:
     """The ranges in a sample of the images. It brings up options that do not fit them at once."""
     if not reading.bands:
         _try_some_tiffs(sources)
@@ -166,7 +164,7 @@ def _try_some_tiffs(sources: Sequence[Source]) -> None:
             read_image(tiff)
 
 
-def _deep_sample(sources: Sequence[Source], reading: ImageLoadOptions) -> Iterator[np.ndarray]:
+def _deep_sample(sources: Sequence[Source], reading: ImageOptions) -> Iterator[np.ndarray]:
     """The values of each deep image in a sample."""
     likely = [s for s in sources if not _is_file(s) or _ends_in(s, DEEP_SUFFIXES)]
     for source in Random(0).sample(likely, min(FILES_OPENED, len(likely))) or sources[:1]:
@@ -206,7 +204,7 @@ def _as_option(limits: Range) -> str:
     return f"--range={limits[0]:g}:{limits[1]:g}"
 
 
-def _describe(reading: ImageLoadOptions, found: Ranges) -> str:
+def _describe(reading: ImageOptions, found: Ranges) -> str:
     if not found:
         return ""
     limits = reading.range if isinstance(reading.range, tuple) else type_range(next(iter(found)))
@@ -251,7 +249,7 @@ def _suits_dicom(recorded: Range | str | None, sources: Sequence[Source]) -> boo
 
 
 def _note_unusual_values(
-    sources: Sequence[Source], found: Ranges, known: ImageLoadOptions, given: ImageLoadOptions
+    sources: Sequence[Source], found: Ranges, known: ImageOptions, given: ImageOptions
 ) -> None:
     """Trained weights keep their range, since a dark image must stay dark."""
     if not known.range or given.range:

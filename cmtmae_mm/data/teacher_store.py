@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.runtime.files import atomic_write
 
 CHUNK = 256
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cmtmae_mm.models.teacher_output import is_stored_output
+from cmtmae_mm.models.preprocessor import is_stored_output
 
 Batch = dict[str, Any]
 

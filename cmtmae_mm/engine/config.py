@@ -9,7 +9,12 @@ from cmtmae_mm.compat.text_files import read_config
 from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.engine.data_root import set_data_root
 from cmtmae_mm.errors import UserError, first_line, some
-from cmtmae_mm.shipped import CONFIGS
+from cmtmae_mm.migrations import upgrade_config
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# The wheel holds the shipped configs in the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.with_name("configs")
+
 
 _OWN_PATHS = ("report", "stage1_from", "listing", "ann_file")
 _RUNNER_KEYS = {
@@ -33,6 +38,7 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
         raise UserError(f"Could not read {path}: {first_line(error)}.") from error
     if "model" not in config:
         raise UserError(f"{path} defines no model. Inherit a shipped config through `_base_`.")
+    upgrade_config(config)
     _follow_folder(config, path.absolute())
     if unknown := {key.split(".")[0] for key in options} - {*config.keys(), *_RUNNER_KEYS}:
         raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")

@@ -9,10 +9,10 @@ from typing import Any
 
 from mmengine.config import Config
 
-from cmtmae_mm.data.labels.class_folders import classes_of
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.labels.class_folders import classes_of
 
 PRETRAINING_ROOT = "data/imagenet/train"
 SHIPPED_ROOTS = (

@@ -17,7 +17,6 @@ SHIPPED: dict[str, dict[str, list]] = {
     "ImageCrops": {
         "area": [(0.2, 1.0), [0.2, 1.0]],
         "flip": [True],
-        "views": [None],
         "crops_per_image": [None],
     },
     "StepCheckpointHook": {"minutes": [10, 2], "keep": [2]},

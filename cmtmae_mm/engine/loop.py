@@ -18,14 +18,51 @@ from cmtmae_mm.data.sampler import derive_seed
 from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.micro_batches import MicroBatches
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
-from cmtmae_mm.engine.rank_sync import RankSync
 from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.engine.step_loader import StepLoader
 from cmtmae_mm.errors import Interrupted, UserError, check_keys
-from cmtmae_mm.evaluation.gradient_shares import gradient_shares
-from cmtmae_mm.runtime.progress import Progress
+from cmtmae_mm.evaluation.health import gradient_shares
+from cmtmae_mm.runtime.console import Progress, warn
+from cmtmae_mm.runtime.ranks import Ranks
 from cmtmae_mm.runtime.signals import StopRequest
 from cmtmae_mm.weights.checkpoints import Record
+
+SECONDS_APART = 5  # well within the 30 that Slurm and older torchruns allow after a signal
+
+
+class RankSync:
+    """Its attributes are equal on all ranks.
+
+    They exchange them every few seconds, and at least every `max_steps`, instead of at every step.
+    """
+
+    def __init__(self, ranks: Ranks, max_steps: int) -> None:
+        self.ranks, self.max_steps = ranks, max_steps if ranks.several else 1
+        self.signal_number = 0
+        self.damaged: dict[int, str] = {}
+        self.seconds = 0.0  # on rank 0's clock, since the first step ended
+        self._started: float | None = None
+        self._unshared: dict[int, str] = {}
+        self._steps, self._due = 0, 1
+
+    def exchange(self, signal_number: int, damaged: dict[int, str], last: bool) -> None:
+        """Every rank calls it after every step."""
+        self._unshared |= damaged
+        self._steps += 1
+        if self._steps < self._due and not last:
+            return
+        first, self._started = self._started is None, self._started or time.monotonic()
+        own = signal_number, self._unshared, time.monotonic() - self._started
+        signals, found, clocks = zip(*self.ranks.gather(own), strict=True)
+        for reasons in found:
+            for image in sorted(reasons.keys() - self.damaged.keys()):
+                warn(f"Skipped: {reasons[image]}")
+                self.damaged[image] = reasons[image]
+        fitting = SECONDS_APART * self._steps / max(clocks[0] - self.seconds, 1e-6)
+        self._due = 1 if first else max(1, min(self.max_steps, int(fitting)))
+        self.signal_number, self.seconds = max(signals), clocks[0]
+        self._unshared, self._steps = {}, 0
+
 
 MOST_SHARE_IMAGES = 32
 STOCK_SCALARS = r"(val|test)/.*|loss(_.*)?|(base_)?lr|(data_)?time|grad_norm|alpha"

@@ -9,10 +9,14 @@ from torch import Tensor
 from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.pretrain_runner import PretrainRunner
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 
 LIMIT_FILE = "micro_batch.txt"
+
+
 STATE_COPIES = 3  # of the trained weights: AdamW's two averages, and DDP's buckets
+
+
 HEADROOM = 0.05  # of the card, for NCCL's buffers and for fragmentation
 
 

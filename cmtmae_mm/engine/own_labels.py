@@ -9,12 +9,12 @@ from mmengine.config import Config
 from mmengine.dist import all_gather_object
 
 from cmtmae_mm.data.decode import measure
-from cmtmae_mm.data.labels.coco import read_categories
-from cmtmae_mm.data.labels.mask_values import Survey
-from cmtmae_mm.data.labels.samples import IGNORED, Sample, check_size, read_each
 from cmtmae_mm.data.pipelines import sections, type_name
-from cmtmae_mm.downstream.class_folders import ClassFolders
 from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.labels.coco import read_categories
+from cmtmae_mm.labels.mask_values import Survey
+from cmtmae_mm.labels.samples import IGNORED, Sample, check_size, read_each
+from cmtmae_mm.labels.stock import ClassFolders
 from cmtmae_mm.weights.checkpoints import Checkpoint
 
 LIBRARIES = {"CocoDataset": "mmdet", "ADE20KDataset": "mmseg"}

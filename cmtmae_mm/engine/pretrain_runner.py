@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.config import Config
-from mmengine.hooks import EMAHook, Hook
+from mmengine.hooks import EMAHook, Hook, RuntimeInfoHook
 from mmengine.logging import MMLogger
 from mmengine.runner import BaseLoop, Runner
 from mmpretrain.registry import MODELS, RUNNERS
 from torch import nn
 
-from cmtmae_mm.compat import format1
+from cmtmae_mm import migrations
 from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.data.reduced import REDUCED_FOLDER
-from cmtmae_mm.data.sources.listing import LISTING_FILE
+from cmtmae_mm.data.sources.listing import LISTING_FILE, SIMPLE_LISTING
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.setup import stage1_source
-from cmtmae_mm.engine.hooks.stock import with_stock_hooks
 from cmtmae_mm.engine.inherited import complete_pretraining, supply_size
 from cmtmae_mm.engine.optim.layer_decay import check_stock_groups
 from cmtmae_mm.engine.runner import StrictRunner
@@ -36,16 +34,41 @@ from cmtmae_mm.engine.settings import (
     run_settings,
     split_batch,
 )
+from cmtmae_mm.engine.setup_hook import stage1_source
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.stage1 import find_stage1, restore, start_from
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.locks import locked
-from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.runtime.ranks import Ranks
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, is_found_in, read_pretraining
 from cmtmae_mm.weights.config_text import parse_config
 from cmtmae_mm.weights.downloads import local_path
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
+
+# mmengine lets None remove only these.
+STOCK = ("runtime_info", "timer", "sampler_seed", "logger", "param_scheduler", "checkpoint")
+
+
+class QuietRuntimeInfoHook(RuntimeInfoHook):
+    """Keeps the message hub up to date, except for the losses, which it would have to read."""
+
+    def after_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def with_stock_hooks(default_hooks: dict | None, custom_hooks: list | None) -> dict[str, Any]:
+    """A `LoggerHook` brings the two hooks whose values it prints."""
+    hooks = {"logger": None, "sampler_seed": None, **(default_hooks or {})}
+    if isinstance(hooks["logger"], dict):
+        hooks["logger"].setdefault("type", "LoggerHook")
+    given = (*hooks.values(), *(custom_hooks or ()))
+    logs = hooks["logger"] or any("LoggerHook" in (type_name(h), type(h).__name__) for h in given)
+    info = {"type": "RuntimeInfoHook"} if logs else QuietRuntimeInfoHook()
+    needed = {"runtime_info": info, "timer": {"type": "IterTimerHook"} if logs else None}
+    hooks = {name: hook for name, hook in hooks.items() if hook is not None or name in STOCK}
+    return hooks | {name: hooks.get(name) or hook for name, hook in needed.items()}
+
 
 if TYPE_CHECKING:
     from cmtmae_mm.engine.loop import PretrainLoop
@@ -82,8 +105,7 @@ class PretrainRunner(StrictRunner):
         folder = Path(config.get("work_dir", ""))
         saved = folder / Path(config.filename or "").name
         resumes = config.get("resume") is not False and saved.is_file() and checkpoints_in(folder)
-        stores = resumes and (config.get("train_cfg") or {}).get("store")
-        if stores and format1.keep_fast_recipe(config, load_config(saved)):
+        if resumes and migrations.keep_saved_recipe(config, load_config(saved)):
             warn(
                 f"This run began without a rolling store, so it keeps the recipe saved in {saved}."
             )
@@ -118,7 +140,7 @@ class PretrainRunner(StrictRunner):
         return built
 
     def _saved_listing(self, given: str | None) -> str | None:
-        """The run's own list of images, or stage 1's. A run of format version 1 has none."""
+        """The run's own list of images, or stage 1's."""
         own, first = Path(self.work_dir), stage1_source(self.cfg, self.cfg.model.get("stage1_from"))
         if given and Path(given).is_file():
             return given
@@ -126,8 +148,8 @@ class PretrainRunner(StrictRunner):
             if folder.is_dir() and checkpoints_in(folder):
                 if (folder / LISTING_FILE).is_file():
                     return str(folder / LISTING_FILE)
-                is_old = read_pretraining(folder).record.format_version == 1
-                return format1.LISTING if is_old else None
+                record = read_pretraining(folder).record
+                return SIMPLE_LISTING if record.has_simple_crops else None
         return None
 
     def register_hooks(self, default_hooks: Any = None, custom_hooks: Any = None) -> None:
@@ -187,7 +209,7 @@ class PretrainRunner(StrictRunner):
         now, hint = run_settings(self), self._batch_hint(record.settings["images_per_step"])
         if record.settings["max_epochs"] != now["max_epochs"]:
             hint += f" To go on from these weights there, add load_from={checkpoint.path}"
-        # The settings of older files lack these.
+        # Where the record lacks the hooks, its config has them.
         hooks = hook_settings(parse_config(checkpoint.meta.get("cfg", "")))
         before = {"teacher_class": now["teacher_class"], **hooks, **record.settings}
         defaults = default_settings(self.cfg, record.defaults)

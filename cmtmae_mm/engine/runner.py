@@ -18,14 +18,13 @@ from mmengine.visualization import Visualizer
 from mmpretrain.registry import RUNNERS
 from torch import nn
 
-from cmtmae_mm.compat import cpu_ddp
+from cmtmae_mm.compat import distributed
 from cmtmae_mm.compat.box_precision import keep_boxes_in_fp32
+from cmtmae_mm.compat.distributed import fresh_store_options
 from cmtmae_mm.compat.mps import keep_off_mps
 from cmtmae_mm.compat.pickles import PlainCheckpointHook
-from cmtmae_mm.compat.restarts import fresh_store_options
 from cmtmae_mm.compat.text_files import config_text, save_images_with_pillow
 from cmtmae_mm.data.pipelines import sections
-from cmtmae_mm.downstream.class_folders import ClassFolders
 from cmtmae_mm.engine.data_root import follow_data_root
 from cmtmae_mm.engine.inherited import check_amp, complete_wrapper
 from cmtmae_mm.engine.own_labels import check_labels, fit_to_labels, follow_trained_classes
@@ -38,11 +37,13 @@ from cmtmae_mm.engine.start import (
     last_saved,
 )
 from cmtmae_mm.errors import UserError, check_keys
+from cmtmae_mm.labels.stock import ClassFolders
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.loading import load_whole_model
 from cmtmae_mm.runtime.console import Console
 from cmtmae_mm.runtime.devices import tf32_matmuls, unwrapped
+from cmtmae_mm.runtime.files import atomic_write, write_text
 from cmtmae_mm.runtime.gpus import check_gpus
 from cmtmae_mm.runtime.ranks import check_same, explaining_ranks
 from cmtmae_mm.runtime.workers import (
@@ -52,7 +53,6 @@ from cmtmae_mm.runtime.workers import (
     local_processes,
     workers_that_fit,
 )
-from cmtmae_mm.weights.atomic import atomic_write, write_text
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.downloads import is_url, local_path
 
@@ -109,7 +109,7 @@ class StrictRunner(Runner):
 
     def train(self) -> nn.Module:
         self.settle_start()
-        tf32 = self.cfg.get("env_cfg", {}).get("tf32") and not cpu_ddp.on_cpu()
+        tf32 = self.cfg.get("env_cfg", {}).get("tf32") and not distributed.on_cpu()
         with explaining_ranks(), explaining_workers(), tf32_matmuls() if tf32 else nullcontext():
             try:
                 return super().train()
@@ -132,8 +132,8 @@ class StrictRunner(Runner):
         keep_off_mps()
         check_gpus(local_processes() if self.distributed else 1)
         options = fresh_store_options() if self.launcher == "pytorch" else {}
-        if self.distributed and cpu_ddp.on_cpu():
-            cpu_ddp.join_gloo_group(self.launcher, **options)
+        if self.distributed and distributed.on_cpu():
+            distributed.join_gloo_group(self.launcher, **options)
         super().setup_env({**env_cfg, "dist_cfg": {**env_cfg.get("dist_cfg", {}), **options}})
 
     def set_randomness(self, seed: int | None = None, **options: Any) -> None:
@@ -158,9 +158,9 @@ class StrictRunner(Runner):
         return built
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
-        if self.distributed and cpu_ddp.on_cpu():
+        if self.distributed and distributed.on_cpu():
             unused = {"find_unused_parameters": self.cfg.get("find_unused_parameters", False)}
-            return cpu_ddp.wrap_on_cpu(model, model_wrapper_cfg or unused)
+            return distributed.wrap_on_cpu(model, model_wrapper_cfg or unused)
         return super().wrap_model(model_wrapper_cfg, model)
 
     @staticmethod

@@ -86,12 +86,12 @@ def run_settings(runner: "PretrainRunner") -> Settings:
         "max_epochs": loop.sampler.epochs,
         "times_seen": loop.store and loop.store.windows.times_seen,
         "window_steps": loop.store and loop.store.windows.length,
-        "mirror": (loop.store and loop.store.mirror) or None,  # as where older files lack it
+        "mirror": (loop.store and loop.store.mirror) or None,
         "shift": (loop.store and loop.store.shift) or None,
         "seed": runner.cfg.get("randomness", {}).get("seed"),
         **_flatten(_sections(runner.cfg)),
     }
-    return {key: value for key, value in _normalised(settings).items() if not _is_free(key)}
+    return {key: value for key, value in _flatten(settings).items() if not _is_free(key)}
 
 
 def class_defaults(config: Config) -> Defaults:
@@ -159,19 +159,11 @@ def _active_hooks(config: Any) -> dict[str, dict]:
     }
 
 
-def _normalised(settings: Settings) -> Settings:
-    """Flat, and under one name where a key has two."""
-    flat = _flatten(settings)
-    if "dataset.views" in flat:
-        flat["dataset.crops_per_image"] = flat.pop("dataset.views")
-    return flat
-
-
 def check_unchanged(
     before: Settings, now: Settings, run: object, hint: str = "", defaults: Settings | None = None
 ) -> None:
-    defaults, before = defaults or {}, _normalised(before)
-    old, new = defaults | before, defaults | _normalised(now)
+    defaults, before = defaults or {}, _flatten(before)
+    old, new = defaults | before, defaults | _flatten(now)
     changes = [
         f"{PHRASES.get(key, key)} was {old.get(key)} and is now {new.get(key)}"
         for key in {**before, **new}

@@ -10,7 +10,7 @@ from cmtmae_mm.weights.config_text import parse_config
 def last_saved(folder: Path) -> str | None:
     """The checkpoint that mmengine saved last, or else the folder if it holds any.
 
-    The highest number may be that of an older run, which releases let a new one overwrite.
+    The highest number may be that of an earlier run in the same folder.
     """
     checkpoints = checkpoints_in(folder)
     pointer = folder / "last_checkpoint"

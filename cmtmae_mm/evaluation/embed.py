@@ -14,8 +14,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.channels import FEWEST_IMAGES, equalising, fold_into, imbalance
 from cmtmae_mm.evaluation.features import Features, collect, stream_features
 from cmtmae_mm.models.encoder import Encoder
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.runtime.console import warn
 
 STANDARDISING_IMAGES = 1000
 
@@ -27,7 +26,7 @@ def write_features(
     paths: list[str] = []
     seen = 0.0
     # Damaged files leave the length unknown until the end, so the rows wait in a nameless file.
-    with atomic_write(output) as partial, TemporaryFile(dir=output.parent) as rows:
+    with TemporaryFile(dir=output.parent) as rows:
         for batch in batches:
             if not paths:
                 warn_if_imbalanced(batch.values)
@@ -36,7 +35,7 @@ def write_features(
             rows.write(batch.values.float().cpu().numpy().tobytes())
         rows.flush()
         features = np.memmap(rows, np.float32, "r", shape=(len(paths), *batch.values.shape[1:]))
-        with partial.open("wb") as file:
+        with output.open("wb") as file:
             np.savez(file, features=features, paths=np.array(paths), **facts)
     return features.shape, seen / len(paths)
 

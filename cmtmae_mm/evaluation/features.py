@@ -13,9 +13,8 @@ from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.encoder import Encoder
+from cmtmae_mm.runtime.console import Progress, warn
 from cmtmae_mm.runtime.kernels import mkl_is_slow
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.runtime.progress import Progress
 from cmtmae_mm.weights.spec import Variant
 
 POOLS = ("mean", "cls", "patches")

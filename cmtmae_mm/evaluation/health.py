@@ -1,13 +1,15 @@
-"""Signs that a model in training is learning, or collapsing."""
+"""Signs that a model in training is learning or collapsing, and what drives its gradient."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from cmtmae_mm.data.fits import CentreCrops
-from cmtmae_mm.data.labels.class_folders import class_of
 from cmtmae_mm.evaluation.features import Features, collect, features_by
 from cmtmae_mm.evaluation.probes import knn_accuracy, standardised, with_labels
+from cmtmae_mm.labels.class_folders import class_of
 from cmtmae_mm.models import CMTMAE
 
 FEWEST_FOR_COLLAPSE = 10
@@ -74,3 +76,39 @@ def _inputs(model: CMTMAE, images: Tensor) -> Tensor:
 def pooled_features(model: CMTMAE, crops: CentreCrops, limit: int) -> Features:
     batches = crops.batches(limit, model.backbone.img_size)
     return collect(features_by(lambda tiles: model.pooled_features(_inputs(model, tiles)), batches))
+
+
+LOSS_SCALE = 1024  # keeps fp16's gradients from vanishing
+
+
+def gradient_shares(model: CMTMAE, batch: dict[str, Any]) -> Tensor:
+    """Each weighted term's gradient norm at the encoder's output, over the sum of those norms.
+
+    They are in the order of `model.terms`. No weight, gradient, buffer or generator changes.
+    """
+    encoded: list[Tensor] = []
+
+    def cut_off_encoder(decoder: nn.Module, arguments: tuple) -> tuple:
+        encoded.append(arguments[0].detach().requires_grad_())
+        return encoded[-1], *arguments[1:]
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with (
+            model.neck.register_forward_pre_hook(cut_off_encoder),
+            torch.compiler.set_stance("force_eager"),
+            model.fixed_masks(),
+        ):
+            losses = model.eval()(**model.data_preprocessor(batch), mode="loss")
+            norms = torch.stack([_norm(losses[f"loss_{t.name}"], encoded) for t in model.terms])
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+    return norms / norms.sum().clamp_min(torch.finfo(norms.dtype).tiny)
+
+
+def _norm(loss: Tensor, encoded: list[Tensor]) -> Tensor:
+    gradients = torch.autograd.grad(
+        LOSS_SCALE * loss, encoded, retain_graph=True, materialize_grads=True
+    )
+    return torch.cat([gradient.flatten() for gradient in gradients]).float().norm()

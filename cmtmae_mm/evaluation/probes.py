@@ -1,16 +1,20 @@
 """k-NN and a linear classifier on frozen features."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from mmengine.evaluator import BaseMetric
+from mmpretrain.registry import METRICS
 from torch import Tensor
 
-from cmtmae_mm.data.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.evaluation.channels import channel_statistics
 from cmtmae_mm.evaluation.features import Features, collect, stream_features
+from cmtmae_mm.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.models.encoder import Encoder
 
 NEIGHBOURS = 20
@@ -130,3 +134,20 @@ def fit_logistic(features: Tensor, targets: Tensor, classes: int) -> tuple[Tenso
 
 def _percent(guesses: Tensor, labels: Tensor) -> float:
     return 100 * int((guesses == labels).sum()) / len(labels)
+
+
+@METRICS.register_module()
+class KNNAccuracy(BaseMetric):
+    """Top-1 in percent, with each validation image classified by the others."""
+
+    default_prefix = "knn"
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            if "gt_label" not in sample:
+                raise UserError("KNNAccuracy needs a validation set with labels.")
+            self.results.append((sample["features"].float().cpu(), int(sample["gt_label"])))
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        features, labels = zip(*results, strict=True)
+        return {"top1": knn_accuracy(Labelled(torch.stack(features), torch.tensor(labels)))}

@@ -10,14 +10,13 @@ from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.cmtmae import CMTMAE
 from cmtmae_mm.models.decoder import CMTMAEDecoder, Decoder, PromptingDecoder
 from cmtmae_mm.models.encoder import EncoderClassifier
-from cmtmae_mm.models.head import CMTMAEHead
+from cmtmae_mm.models.loss import CMTMAEHead, FeatureTerm, LossTerm, Step
 from cmtmae_mm.models.masker import CollaborativeMasker, Mask, Masker
 from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
+from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.models.teachers import CLIPTeacher, Teacher, ViTTeacher
-from cmtmae_mm.models.terms import FeatureTerm, LossTerm, Step
 from cmtmae_mm.models.tokens import take
 
 __all__ = [

@@ -16,8 +16,8 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of
 from cmtmae_mm.models.blocks import adopt_blocks, as_stream, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
+from cmtmae_mm.models.sources import TeacherOutput, class_attention, last_block_output
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.teacher_output import TeacherOutput, class_attention, last_block_output
 from cmtmae_mm.models.tokens import patchify, take, without_registers
 from cmtmae_mm.models.variant import apply_variant
 from cmtmae_mm.runtime.compiling import compilable

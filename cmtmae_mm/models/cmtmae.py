@@ -15,20 +15,25 @@ from torch import Tensor
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.decoder import Decoder
 from cmtmae_mm.models.encoder import load_encoder_into
-from cmtmae_mm.models.head import CMTMAEHead
+from cmtmae_mm.models.loss import CMTMAEHead, LossTerm, Step
 from cmtmae_mm.models.masker import Mask, Masker, Tokens
 from cmtmae_mm.models.momentum import MomentumEncoder
 from cmtmae_mm.models.parts import build_part, build_preprocessor, plain
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.models.readings import LITERAL, readings_for
 from cmtmae_mm.models.schedules import Alphas, Scheduled
-from cmtmae_mm.models.sources import MOMENTUM, TEACHER, Crops, TargetSource
+from cmtmae_mm.models.sources import (
+    MOMENTUM,
+    TEACHER,
+    Crops,
+    TargetSource,
+    TeacherCentre,
+    TeacherOutput,
+    stored_key,
+)
 from cmtmae_mm.models.stage1 import load_stage1
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.teacher_centre import TeacherCentre
-from cmtmae_mm.models.teacher_output import TeacherOutput, stored_key
 from cmtmae_mm.models.teachers import Teacher
-from cmtmae_mm.models.terms import LossTerm, Step
 from cmtmae_mm.models.tokens import resize
 from cmtmae_mm.runtime.compiling import set_compiled
 from cmtmae_mm.weights import keys

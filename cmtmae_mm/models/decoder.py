@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.blocks import adopt_blocks, as_stream, init_like_mae, run_blocks
+from cmtmae_mm.models.loss import LossTerm
 from cmtmae_mm.models.masker import Mask, Tokens
-from cmtmae_mm.models.terms import LossTerm
 from cmtmae_mm.models.tokens import take
 from cmtmae_mm.runtime.compiling import compilable
 from cmtmae_mm.runtime.kernels import Linear, attend, use_fast_linears

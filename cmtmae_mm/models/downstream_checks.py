@@ -59,7 +59,7 @@ class EncoderInputsHook(Hook):
             )
 
     def _trained_on_bgr(self) -> bool:
-        """Releases let a model learn from BGR, and its checkpoints still expect that."""
+        """Whether the loaded checkpoint learnt from BGR, and so still expects that."""
         config = self.trained_config
         stock = config.get("model", {}).get("data_preprocessor") or config.get("data_preprocessor")
         if not stock or "mean" not in stock:

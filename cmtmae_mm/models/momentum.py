@@ -12,9 +12,8 @@ from torch import Tensor
 from cmtmae_mm.errors import check_choice
 from cmtmae_mm.models.backbone import block_indices
 from cmtmae_mm.models.schedules import Schedule, Scheduled
-from cmtmae_mm.models.sources import Crops, TargetSource
+from cmtmae_mm.models.sources import Crops, TargetSource, TeacherOutput
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.teacher_output import TeacherOutput
 from cmtmae_mm.runtime.compiling import compilable
 
 FLAT = 1e-4  # keeps a channel that does not vary from being blown up

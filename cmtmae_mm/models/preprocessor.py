@@ -10,7 +10,6 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.teacher_output import is_stored_output
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean and deviation of values in [0, 1]
@@ -177,3 +176,7 @@ def _as_one_tensor(inputs: Tensor | Sequence[Tensor]) -> Tensor:
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def is_stored_output(key: str) -> bool:
+    return key.endswith("_outputs")

@@ -11,7 +11,7 @@ from mmengine.logging import print_log
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.parts import DEFAULT_TYPES
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_pretraining
 from cmtmae_mm.weights.downloads import local_path

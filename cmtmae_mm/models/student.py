@@ -10,19 +10,20 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.models.architecture import pretrained_in
 from cmtmae_mm.models.downstream_checks import EncoderInputsHook, StridesHook
 from cmtmae_mm.models.masker import Mask
 from cmtmae_mm.models.parts import KeepsArguments, is_ours, registered_name
 from cmtmae_mm.models.preprocessor import Statistics, default_statistics, statistics_of
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.sources import TeacherOutput
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.devices import unwrapped
-from cmtmae_mm.runtime.log import warn
 from cmtmae_mm.weights.checkpoints import Record, new_record
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.origin import Training
 from cmtmae_mm.weights.positions import Grid
-from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, ImageLoadOptions, Variant
+from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, Variant
 from cmtmae_mm.weights.strict import load_strictly
 
 EMBEDDINGS = ("patch_embed", "pos_embed", "cls_token", "reg_token", "pre_norm")
@@ -49,7 +50,7 @@ class Student(KeepsArguments, BaseModule):
     # The arguments that the spec holds, and those that leave the features as they are.
     _UNRECORDED: tuple[str, ...] = ("img_size", "patch_size", "in_channels", "init_cfg")
     _statistics: Statistics | None = None
-    _reading: ImageLoadOptions | None = None
+    _reading: ImageOptions | None = None
 
     def __init__(self, init_cfg: dict | None = None, **options: Any) -> None:
         super().__init__(init_cfg=init_cfg, **options)
@@ -92,7 +93,7 @@ class Student(KeepsArguments, BaseModule):
         runner.register_hook(StridesHook())
 
     def note_inputs(
-        self, statistics: Statistics | None = None, reading: ImageLoadOptions | None = None
+        self, statistics: Statistics | None = None, reading: ImageOptions | None = None
     ) -> None:
         """How the model around it normalises, and how its images are read, for `spec`."""
         self._statistics, self._reading = statistics or self._statistics, reading or self._reading
@@ -107,7 +108,7 @@ class Student(KeepsArguments, BaseModule):
             *(self.embed_dims, len(self.layers), None, 0, self.patch_size, self.grid),
             mean=tuple(mean),
             std=tuple(std),
-            reading=self._reading or (loaded.reading if loaded else ImageLoadOptions()),
+            reading=self._reading or (loaded.reading if loaded else ImageOptions()),
             channels=self.in_channels,
             student=None if is_ours(self) else {"type": registered_name(self), "options": options},
             trained_on=loaded.trained_on if loaded else "",

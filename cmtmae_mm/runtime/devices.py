@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from mmengine.model import is_model_wrapper
 
-from cmtmae_mm.runtime.gpus import unusable_gpu
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.gpus import check_gpus, unusable_gpu
 
 GIB = 2**30
 MEMORY_LIMITS = [Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")]
@@ -97,3 +98,15 @@ def keep_freed_memory() -> None:
 def unwrapped(model: torch.nn.Module) -> Any:
     """The model within a distributed wrapper."""
     return model.module if is_model_wrapper(model) else model
+
+
+MOST_CPU_PROCESSES = 8  # or one for each core
+
+
+def check_devices(devices: int) -> None:
+    if 0 < (gpus := torch.cuda.device_count()) < devices:
+        raise UserError(f"--devices is {devices}, but there are {gpus} GPUs.")
+    most = max(MOST_CPU_PROCESSES, cores(), gpus)
+    if not 1 <= devices <= most:
+        raise UserError(f"--devices is {devices}; it must be above zero, from 1 to {most:,}.")
+    check_gpus()

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 
 WORK_FOLDER_MARK = ".cmtmae.lock"
-PREDICTIONS_RECORD = ".cmtmae.predictions"
-PREDICTED_FOLDERS = ("masks", "shown")  # beside that record
 
 
 class FolderInUse(UserError):

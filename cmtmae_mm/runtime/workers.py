@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from cmtmae_mm.errors import UserError, first_line
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.devices import cores
-from cmtmae_mm.runtime.log import warn
 
 SHARED_MEMORY = Path("/dev/shm")
 MOST_WORKERS, USUAL_BATCH_BYTES = 12, 64 * 2**20

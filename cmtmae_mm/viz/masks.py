@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.weights.atomic import atomic_write, encoded
+from cmtmae_mm.runtime.files import encoded
 
 OVERLAY_WIDTH, MAX_OVERLAY_FRAMES, FRAME_MILLISECONDS = 480, 100, 50
 # PASCAL VOC's colours, which DAVIS uses: a number's bits are dealt out to red, green and blue.
@@ -28,13 +28,12 @@ def palette_image(mask: np.ndarray) -> Image.Image:
     return image
 
 
-def write_overlay(path: Path, frames: Sequence[Path], masks: Sequence[Path]) -> None:
+def overlay_animation(frames: Sequence[Path], masks: Sequence[Path]) -> bytes:
     """A GIF of the masks over the frames. Pillow holds all its frames, so long videos skip some."""
     stride = -(-len(frames) // MAX_OVERLAY_FRAMES)
     first, *rest = map(_gif_frame, frames[::stride], masks[::stride])
     timing = {"duration": stride * FRAME_MILLISECONDS, "loop": 0}
-    with atomic_write(path) as partial:
-        partial.write_bytes(encoded(first, "GIF", save_all=True, append_images=rest, **timing))
+    return encoded(first, "GIF", save_all=True, append_images=rest, **timing)
 
 
 def overlay(frame: Image.Image, mask: np.ndarray) -> Image.Image:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.models.cmtmae import MaskedPrediction
-from cmtmae_mm.models.terms import patch_statistics
+from cmtmae_mm.models.loss import patch_statistics
 from cmtmae_mm.models.tokens import patchify, resize
 
 TILE, GAP, HEADER = 160, 6, 26

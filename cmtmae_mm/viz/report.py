@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from cmtmae_mm.runtime.files import write_text
 from cmtmae_mm.viz.curves import History, draw_charts
 from cmtmae_mm.viz.page import items, picture, write_page
-from cmtmae_mm.weights.atomic import write_text
 
 MAX_SKIPPED_SHOWN = 200
 

@@ -14,8 +14,8 @@ from mmpretrain.evaluation import ConfusionMatrix
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from cmtmae_mm.runtime.files import write_text
 from cmtmae_mm.viz.page import items, page, picture, step_axes, svg
-from cmtmae_mm.weights.atomic import write_text
 
 MOST_CLASSES, MOST_LINES, PICTURE_SIZE = 25, 10, (640, 640)
 LARGEST_COUNT = 99_999  # that fits a cell

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import Checkpoint
 from cmtmae_mm.weights.descriptions import Description, describe

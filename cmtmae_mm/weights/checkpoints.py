@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from cmtmae_mm import migrations
-from cmtmae_mm.compat import format1
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import read_weights_file
 
-FORMAT_VERSION = 4
 SERIES = ("step", "epoch", "iter")  # ours, and the two of mmengine's CheckpointHook
 GIVE_PRETRAINING = "Give a .pth file of pre-training, or the work folder that holds it."
 
@@ -24,7 +22,6 @@ GIVE_PRETRAINING = "Give a .pth file of pre-training, or the work folder that ho
 class Record:
     """What this package saves beside the tensors. What a file lacks is empty."""
 
-    format_version: int
     encoder: EncoderSpec
     task: dict[str, Any] = field(default_factory=dict)  # of a model file
     model: dict[str, Any] = field(default_factory=dict)  # of pre-training, under any runner
@@ -36,30 +33,19 @@ class Record:
     history: list[dict[str, float]] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
     window_encoder: keys.State = field(default_factory=dict)
+    has_simple_crops: bool = False  # as `ImageFiles` has; such a run saved no list of its images
 
     @classmethod
     def of(cls, stored: dict[str, Any], source: object) -> "Record":
-        """Of any released format version."""
-        if (version := stored["format_version"]) > FORMAT_VERSION:
-            raise UserError(
-                f"{source} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade cmtmae_mm."
-            )
-        stored = format1.upgraded_record(stored) if version == 1 else stored
-        stored = migrations.upgraded_from_version_3(stored) if version <= 3 else stored
+        stored = migrations.upgraded_record(stored, source)
         encoder = EncoderSpec.of(stored["encoder"])
         trained_on = stored.get("task", {}).get("trained_on") or encoder.trained_on
         return replace(cls(**stored), encoder=replace(encoder, trained_on=trained_on))
 
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
-    """A `Record` as plain data. It has the oldest version that can hold it."""
-    spec, is_tiled = encoder.as_stored(), "tile" in more.get("task", {})
-    if is_older := encoder.channels == 3 and not encoder.student and not is_tiled:
-        del spec["channels"], spec["student"]
-    is_newest = "model" in more or encoder.trained_on or encoder.origin
-    version = FORMAT_VERSION if is_newest else 2 if is_older else 3
-    return {"format_version": version, "encoder": spec, **more}
+    """A `Record` as the plain data that a file holds."""
+    return {"format_version": migrations.FORMAT_VERSION, "encoder": encoder.as_stored(), **more}
 
 
 @dataclass(frozen=True)
@@ -85,7 +71,7 @@ class Checkpoint:
     @property
     def batch(self) -> dict[str, int]:
         """What `StrictRunner` records of it, if anything."""
-        return format1.upgraded_settings(self.meta.get("batch", {}))
+        return migrations.upgraded_settings(self.meta.get("batch", {}))
 
     @property
     def state(self) -> keys.State:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.bare import NotAViT, from_bare_state
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.config_text import parse_config
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
-from cmtmae_mm.weights.spec import EncoderSpec, ImageLoadOptions
+from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import write_safetensors
 
 MODEL_FILE = "model.safetensors"
@@ -30,7 +31,7 @@ class TaskModel(NamedTuple):
     trained_on: str | None = None  # its `TrainedPhotos`, packed
 
     @property
-    def reading(self) -> ImageLoadOptions:
+    def reading(self) -> ImageOptions:
         return reading_in(self.pipeline)
 
     @property
@@ -44,10 +45,8 @@ class TaskModel(NamedTuple):
         return self.spec.image_size if self.spec else None
 
 
-def reading_in(pipeline: list[dict[str, Any]]) -> ImageLoadOptions:
-    return ImageLoadOptions.of(
-        next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {})
-    )
+def reading_in(pipeline: list[dict[str, Any]]) -> ImageOptions:
+    return ImageOptions.of(next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {}))
 
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:

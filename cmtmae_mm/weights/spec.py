@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions, lists_as_tuples
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.origin import Training
 from cmtmae_mm.weights.positions import Grid
@@ -15,10 +16,6 @@ CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
 # Published ViTs up to ViT-L have heads of one width. Larger ones are listed by their own width.
 USUAL_HEAD_WIDTH, VIT_L_WIDTH = 64, 1024
 HEADS_OF_LARGER_VITS = {1152: 16, 1280: 16, 1408: 16, 1664: 16, 1792: 16}
-FITS = ("crop", "whole", "tiles")
-BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
-BY_FILE = "file"  # each file has the range that its own values suggest
-ALL_BANDS = "all"
 TIMM_BACKBONE = "TimmBackbone"
 ONLY_FINETUNE = (
     "Masked pre-training and the commands that take an encoder stay with ViTs.\n"
@@ -42,7 +39,9 @@ class Variant:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Variant":
-        return cls(**_tuples({name: options[name] for name in VARIANT_KEYS if name in options}))
+        return cls(
+            **lists_as_tuples({name: options[name] for name in VARIANT_KEYS if name in options})
+        )
 
     @property
     def prefix_tokens(self) -> int:
@@ -65,42 +64,6 @@ VARIANT_KEYS = tuple(_DEFAULTS)
 
 
 @dataclass(frozen=True)
-class ImageLoadOptions:
-    """How files become an encoder's input. None leaves the choice to the files."""
-
-    bands: Any = None  # a tuple, counted from 1, or ALL_BANDS until a file has been seen
-    range: tuple[float, float] | str | None = None  # of files deeper than 8 bits, or BY_TYPE
-    fit: str | None = None
-
-    def __post_init__(self) -> None:
-        is_listed = isinstance(self.bands, tuple) and min(self.bands, default=0) >= 1
-        if self.bands not in (None, ALL_BANDS) and not is_listed:
-            raise UserError(f"--bands is {self.bands}; give `all`, or bands counted from 1.")
-        if is_listed and len(self.bands) == 2:  # as RGB, which every start takes
-            object.__setattr__(self, "bands", (*self.bands, self.bands[1]))
-        if self.range not in (None, BY_TYPE, BY_FILE) and not _is_range(self.range):
-            raise UserError(f"--range is {self.range}; give LOW:HIGH, with LOW below HIGH.")
-        if self.fit is not None:
-            check_choice("--fit", self.fit, FITS)
-
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> "ImageLoadOptions":
-        return cls(**_tuples({name: options.get(name) for name in ("bands", "range", "fit")}))
-
-    @property
-    def channels(self) -> int:
-        """Up to three bands make an RGB picture."""
-        return max(3, len(self.bands)) if isinstance(self.bands, tuple) else 3
-
-    def overridden(self, given: "ImageLoadOptions") -> "ImageLoadOptions":
-        return replace(self, **{k: v for k, v in asdict(given).items() if v is not None})
-
-
-def _is_range(pair: Any) -> bool:
-    return isinstance(pair, tuple) and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf
-
-
-@dataclass(frozen=True)
 class EncoderSpec:
     """`heads` is None where the file does not say. `mean` and `std` are of values in [0, 1].
 
@@ -117,7 +80,7 @@ class EncoderSpec:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     variant: Variant = Variant()
-    reading: ImageLoadOptions = ImageLoadOptions()
+    reading: ImageOptions = field(default_factory=ImageOptions)
     channels: int = 3
     student: dict[str, Any] | None = None
     # The packed `TrainedPhotos` whose labels its weights have learnt from.
@@ -129,9 +92,9 @@ class EncoderSpec:
         """From the form that files hold."""
         parts: dict[str, Any] = {
             "variant": Variant.of(stored.get("variant", {})),
-            "reading": ImageLoadOptions.of(stored.get("reading", {})),
+            "reading": ImageOptions.of(stored.get("reading", {})),
         }
-        return cls(**_tuples(stored) | parts)
+        return cls(**lists_as_tuples(stored) | parts)
 
     def as_stored(self) -> dict[str, Any]:
         """The form that `of` takes."""
@@ -251,7 +214,3 @@ def config_cure(key: str, value: str) -> str:
 class EncoderWeights(NamedTuple):
     spec: EncoderSpec
     state: State  # under mmpretrain's names
-
-
-def _tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}

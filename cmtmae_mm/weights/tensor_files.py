@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 
 from cmtmae_mm.compat.pickles import load_safely
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.weights.atomic import atomic_write
+from cmtmae_mm.runtime.files import atomic_write
 from cmtmae_mm.weights.keys import State
 
 

@@ -29,7 +29,3 @@ tuned_mini = dict(
     ),
     param_scheduler=dict(type="WarmupLinearLR", warmup=0.05),
 )
-
-# The model's part as first released, for configs that inherit it.
-_four_masks = dict(head=dict(visible_weight=1.0), masker=dict(masks_per_image=4, predicted=1 / 3))
-fast = dict(mini=_model, s=_model, b=_four_masks, l=_four_masks)

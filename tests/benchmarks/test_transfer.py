@@ -12,8 +12,8 @@ from cmtmae_mm.benchmarks.scores import ScoresHook, table
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights.encoder_file import write_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
-from tests.downstream.shapes import make_shapes
-from tests.downstream.tiny_configs import FOUR_BLOCKS, class_folders
+from tests.benchmarks.shapes import make_shapes
+from tests.benchmarks.tiny_configs import FOUR_BLOCKS, class_folders
 
 pytest.importorskip("mmdet")
 pytest.importorskip("mmseg")
@@ -22,7 +22,7 @@ transferring = import_module("cmtmae_mm.benchmarks.transfer")
 
 @pytest.fixture
 def data(davis, tmp_path, monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.propagation.SHORT_SIDE", 96)
     class_folders(tmp_path / "imagenet", ["dark", "grey", "light"])
     shutil.copytree(make_shapes(tmp_path / "coco"), tmp_path / "ade/ADEChallengeData2016")
     return tmp_path

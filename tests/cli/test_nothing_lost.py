@@ -18,8 +18,8 @@ from cmtmae_mm import UserError, pretrain
 from cmtmae_mm.data import decode
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.progress import ProgressHook
 from cmtmae_mm.errors import Interrupted
+from cmtmae_mm.pretraining.hooks.progress import ProgressHook
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.support import Watch, assert_same_bits, final_state, run_config, stop_at, train

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 import cmtmae_mm
-from cmtmae_mm.auto.sizes import RECIPES, SIZES
 from cmtmae_mm.cli.arguments import parse
-from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.evaluation.features import POOLS
+from cmtmae_mm.image_options import FITS
+from cmtmae_mm.pretraining.recipes import RECIPES, SIZES
+from cmtmae_mm.tasks import TASKS
 from cmtmae_mm.weights.exports import FORMATS
-from cmtmae_mm.weights.spec import FITS
 from tests.support import ROOT, run
 
 ANSWER = """

@@ -13,16 +13,17 @@ from PIL import Image, PngImagePlugin
 
 import cmtmae_mm
 from cmtmae_mm import UserError
-from cmtmae_mm.auto.plan import plan
-from cmtmae_mm.auto.request import PretrainRequest
-from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image, read_pixels
 from cmtmae_mm.data.in_memory import each_image
 from cmtmae_mm.data.ranges import reading_for, with_reading
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.image_options import BY_FILE, ImageOptions
+from cmtmae_mm.pretraining.plan import plan
+from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
-from cmtmae_mm.weights.spec import BY_FILE, EncoderWeights, ImageLoadOptions
+from cmtmae_mm.weights.spec import EncoderWeights
 from tests.support import ROOT
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8)
@@ -63,7 +64,7 @@ FORMS = {
 
 
 def picture(path, **given):
-    files = with_reading(gather(path), ImageLoadOptions(), ImageLoadOptions(**given))
+    files = with_reading(gather(path), ImageOptions(), ImageOptions(**given))
     return np.asarray(read_image(files.source(0), files.reading))
 
 
@@ -147,8 +148,8 @@ def test_data_tagged_as_alpha_is_never_blended(tmp_path, name, kind, tag):
     stored = four.astype(kind) * (16 if kind == "u2" else 1)
     tifffile.imwrite(file := tmp_path / "a.tif", stored, photometric="rgb", extrasamples=[tag])
     with pytest.raises(UserError, match=r"a\.tif has 4 bands.*\n.*--bands all"):
-        with_reading(gather(file), ImageLoadOptions(), ImageLoadOptions())
-    assert np.array_equal(read_pixels(file, ImageLoadOptions((1, 2, 3, 4), (0, 4080))), four)
+        with_reading(gather(file), ImageOptions(), ImageOptions())
+    assert np.array_equal(read_pixels(file, ImageOptions((1, 2, 3, 4), (0, 4080))), four)
     assert measure(file) == (48, 40, False)
 
 
@@ -202,7 +203,7 @@ def test_a_tiff_that_hides_its_band_axis_is_refused(tmp_path):
 )
 def test_an_array_has_its_bands_first_or_last(shape, bands):
     last = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    for source in each_image([last, last.transpose(2, 0, 1)], ImageLoadOptions(bands)):
+    for source in each_image([last, last.transpose(2, 0, 1)], ImageOptions(bands)):
         assert np.array_equal(source.values, last)
 
 
@@ -212,7 +213,7 @@ def test_an_array_has_its_bands_first_or_last(shape, bands):
 )
 def test_an_array_without_clear_bands_is_refused_by_its_shape(shape, bands):
     with pytest.raises(UserError, match=re.escape(str(shape))):
-        list(each_image(np.zeros(shape, np.uint8), ImageLoadOptions(bands)))
+        list(each_image(np.zeros(shape, np.uint8), ImageOptions(bands)))
 
 
 @pytest.mark.parametrize(
@@ -223,16 +224,13 @@ def test_an_untagged_margin_does_not_count(tmp_path, fill, low, step, expected):
     scene = low + step * GREY.astype("i4")
     scene[-10:] = fill
     tifffile.imwrite(tmp_path / "a.tif", scene.astype("i2" if fill else "u2"))
-    assert (
-        with_reading(gather(tmp_path), ImageLoadOptions(), ImageLoadOptions()).reading.range
-        == expected
-    )
+    assert with_reading(gather(tmp_path), ImageOptions(), ImageOptions()).reading.range == expected
 
 
 def test_the_range_comes_from_every_band(tmp_path):
     scene = np.random.default_rng(0).integers(0, [256, 256, 4096], (256, 256, 3), np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", scene)
-    assert with_reading(gather(tmp_path), ImageLoadOptions(), ImageLoadOptions()).reading.range == (
+    assert with_reading(gather(tmp_path), ImageOptions(), ImageOptions()).reading.range == (
         0,
         4095,
     )
@@ -246,7 +244,7 @@ def test_a_range_without_deep_images_gets_a_warning(tmp_path, warnings):
 
 def test_arrays_of_16_bits_share_one_range_however_dark():
     sources = list(each_image([TWELVE_BITS, GREY.astype("u2")]))
-    reading = reading_for(sources, ImageLoadOptions(), ImageLoadOptions())[0]
+    reading = reading_for(sources, ImageOptions(), ImageOptions())[0]
     bright, dark = (np.asarray(read_image(source, reading)) for source in sources)
     assert np.array_equal(bright, RGB)
     assert np.array_equal(dark, as_rgb((GREY * (255 / 4095)).round().astype("u1")))
@@ -305,7 +303,7 @@ def test_an_encoder_without_a_range_names_the_one_for_a_set(mini_run, scans, cmt
 )
 def test_an_image_by_itself_gets_the_fewest_bits_or_its_spread(tmp_path, values, clean):
     tifffile.imwrite(tmp_path / "a.tif", values, photometric=2 if values.ndim == 3 else 1)
-    shown = read_image(tmp_path / "a.tif", ImageLoadOptions(range=BY_FILE))
+    shown = read_image(tmp_path / "a.tif", ImageOptions(range=BY_FILE))
     assert np.array_equal(shown, as_rgb(clean))
 
 
@@ -314,13 +312,13 @@ def test_learning_takes_the_sets_own_range_if_the_starts_does_not_suit(tmp_path,
     for seed in range(4):
         values = np.random.default_rng(seed).integers(0, 4096, (16, 16), np.uint16)
         Image.fromarray(values).save(tmp_path / f"{seed}.png")
-    files, known = sorted(tmp_path.iterdir()), ImageLoadOptions(range=recorded)
-    assert reading_for(files, known, ImageLoadOptions())[0].range == used
-    assert reading_for(files, ImageLoadOptions(), known)[0].range == recorded
+    files, known = sorted(tmp_path.iterdir()), ImageOptions(range=recorded)
+    assert reading_for(files, known, ImageOptions())[0].range == used
+    assert reading_for(files, ImageOptions(), known)[0].range == recorded
     with pytest.raises(UserError, match="--range=100:400 to keep it, or --range=0:4095"):
-        reading_for(files, ImageLoadOptions(range=(100, 400)), ImageLoadOptions())
+        reading_for(files, ImageOptions(range=(100, 400)), ImageOptions())
 
-    spec, state = read_encoder(ROOT / "tests/weights/released/v2/encoder.safetensors")
+    spec, state = read_encoder(ROOT / "tests/migrations/released/v2/encoder.safetensors")
     start = tmp_path / "start.safetensors"
     write_encoder(start, EncoderWeights(replace(spec, reading=known), state))
     request = PretrainRequest(images=str(tmp_path), init=str(start), batch_size=4)
@@ -328,7 +326,7 @@ def test_learning_takes_the_sets_own_range_if_the_starts_does_not_suit(tmp_path,
 
 
 def test_a_version_1_encoder_keeps_its_rule_and_warns(scans, cmtmae, tmp_path):
-    released = ROOT / "tests/weights/released/v1/encoder.safetensors"
+    released = ROOT / "tests/migrations/released/v1/encoder.safetensors"
     assert "dark" in cmtmae("embed", released, scans[0], "-o", tmp_path / "f.npz")
     dark = (np.asarray(Image.open(scans[0] / "a.png")) / 257).round().astype("u1")
     found = np.load(tmp_path / "f.npz")["features"][:1]
@@ -343,13 +341,13 @@ def test_an_encoder_and_a_model_record_the_bands_and_the_range(clip, tmp_path):
         )
     options = dict(teacher=str(clip), epochs=2, batch_size=4, image_size=16, bands=(4, 3, 2))
     encoder = cmtmae_mm.pretrain(tmp_path / "scenes", tmp_path / "run", **options)
-    assert read_encoder(encoder).spec.reading == ImageLoadOptions((4, 3, 2), (-100, 920))
+    assert read_encoder(encoder).spec.reading == ImageOptions((4, 3, 2), (-100, 920))
     features = cmtmae_mm.embed(encoder, tmp_path / "scenes/0/0.tif")
     np.testing.assert_allclose(features, cmtmae_mm.embed(encoder, RGB, bands=(1, 2, 3)), atol=1e-5)
     cmtmae_mm.finetune(
         "classify", encoder, tmp_path / "scenes", work_dir=tmp_path / "tuned", epochs=1
     )
-    assert read_encoder(tmp_path / "tuned").spec.reading == ImageLoadOptions(
+    assert read_encoder(tmp_path / "tuned").spec.reading == ImageOptions(
         (4, 3, 2), (-100, 920), "whole"
     )
     assert (

@@ -11,10 +11,10 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from cmtmae_mm.compat import format1
-from cmtmae_mm.data import ImageCrops
-from cmtmae_mm.data.boxes import random_box
+from cmtmae_mm.data.crops import ImageCrops
+from cmtmae_mm.data.fits import random_box
 from cmtmae_mm.data.sampler import Draw, StepSampler
+from cmtmae_mm.data.sources.listing import SIMPLE_LISTING
 
 small = st.integers(1, 4)
 
@@ -62,8 +62,8 @@ def test_crops_vary_by_visit_and_seed_unless_views_are_fixed(photos):
     assert torch.equal(crop(0), crop(0))
     assert not torch.equal(crop(0), crop(2))
     assert not torch.equal(crop(0), crop(0, seed=1))
-    assert torch.equal(crop(0, views=2), crop(2, views=2, seed=1))
-    assert not torch.equal(crop(0, views=2), crop(1, views=2))
+    assert torch.equal(crop(0, crops_per_image=2), crop(2, crops_per_image=2, seed=1))
+    assert not torch.equal(crop(0, crops_per_image=2), crop(1, crops_per_image=2))
 
 
 def test_the_whole_area_without_flips_is_the_picture(tmp_path):
@@ -94,7 +94,7 @@ def test_crops_reach_every_part_of_any_shape(width, height, aspect):
 def test_a_released_run_keeps_its_crops_of_a_strip(tmp_path):
     Image.linear_gradient("L").resize((20, 500)).save(tmp_path / "strip.png")
     draws = [Draw(0, visit) for visit in range(40)]
-    for listing, lowest, highest in ((format1.LISTING, 127, 128), (None, 15, 240)):
+    for listing, lowest, highest in ((SIMPLE_LISTING, 127, 128), (None, 15, 240)):
         levels = (
             ImageCrops(tmp_path, (8, 8), listing=listing)[draws]["inputs"].float().mean((1, 2, 3))
         )

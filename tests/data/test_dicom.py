@@ -12,7 +12,7 @@ from cmtmae_mm.data.ranges import reading_for
 from cmtmae_mm.data.sources.folders import find_images, without_image_suffix
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.photos import gather_photos
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
 
 pydicom = pytest.importorskip("pydicom")
 pixels = pytest.importorskip("pydicom.pixels")
@@ -25,7 +25,7 @@ def sample(name):
 
 
 def grey(path, **options):
-    return np.asarray(read_image(path, ImageLoadOptions(**options)))[..., 0]
+    return np.asarray(read_image(path, ImageOptions(**options)))[..., 0]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_colour_files(name):
 @pytest.mark.parametrize(("recorded", "is_kept"), [((-160, 240), True), ((1000, 9000), False)])
 def test_a_starts_range_gives_way_to_the_windows_of_other_scans(recorded, is_kept):
     path, _ = sample("CT_small.dcm")
-    reading, _ = reading_for([path], ImageLoadOptions(range=recorded), ImageLoadOptions())
+    reading, _ = reading_for([path], ImageOptions(range=recorded), ImageOptions())
     assert reading.range == (recorded if is_kept else None)
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.labels.class_folders import shared_classes
 from cmtmae_mm.data.sources.folders import WORK_FOLDER_MARK, ImageFiles, find_images
+from cmtmae_mm.labels.class_folders import shared_classes
 
 
 def touch(root, *names):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.samples import sample_photos
@@ -27,7 +27,7 @@ def cropping(folder, gib=1):
 
 def test_a_large_photo_is_decoded_once_and_gives_the_originals_crops(large, monkeypatch):
     original = cropping(large)
-    original.files.format1 = True  # which takes no copies
+    original.files.has_simple_crops = True  # which takes no copies
     expected, first = original[DRAWS]["inputs"], cropping(large)[DRAWS]["inputs"]
     assert (first.float() - expected).abs().mean() < 5  # a crop's edges move by under a pixel
     monkeypatch.setattr(Image, "open", None)

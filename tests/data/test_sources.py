@@ -14,15 +14,13 @@ from PIL import Image
 import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.data.fits import fit_image
-from cmtmae_mm.data.labels.mask_pairs import find_pairs
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.gather import as_line, gather
 from cmtmae_mm.data.sources.listing import list_images, own_listing
-from cmtmae_mm.data.sources.lists import as_line
 from cmtmae_mm.data.sources.shards import members
 from cmtmae_mm.errors import Interrupted
-from cmtmae_mm.weights.outputs import check_replaceable
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
+from cmtmae_mm.labels.mask_pairs import find_pairs
 from tests.support import ROOT, assert_same_bits, final_state, run_config, stop_at, train
 
 FORMATS = [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]
@@ -99,7 +97,7 @@ def test_a_label_after_a_path_is_left_aside(tmp_path):
 def test_pretraining_leaves_out_a_folder_of_masks_unless_it_began_with_them(photos, tmp_path):
     for name in ("images", "masks"):
         shutil.copytree(photos / "cat", tmp_path / "set" / name)
-    plain = ImageLoadOptions()
+    plain = ImageOptions()
     assert {name[:6] for name in list_images(tmp_path / "set", None, plain).files} == {"images"}
     begun = list_images(tmp_path / "set", None, plain, keeps_mask_folders=True)
     begun.save(tmp_path / "images.npz")
@@ -118,7 +116,7 @@ def test_a_folder_of_masks_is_found_at_any_depth(photos, tmp_path, photo, mask):
     for name in (photo, mask, "face_masks/b.jpg"):
         (tmp_path / name).parent.mkdir(parents=True)
         shutil.copy(photos / "cat/0.jpg", tmp_path / name)
-    kept = list_images(tmp_path, None, ImageLoadOptions()).files
+    kept = list_images(tmp_path, None, ImageOptions()).files
     assert sorted(kept) == ["face_masks/b.jpg", photo]
     assert find_pairs(tmp_path, lambda path: path.name == "b.jpg") == [
         (tmp_path / photo, [tmp_path / mask])
@@ -224,7 +222,7 @@ def test_a_list_in_a_linked_folder_and_an_empty_list(tmp_path):
 def test_a_shard_rewritten_at_its_size_is_refused_and_a_copy_is_not(tmp_path, change):
     content = {"a.jpg": bytes(9000), "b.jpg": b"b", "c.jpg": bytes(2**20)}
     shard = write_shard(tmp_path / "0.tar", content)
-    list_images(shard, None, ImageLoadOptions()).save(saved := tmp_path / "images.npz")
+    list_images(shard, None, ImageOptions()).save(saved := tmp_path / "images.npz")
     size = shard.stat().st_size
     if change == "name":  # between the pieces that the checksum reads
         content = {name.replace("b", "d"): data for name, data in content.items()}
@@ -234,17 +232,9 @@ def test_a_shard_rewritten_at_its_size_is_refused_and_a_copy_is_not(tmp_path, ch
     assert shard.stat().st_size == size
     if change:
         with pytest.raises(UserError, match=r"0\.tar changed"):
-            own_listing(shard, None, ImageLoadOptions(), str(saved))
+            own_listing(shard, None, ImageOptions(), str(saved))
     else:
-        assert len(own_listing(shard, None, ImageLoadOptions(), str(saved)).files) == 3
-
-
-def test_an_output_replaces_neither_a_pipe_nor_a_table_of_classes(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    (tmp_path / "classes.json").write_text('{"cat": 0, "dog": 1}')
-    for name in ("pipe", "classes.json"):
-        with pytest.raises(UserError, match="did not write"):
-            check_replaceable(tmp_path / name, "test")
+        assert len(own_listing(shard, None, ImageOptions(), str(saved)).files) == 3
 
 
 def test_masks_beside_photos_are_left_out_and_other_twins_are_not(photos, tmp_path):
@@ -252,16 +242,14 @@ def test_masks_beside_photos_are_left_out_and_other_twins_are_not(photos, tmp_pa
     for twin, left in ((photo.convert("L").point(lambda v: 255 * (v > 150)), 1), (photo, 2)):
         photo.save(tmp_path / "a.jpg")
         twin.save(tmp_path / "a.png")
-        assert (
-            list(list_images(tmp_path, None, ImageLoadOptions()).files) == ["a.jpg", "a.png"][:left]
-        )
+        assert list(list_images(tmp_path, None, ImageOptions()).files) == ["a.jpg", "a.png"][:left]
 
 
 @given(st.integers(16, 600), st.integers(16, 600), st.sampled_from([(8, 8), (8, 16)]))
 def test_tiles_see_both_ends_of_any_shape(width, height, size):
     pixels = np.zeros((height, width), np.uint8)
     pixels[: height // 8, : width // 8] = pixels[-height // 8 :, -width // 8 :] = 255
-    tiles, seen = fit_image(Image.fromarray(pixels), size, ImageLoadOptions(fit="tiles"))
+    tiles, seen = fit_image(Image.fromarray(pixels), size, ImageOptions(fit="tiles"))
     assert (tiles.shape[1:], seen) == ((3, *size), 1)
     assert min(tiles[0, 0, 0, 0], tiles[-1, 0, -1, -1]) > 128
 
@@ -274,7 +262,7 @@ def test_a_strips_features_are_the_mean_of_its_tiles(mini_run, cmtmae, tmp_path)
     expected = cmtmae_mm.embed(mini_run, squares, fit="whole").mean(0)
     np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"][0], expected, atol=1e-5)
     np.testing.assert_allclose(cmtmae_mm.embed(mini_run / "stage2", strip)[0], expected, atol=1e-5)
-    out = cmtmae("embed", ROOT / "tests/weights/released/v1/encoder.safetensors", *options)
+    out = cmtmae("embed", ROOT / "tests/migrations/released/v1/encoder.safetensors", *options)
     assert "leaves out most of 1 of" in out
     assert "15%" in out
     assert "5 rows" in cmtmae(

@@ -11,7 +11,7 @@ import torch
 from mmengine.device import utils as mmengine_devices
 from torch._inductor import config as inductor_config
 
-from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.models import CMTMAE
@@ -164,7 +164,7 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     def stop(*_):
         raise UserError("Stopped.")
 
-    monkeypatch.setattr("cmtmae_mm.auto.pipeline.train", stop)
+    monkeypatch.setattr("cmtmae_mm.pretraining.pipeline.train", stop)
     command = ["pretrain", photos, "--work-dir", tmp_path / "run", "--teacher", clip]
     refused(*command, "--batch-size", 4)
     refused(*command, "--batch-size", 8)  # unedited configs are planned anew

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from mmengine.config import Config, DictAction
 
 from cmtmae_mm import UserError
-from cmtmae_mm.cli.overrides import overrides
+from cmtmae_mm.cli.configs import overrides
 from cmtmae_mm.engine.config import CONFIGS, load_config
 from cmtmae_mm.engine.data_root import follow_data_root
-from tests.downstream.tiny_configs import class_folders
+from tests.benchmarks.tiny_configs import class_folders
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,8 @@ import torch
 from mmengine.optim import build_optim_wrapper
 from torch.testing import assert_close
 
-from cmtmae_mm.engine import MuonAdamW
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.optim.muon import QUINTIC, orthogonalise
+from cmtmae_mm.engine.optim.muon import QUINTIC, MuonAdamW, orthogonalise
 from tests.support import assert_same_bits, copy_state, make_model
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.engine import pretrain_runner, rank_sync, runner, start
+from cmtmae_mm.engine import loop, pretrain_runner, runner, start
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights import checkpoints
 from tests.forks import on_two_nodes
@@ -74,9 +74,9 @@ def test_a_lost_rank_ends_in_a_message(clip, photos, tmp_path):
 def test_ranks_talk_every_five_seconds_or_at_a_log_line(monkeypatch, seconds_a_step, steps):
     talked, step = [], 0
     clock = SimpleNamespace(monotonic=lambda: step * seconds_a_step)
-    monkeypatch.setattr(rank_sync, "time", clock)
+    monkeypatch.setattr(loop, "time", clock)
     ranks = SimpleNamespace(several=True, gather=lambda own: talked.append(step) or [own])
-    sync = rank_sync.RankSync(ranks, max_steps=4)
+    sync = loop.RankSync(ranks, max_steps=4)
     for step in range(1, 12):
         sync.exchange(0, {}, last=step == 11)
     assert talked == steps

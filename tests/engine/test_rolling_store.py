@@ -10,8 +10,8 @@ from mmengine.hooks import Hook
 from torch.testing import assert_close
 
 from cmtmae_mm.data.sampler import StepSampler
-from cmtmae_mm.data.windows import Windows
 from cmtmae_mm.engine.config import load_config
+from cmtmae_mm.engine.rolling_store import Windows
 from cmtmae_mm.errors import Interrupted, UserError
 from tests.support import (
     assert_same_bits,
@@ -152,7 +152,7 @@ def test_each_step_is_shifted_anew_and_resumes_exactly(config, tmp_path):
 
 
 def test_a_resumed_run_shows_the_progress_of_its_refill(config, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.runtime.progress.FIRST_PAUSE", 0)
+    monkeypatch.setattr("cmtmae_mm.runtime.console.FIRST_PAUSE", 0)
     with pytest.raises(Interrupted):
         train(config(tmp_path), stop_at(4))
     assert "Refilling" not in capsys.readouterr().err

@@ -10,7 +10,7 @@ from mmengine.hooks import Hook
 
 from cmtmae_mm import UserError
 from cmtmae_mm.errors import Interrupted
-from cmtmae_mm.evaluation.gradient_shares import gradient_shares
+from cmtmae_mm.evaluation.health import gradient_shares
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.models.schedules import Schedule
 from tests.models import reference

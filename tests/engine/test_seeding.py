@@ -8,7 +8,7 @@ import torch
 from mmengine.hooks import Hook
 from mmpretrain.registry import TRANSFORMS
 
-from tests.downstream.tiny_configs import class_folders, tiny_config
+from tests.benchmarks.tiny_configs import class_folders, tiny_config
 from tests.forks import on_two_nodes
 from tests.support import assert_same_bits, final_state, train
 

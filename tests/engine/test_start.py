@@ -7,7 +7,7 @@ import pytest
 from cmtmae_mm import UserError
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.weights.checkpoints import read_checkpoint
-from tests.downstream.tiny_configs import class_folders, tiny_config
+from tests.benchmarks.tiny_configs import class_folders, tiny_config
 from tests.support import Watch, assert_same_bits, copy_state, final_state, run_config, train
 
 

@@ -12,8 +12,8 @@ import torch
 
 from cmtmae_mm import pretrain
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.monitor import MonitorHook
 from cmtmae_mm.errors import Interrupted, UserError
+from cmtmae_mm.pretraining.hooks.monitor import MonitorHook
 from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
 from tests.support import (
     ROOT,
@@ -132,7 +132,7 @@ def test_pretrain_goes_on_with_fewer_devices_and_the_same_batch(
     monkeypatch.setattr("cmtmae_mm.viz.report.draw_charts", lambda *given: [])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr("cmtmae_mm.auto.pipeline.train", stopped_on_two)
+        patch.setattr("cmtmae_mm.pretraining.pipeline.train", stopped_on_two)
         pretrain(photos, tmp_path, devices=2, **options)
     with pytest.raises(UserError, match="8 images a step, which --devices must divide"):
         pretrain(photos, tmp_path, devices=3, **options)

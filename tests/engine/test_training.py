@@ -129,7 +129,7 @@ def test_collapse_is_warned_of(clip, photos, tmp_path, capsys):
 def test_stored_teacher_outputs_train_like_live_ones(clip, photos, tmp_path, monkeypatch):
     monkeypatch.setattr("cmtmae_mm.data.teacher_store.CHUNK", 5)
     options = {
-        "train_dataloader.dataset.views": 2,
+        "train_dataloader.dataset.crops_per_image": 2,
         "train_cfg.max_epochs": 3,
         "model.head.visible_weight": 1,
     }
@@ -199,10 +199,10 @@ def test_a_non_finite_loss_reaches_neither_weights_nor_average_nor_checkpoint(
 
 def test_with_the_teacher_stored_crops_come_at_the_students_size(photos, tmp_path):
     larger = make_clip(tmp_path / "clip", image_size=64, patch_size=16)
-    options = {"train_dataloader.dataset.views": 2, "train_cfg.max_epochs": 0.25}
+    options = {"train_dataloader.dataset.crops_per_image": 2, "train_cfg.max_epochs": 0.25}
     dataset = train(run_config(larger, photos, tmp_path, options=options)).train_loop.dataset
     draws = [Draw(image, 1) for image in range(16)]
-    teachers = ImageCrops(photos, (64, 64), views=2)[draws]["inputs"].float()
+    teachers = ImageCrops(photos, (64, 64), crops_per_image=2)[draws]["inputs"].float()
     error = dataset[draws]["inputs"] - resize(teachers, (32, 32))
     assert error.abs().mean() < 1.5  # of 255: the same boxes and flips
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.nn.functional import normalize
 
-from cmtmae_mm.evaluation.davis import run
+from cmtmae_mm.evaluation.davis import propagation
 from cmtmae_mm.evaluation.davis.propagation import propagate
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.viz.masks import PALETTE, palette_image
@@ -42,8 +42,8 @@ def test_propagation_holds_no_old_frames():
 
 
 def test_working_sizes():
-    assert run.working_size((480, 854), 16) == (480, 832)
-    assert run.working_size((432, 240), 16) == (832, 480)
+    assert propagation.working_size((480, 854), 16) == (480, 832)
+    assert propagation.working_size((432, 240), 16) == (832, 480)
 
 
 def test_scores_equal_the_official_evaluators(cmtmae):
@@ -69,7 +69,7 @@ def test_the_void_label_is_background(davis, tmp_path):
 
 
 def test_the_command_follows_moving_objects(davis, mini_run, tmp_path, cmtmae, monkeypatch):
-    monkeypatch.setattr(run, "SHORT_SIDE", 96)
+    monkeypatch.setattr(propagation, "SHORT_SIDE", 96)
     scores = json.loads(cmtmae("davis", mini_run, davis, "-o", tmp_path / "out", "--json"))
     assert scores["J"] > 0.7  # copying the first mask gives 0.11
     mask = Image.open(tmp_path / "out/squares/00004.png")
@@ -102,8 +102,8 @@ def test_bad_input_is_named(davis, mini_run, tmp_path, refused):
 def test_compare_draws_frames_truth_and_each_encoders_masks(
     trained, davis, tmp_path, cmtmae, refused, monkeypatch
 ):
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
-    monkeypatch.setattr("cmtmae_mm.viz.comparison.TILE_WIDTH", 128)  # the frames' own
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.propagation.SHORT_SIDE", 96)
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.comparison.TILE_WIDTH", 128)  # the frames' own
     encoder, other, out = trained / "stage2", tmp_path / "blind.safetensors", tmp_path / "out"
     spec, state = read_encoder(encoder)
     write_encoder(

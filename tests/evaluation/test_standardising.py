@@ -11,10 +11,10 @@ from PIL import Image
 from scipy import stats
 
 import cmtmae_mm
-from cmtmae_mm.auto.verdict import judge
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.evaluation.channels import equalising, fold_into
 from cmtmae_mm.models import CMTMAEViT
+from cmtmae_mm.pretraining.verdict import judge
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 

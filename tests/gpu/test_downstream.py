@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import cmtmae_mm
-from cmtmae_mm.downstream.tasks import TASKS
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.hooks.finetune import FinetuneHook
 from cmtmae_mm.engine.launch import build_runner
+from cmtmae_mm.finetuning.hooks import FinetuneHook
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.encoder import load_encoder
+from cmtmae_mm.tasks import TASKS
 from cmtmae_mm.weights.encoder_file import write_encoder
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
-from tests.downstream import labelled
-from tests.downstream.shapes import make_shapes
+from tests.benchmarks.shapes import make_shapes
+from tests.finetuning import labelled
 from tests.forks import on_two_nodes
 from tests.support import ARCH
 
@@ -180,7 +180,7 @@ def test_select_teach_and_serve(task, data, encoder, photos, tmp_path, monkeypat
 def test_an_encoders_commands_give_the_cpus_results(
     encoder, photos, davis, tmp_path, cmtmae, monkeypatch
 ):
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.propagation.SHORT_SIDE", 96)
 
     def results(name):
         scores = json.loads(cmtmae("davis", encoder, davis, "-o", tmp_path / name, "--json"))

@@ -153,7 +153,7 @@ def test_more_processes_than_cards_are_refused(clip, photos, tmp_path):
 
 @simulated
 def test_the_doctor_on_a_card(clip, photos, tmp_path, cmtmae, monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.auto.rehearsal.launch", train_here)  # which has the card
+    monkeypatch.setattr("cmtmae_mm.doctor.rehearsal.launch", train_here)  # which has the card
     vit_b(clip, photos, tmp_path, 2).dump(tmp_path / "config.py")
     with torch.compiler.set_stance("force_eager"):  # there is no Triton
         found = json.loads(cmtmae("doctor", "--train", tmp_path / "config.py", "--json"))

@@ -9,7 +9,7 @@ from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models.from_checkpoint import load_model
-from cmtmae_mm.models.teacher_centre import TeacherCentre
+from cmtmae_mm.models.sources import TeacherCentre
 from tests.models import reference
 from tests.support import (
     ARCH,

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import cmtmae_mm
-from tests.downstream.tiny_configs import class_folders, tiny_config
+from tests.benchmarks.tiny_configs import class_folders, tiny_config
 from tests.support import ROOT, Watch, run_config, train
 
 TOOLS = Path(mmpretrain.__file__).parent / ".mim/tools"

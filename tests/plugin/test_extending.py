@@ -138,7 +138,6 @@ def test_a_file_records_its_student_and_says_what_cannot_take_it(
     record = read_checkpoint(all_four / "encoder.safetensors").record
     options = dict(width=32, depth=2, heads=4)
     assert record.encoder.student == dict(type="TorchStudent", options=options)
-    assert record.format_version == 4
     assert load_encoder(all_four).backbone.layers[0].self_attn.num_heads == 4
     for command in (
         ("export", all_four, "--to", "timm", "-o", tmp_path / "timm"),

@@ -19,11 +19,11 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.data.pipelines import sections, type_name
-from cmtmae_mm.downstream import CMTMAEPyramid
 from cmtmae_mm.models import CMTMAEViT
+from cmtmae_mm.models.pyramid import CMTMAEPyramid
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
-from tests.downstream.shapes import make_shapes
+from tests.benchmarks.shapes import make_shapes
 from tests.support import ARCH, ROOT, assert_same_bits, perturb
 
 mmdet, mmseg = pytest.importorskip("mmdet"), pytest.importorskip("mmseg")

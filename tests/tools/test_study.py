@@ -75,7 +75,7 @@ def test_arms_take_equal_steps_share_their_work_and_resume(run, photos, tmp_path
 def test_davis_can_come_later_but_its_scores_are_never_mixed(
     run, davis, photos, tmp_path, cmtmae, monkeypatch
 ):
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.run.SHORT_SIDE", 96)
+    monkeypatch.setattr("cmtmae_mm.evaluation.davis.propagation.SHORT_SIDE", 96)
     monkeypatch.setattr("ablation.runs.DAVIS_PATCH", 1)  # as `cmtmae davis` does it
     arms = ["--val", photos, "--arms", "untrained"]
     with pytest.raises(UserError, match="ImageSets"):

@@ -2,14 +2,11 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 
-from cmtmae_mm.errors import UserError
 from cmtmae_mm.viz.panels import GAP, GREY, HEADER, TILE, draw_panels
 from cmtmae_mm.viz.report import Report, write_report
-from cmtmae_mm.weights.outputs import check_replaceable
 from tests.support import make_model
 
 
@@ -59,13 +56,3 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     assert texts.count(name) == 4
     assert "b" not in tags
     assert re.findall(r'(?:src|href)="(\w+):', page) == ["data", "data"]
-
-
-def test_a_sheet_without_a_mark_may_be_replaced_but_a_blank_page_may_not(clip, tmp_path):
-    pixels = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
-    with torch.no_grad():
-        draw_panels(make_model(clip), pixels).save(tmp_path / "sheet.png")
-    check_replaceable(tmp_path / "sheet.png", "show")
-    Image.new("RGB", (1000, 200), "white").save(tmp_path / "page.png")
-    with pytest.raises(UserError, match="did not write it"):
-        check_replaceable(tmp_path / "page.png", "show")

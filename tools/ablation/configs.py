@@ -6,14 +6,14 @@ from pathlib import Path
 from mmengine.config import Config
 
 from ablation.arms import ARMS, Training, stage1_owner
-from cmtmae_mm.auto.plan import momentum_for, plan
-from cmtmae_mm.auto.request import PretrainRequest
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.config import CONFIGS, load_config
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.pretraining.plan import momentum_for, plan
+from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.weights.encoder_file import read_encoder
 
 

@@ -19,8 +19,8 @@ from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.models.encoder import load_encoder
 from cmtmae_mm.runtime.devices import best_device
+from cmtmae_mm.runtime.files import write_text
 from cmtmae_mm.runtime.locks import locked
-from cmtmae_mm.weights.atomic import write_text
 from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights

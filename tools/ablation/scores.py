@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ablation.finetuning import finetuned_guesses
 from ablation.split import Folders
-from cmtmae_mm.data.labels.class_folders import shared_classes
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.evaluation.davis.run import segment_videos
+from cmtmae_mm.evaluation.davis.propagation import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.features import collect, features_of, stream_features
 from cmtmae_mm.evaluation.probes import (
@@ -21,6 +20,7 @@ from cmtmae_mm.evaluation.probes import (
     standardised,
     with_labels,
 )
+from cmtmae_mm.labels.class_folders import shared_classes
 from cmtmae_mm.models.encoder import Encoder
 
 SHOTS, DRAWS = 5, 100

@@ -10,7 +10,8 @@ from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.evaluation.davis.videos import list_videos
-from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.migrations import upgraded_study_settings
+from cmtmae_mm.runtime.files import write_text
 
 FIXED = (
     *("tune", "model", "teacher", "init", "epochs", "batch_size", "crops"),
@@ -21,17 +22,15 @@ FIXED = (
 def fix_settings(study: Namespace) -> dict:
     """Records them. Each may change until a run has saved something that depends on it."""
     settings = {f"--{name.replace('_', '-')}": getattr(study, name) for name in FIXED}
-    settings["--from-mae"] = study.from_mae or None  # as in folders that are older than the flag
+    settings["--from-mae"] = study.from_mae or None
     for name, folder in (("--train", study.train), ("--val", study.val)):
         settings[name] = folder and find_images(folder).fingerprint()
     file, results = study.work_dir / "settings.json", saved_scores(study.work_dir)
-    before = json.loads(file.read_bytes()) if file.exists() else settings
-    if "--views" in before:  # its name in the first release
-        before["--crops"] = before.pop("--views")
-    # A folder that a release began keeps that release's targets, so that its arms stay comparable.
-    is_new = before is settings or before.get("targets") == "centred"
-    settings["targets"] = before["targets"] = "centred" if is_new else "released"
-    study.has_old_targets = not is_new
+    before = settings | {"targets": "centred"}
+    if file.exists():
+        before = upgraded_study_settings(json.loads(file.read_bytes()))
+    settings["targets"] = before["targets"]
+    study.has_old_targets = before["targets"] != "centred"
     settings["--davis"] = _frames(study.davis) if study.davis else before.get("--davis")
     if not any("davis" in run for runs in results.values() for run in runs):
         before["--davis"] = settings["--davis"]

@@ -10,7 +10,7 @@ from mmengine.registry import init_default_scope
 from PIL import Image
 
 from bench.setting import Setting, Work
-from cmtmae_mm.data import ImageCrops
+from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.folders import find_images

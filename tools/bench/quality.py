@@ -16,7 +16,7 @@ import torch
 from matplotlib.figure import Figure
 
 from cmtmae_mm import export, load_encoder
-from cmtmae_mm.weights.atomic import write_text
+from cmtmae_mm.runtime.files import write_text
 
 RUNS = (
     *(f"fast --epochs {epochs}" for epochs in (1, 2, 3)),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cmtmae_mm.data.decode import AS_STORED, Member
-from cmtmae_mm.weights.spec import ImageLoadOptions
+from cmtmae_mm.image_options import ImageOptions
 
 Span = tuple[int, int, int]  # the length of the shard's part of the name, the offset and the size
 NO_SPAN = (0, 0, 0)
@@ -26,12 +26,13 @@ class ImageFiles(Sequence[str]):
         self,
         root: Path,
         names: Iterable[str] = (),
-        reading: ImageLoadOptions = AS_STORED,
+        reading: ImageOptions = AS_STORED,
         note: str = "",
-        format1: bool = False,
+        has_simple_crops: bool = False,
     ) -> None:
         self.root, self.reading, self.note = root, reading, note
-        self.format1 = format1  # of a run of that format version, which keeps its crops
+        # Simple crops come from the photo itself, never a reduced copy, and are centred in a strip.
+        self.has_simple_crops = has_simple_crops
         self.passed_over: Counter[str] = Counter()
         self.text, self.ends, self.spans = bytearray(), array("q", [0]), array("q")
         for name in names:
@@ -73,7 +74,7 @@ class ImageFiles(Sequence[str]):
     def fingerprint(self) -> str:
         return f"{len(self)} files, {hashlib.sha256(self.text).hexdigest()[:8]}"
 
-    def read_with(self, reading: ImageLoadOptions, note: str = "") -> "ImageFiles":
+    def read_with(self, reading: ImageOptions, note: str = "") -> "ImageFiles":
         """The same files under other options. `note` joins the summary."""
         files = copy.copy(self)
         files.reading, files.note = reading, note or self.note

@@ -10,8 +10,10 @@ from cmtmae_mm.data.decode import Member
 from cmtmae_mm.data.dicom import HEAD, is_dicom_image
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.locks import PREDICTED_FOLDERS, PREDICTIONS_RECORD, WORK_FOLDER_MARK
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.files import is_hidden
+from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
+from cmtmae_mm.runtime.outputs import PREDICTED_FOLDERS, PREDICTIONS
 
 HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
 DICOM_SUFFIXES = (".dcm", ".dicom")
@@ -78,10 +80,6 @@ def check_found(files: ImageFiles) -> ImageFiles:
     return files
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
 def walk(root: Path, passed_over: Counter[str], suffixes: Collection[str]) -> Iterator[str]:
     """Relative names. Links are followed, and each folder is entered once."""
     entered = {_identity(above) for above in (root, *root.resolve().parents)}
@@ -122,7 +120,7 @@ def _walk(
         elif os.path.exists(os.path.join(path, WORK_FOLDER_MARK)):
             passed_over["work folders"] += 1
             _warn_of_photos_in(path, suffixes)
-        elif name in PREDICTED_FOLDERS and os.path.exists(os.path.join(folder, PREDICTIONS_RECORD)):
+        elif name in PREDICTED_FOLDERS and os.path.exists(os.path.join(folder, PREDICTIONS.record)):
             passed_over["folders of predictions"] += 1
         elif (identity := _identity(path)) not in entered:
             entered.add(identity)

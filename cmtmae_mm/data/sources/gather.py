@@ -1,26 +1,132 @@
 """IMAGES: folders, files, lists of paths and tar shards, as one source."""
 
+import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import translate
 from itertools import pairwise
 from pathlib import Path
 
 from cmtmae_mm.data.decode import Member
-from cmtmae_mm.data.sources.excluded import Excluded
 from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles, Span
 from cmtmae_mm.data.sources.folders import (
     SUFFIXES,
     check_found,
-    is_hidden,
+    is_image_file,
     readable_suffixes,
     suffix_of,
     walk,
 )
-from cmtmae_mm.data.sources.lists import listed_files
 from cmtmae_mm.data.sources.shards import members
+from cmtmae_mm.data.text_files import listed_root, path_in, read_lines
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.files import is_hidden
+
+
+class Excluded:
+    """A pattern matches any run of a name's folders and file, or is a path into the root."""
+
+    def __init__(self, patterns: Sequence[str], root: Path) -> None:
+        self.unused = [patterns] if isinstance(patterns, str) else list(patterns)
+        self.root, self.rules = root, {}
+        for pattern in self.unused:
+            plain = os.path.expanduser(pattern).rstrip("/")
+            below = os.path.relpath(plain, root) if "/" in plain else plain
+            self.rules[pattern] = _rule(plain), _rule(below)
+
+    def __call__(self, name: str) -> bool:
+        if not self.rules:
+            return False
+        parts = name.split("/")
+        paths = ["/".join(parts[: end + 1]) for end in range(len(parts))]
+        runs = ["/".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)]
+        matching = [
+            pattern
+            for pattern, (anywhere, from_root) in self.rules.items()
+            if any(map(anywhere.match, runs)) or any(map(from_root.match, paths))
+        ]
+        self.unused = [pattern for pattern in self.unused if pattern not in matching]
+        return bool(matching)
+
+    def file(self, path: Path) -> bool:
+        return self(os.path.relpath(path, self.root))
+
+    def warn_of_unused(self) -> None:
+        for pattern in self.unused:
+            warn(f"--exclude {pattern} matches no image in {self.root}.")
+
+
+def _rule(glob: str) -> re.Pattern[str]:
+    """`**/` may stand for no folder at all."""
+    return re.compile(f"{translate(glob)}|{translate(glob.replace('**/', ''))}")
+
+
+def as_line(path: str) -> str:
+    """The path as a list holds it: a JSON string if a plain line would be read as another path."""
+    is_plain = path.isprintable() and "\\" not in path and path == path.strip(" \"'")
+    return path if is_plain else json.dumps(path)
+
+
+def listed_files(listing: Path) -> list[Path]:
+    """The images and shards that a text file names. A label after a path is left aside."""
+    lines, files = read_lines(listing), []
+    first_line = next((line for line in lines.values() if not line.startswith("#")), "")
+    folder = _folder_of(listing, first_line)
+    for number, line in lines.items():
+        file = _file_in(folder, line)
+        if file is not None:
+            files.append(file)
+        elif not line.startswith("#"):
+            named = _path_of(line, folder)
+            raise UserError(
+                f"Line {number} of {listing} names {named}, which is no image file or shard."
+            )
+    if not files:
+        raise UserError(f"{listing} lists no images.")
+    return files
+
+
+def _folder_of(listing: Path, line: str) -> Path:
+    """The folder that the paths start from, which may be a split's beside mmpretrain's meta/."""
+    folders = (
+        listing.parent,
+        listed_root(listing, line),
+        listed_root(listing, line.rpartition(" ")[0]),
+    )
+    return next((folder for folder in folders if _file_in(folder, line)), listing.parent)
+
+
+def _file_in(folder: Path, line: str) -> Path | None:
+    return next(filter(_is_image_or_shard, _meanings(line, folder)), None)
+
+
+def _meanings(line: str, folder: Path) -> Iterator[Path]:
+    """The paths that a line may stand for, the most literal first."""
+    yield _path_of(line, folder)
+    if line.startswith('"'):
+        with suppress(ValueError):
+            yield folder / json.loads(line)
+    if os.path.splitext(line)[1].lower() not in SUFFIXES:  # a second image is no label
+        for gap in reversed(list(re.finditer(r"\s+", line))):
+            yield _path_of(line[: gap.start()], folder)
+
+
+def _path_of(text: str, folder: Path) -> Path:
+    written = os.fsdecode(text.strip("\"'").encode())  # the same bytes in any locale
+    path = path_in(folder, written)
+    if ".." in written and os.path.isfile(path):
+        # `..` from a linked folder leads to the parent of the link's target.
+        return path.parent.resolve() / path.name
+    return path
+
+
+def _is_image_or_shard(path: Path) -> bool:
+    return os.path.isfile(path) and (path.suffix.lower() == ".tar" or is_image_file(path))
+
 
 Images = str | Path | Sequence[str | Path]
 COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")

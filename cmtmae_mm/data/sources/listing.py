@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cmtmae_mm.compat import format1
 from cmtmae_mm.data.ranges import with_reading
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, HEIF_SUFFIXES, SUFFIXES
@@ -21,11 +20,12 @@ from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_or
 from cmtmae_mm.data.sources.photos import in_mask_folders, without_mask_folders, without_masks
 from cmtmae_mm.data.sources.shards import checksum, members
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.log import warn
-from cmtmae_mm.weights.atomic import atomic_write
-from cmtmae_mm.weights.spec import BY_TYPE, ImageLoadOptions
+from cmtmae_mm.image_options import BY_TYPE, ImageOptions
+from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.files import atomic_write
 
 LISTING_FILE = "images.npz"
+SIMPLE_LISTING = "simple"  # in that file's place: every image by its suffix, with simple crops
 
 
 class Listing(NamedTuple):
@@ -40,7 +40,11 @@ class Listing(NamedTuple):
             "root": os.path.abspath(files.root),
             "passed_over": files.passed_over,
         }
-        facts |= {"reading": asdict(files.reading), "note": files.note, "old": files.format1}
+        facts |= {
+            "reading": asdict(files.reading),
+            "note": files.note,
+            "old": files.has_simple_crops,
+        }
         facts |= {"asked": self.asked, "stamps": self.stamps, "checksums": self.checksums}
         header = json.dumps(facts).encode()
         parts: dict[str, Any] = {
@@ -84,21 +88,21 @@ class Listing(NamedTuple):
 
 
 def own_listing(
-    images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions, saved: str | None
+    images: Images, exclude: Sequence[str] | None, given: ImageOptions, saved: str | None
 ) -> Listing:
     """The `saved` one, if it is of these images. Moved ones are listed again, and read alike."""
-    if saved == format1.LISTING:
-        return list_images(images, exclude, given, is_old=True)
+    if saved == SIMPLE_LISTING:
+        return list_images(images, exclude, given, is_simple=True)
     if not saved or not (before := read_listing(Path(saved))):
         return list_images(images, exclude, given)
     if before.asked == asked_for(images, exclude, given):
         before.note_changes(images, exclude)
         return before
-    had_mask_folders = bool(in_mask_folders(before.files))  # as earlier releases listed them
-    return list_images(images, exclude, given, before.files.format1, had_mask_folders)
+    had_mask_folders = bool(in_mask_folders(before.files))
+    return list_images(images, exclude, given, before.files.has_simple_crops, had_mask_folders)
 
 
-def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageLoadOptions) -> list:
+def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageOptions) -> list:
     sources = [os.path.realpath(path) for path in as_paths(images)]
     return json.loads(json.dumps([sources, exclude or None, given.bands, given.range]))
 
@@ -106,20 +110,20 @@ def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageLoadOpt
 def list_images(
     images: Images,
     exclude: Sequence[str] | None,
-    given: ImageLoadOptions,
-    is_old: bool = False,
+    given: ImageOptions,
+    is_simple: bool = False,
     keeps_mask_folders: bool = False,
 ) -> Listing:
-    """`is_old` is for a run of format version 1, which kept no list."""
+    """`is_simple` is for `SIMPLE_LISTING`."""
     files = gather(images, exclude)
-    if is_old:
+    if is_simple:
         known = tuple(SUFFIXES.difference(HEIF_SUFFIXES, DICOM_SUFFIXES))
         files = files.taken(i for i, name in enumerate(files) if name.lower().endswith(known))
-        files = files.read_with(ImageLoadOptions(range=BY_TYPE).overridden(given))
-        files.format1 = True
+        files = files.read_with(ImageOptions(range=BY_TYPE).overridden(given))
+        files.has_simple_crops = True
     else:
         files = files if keeps_mask_folders else without_mask_folders(files)
-        files = with_reading(without_masks(in_folder_order(files)), ImageLoadOptions(), given)
+        files = with_reading(without_masks(in_folder_order(files)), ImageOptions(), given)
     places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
     paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
     stamps = {path: _stamp(path) for path in paths}
@@ -134,7 +138,7 @@ def read_listing(path: Path) -> Listing | None:
     try:
         with np.load(path) as parts:
             facts = json.loads(parts["header"].tobytes())
-            reading = ImageLoadOptions.of(facts["reading"])
+            reading = ImageOptions.of(facts["reading"])
             files = ImageFiles(Path(facts["root"]), (), reading, facts["note"], facts["old"])
             files.text = bytearray(parts["text"])
             files.ends, files.spans = (

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from cmtmae_mm.data.decode import read_whole
-from cmtmae_mm.data.labels.mask_pairs import MASK_WORDS, masks_among, masks_beside_images
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import is_image_file
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.labels.mask_pairs import MASK_WORDS, masks_among, masks_beside_images
+from cmtmae_mm.runtime.console import warn
 
 MASKS_OPENED, FLAT_SHARE = 8, 0.7
 

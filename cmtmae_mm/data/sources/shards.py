@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 
 BLOCK, MOST_PADDING = 512, 2**21
 FILE_TYPES, LINK_TYPES, PAX, LONG_NAME = (b"0", b"\0"), (b"1", b"2"), b"x", b"L"

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cmtmae_mm.models.parts import KeepsArguments
-from cmtmae_mm.models.sources import Crops, TargetSource
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.sources import Crops, TargetSource, TeacherOutput
 from cmtmae_mm.weights.keys import State
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.tokens import without_registers
 from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights.positions import Grid, resize_positions

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cmtmae_mm.models.backbone import CMTMAEViT
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.variant import QUICK_GELU_SLOPE
 from cmtmae_mm.runtime.kernels import use_fast_linears
 from cmtmae_mm.weights import keys

@@ -13,7 +13,7 @@ from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.backbone import block_indices
 from cmtmae_mm.models.parts import is_ours
 from cmtmae_mm.models.preprocessor import Normalise
-from cmtmae_mm.models.teacher_output import TeacherOutput
+from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.teachers.base import Teacher, fingerprint_of
 from cmtmae_mm.models.teachers.general import GeneralTower
 from cmtmae_mm.models.teachers.plain import PlainTower, with_slope_in_mlp

@@ -11,13 +11,14 @@ import torch
 from safetensors import SafetensorError
 
 from cmtmae_mm.errors import UserError, check_choice, first_line
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.image_options import ImageOptions
+from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.outputs import check_unused
 from cmtmae_mm.weights.exports.card import CARD_FILE, model_card
 from cmtmae_mm.weights.exports.common import Forward
 from cmtmae_mm.weights.exports.onnx_form import to_onnx
 from cmtmae_mm.weights.exports.timm_form import to_timm
 from cmtmae_mm.weights.exports.transformers_form import to_transformers
-from cmtmae_mm.weights.spec import ImageLoadOptions
 
 TOLERANCE = 1e-4
 
@@ -43,7 +44,7 @@ def export_encoder(encoder: Any, to: str, folder: Path) -> float:
     return write_checked(encoder, shape, write, to, folder, model_card(encoder.spec, to))
 
 
-def warn_of_reading(reading: ImageLoadOptions) -> None:
+def warn_of_reading(reading: ImageOptions) -> None:
     own = {"bands": reading.bands, "range": reading.range}
     if told := [f"{name} {value}" for name, value in own.items() if isinstance(value, tuple)]:
         warn(f"An export takes 8-bit values. Apply the {' and '.join(told)} to images first.")
@@ -61,8 +62,7 @@ def write_checked(
     check_choice("--to", to, FORMATS)
     if missing := [name for name in FORMATS[to].needs if not importlib.util.find_spec(name)]:
         raise UserError(f"Writing and checking this export needs: pip install {' '.join(missing)}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Choose another -o.")
+    check_unused(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch, torch.no_grad():

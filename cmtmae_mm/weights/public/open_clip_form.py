@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.log import warn
+from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights.keys import timm_mlp_ratio
 from cmtmae_mm.weights.public.model import PublicModel
 from cmtmae_mm.weights.public.timm_form import family_of

@@ -4,7 +4,7 @@ from typing import Any
 
 from mmengine.utils import to_2tuple
 
-from cmtmae_mm.compat import format1
+from cmtmae_mm import migrations
 from cmtmae_mm.weights.public.model import PublicModel
 
 
@@ -35,7 +35,8 @@ def read_timm(name: str, config: dict[str, Any]) -> PublicModel:
         tuple(to_2tuple(size) if size else inputs["input_size"][1:]),
         antialias=True,
         family=config.get(
-            "cmtmae_family", None if format1.is_export(config) else family_of(network)
+            "cmtmae_family",
+            None if migrations.is_export_without_family(config) else family_of(network),
         ),
         model_args=config.get("model_args"),
     )

@@ -10,7 +10,7 @@ import torch
 from mmengine.utils import to_2tuple
 from torch import nn
 
-from cmtmae_mm.compat import format1
+from cmtmae_mm import migrations
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.downloads import repository_file
@@ -30,7 +30,9 @@ def read_transformers(name: str, config: dict[str, Any]) -> PublicModel:
     plain = known and vision["hidden_act"] in _ACTIVATION_OF and not vision.get("use_swiglu_ffn")
     network = _as_timm(name, kind, vision) if plain else _as_it_is(name, kind)
     mean, std, size = _preprocessing(name)
-    family = config.get("cmtmae_family", None if format1.is_export(config) else kind)
+    family = config.get(
+        "cmtmae_family", None if migrations.is_export_without_family(config) else kind
+    )
     antialias = kind == "dinov2_with_registers"
     size = size or to_2tuple(vision["image_size"])
     return PublicModel(name, network, "transformers", mean, std, size, antialias, family)

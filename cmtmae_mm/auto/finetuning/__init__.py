@@ -1,1 +1,0 @@
-"""From an encoder and labels to a model: what `cmtmae finetune` reads and chooses."""

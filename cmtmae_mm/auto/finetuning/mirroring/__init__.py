@@ -1,1 +1,0 @@
-"""Decides from the training photos whether they may be mirrored."""

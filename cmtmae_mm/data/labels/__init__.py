@@ -1,1 +1,0 @@
-"""Label readers, one for each format."""

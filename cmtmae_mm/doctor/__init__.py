@@ -1,0 +1,1 @@
+"""`cmtmae doctor`: checks of the installation, and a rehearsal of a config."""

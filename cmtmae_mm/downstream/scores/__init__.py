@@ -1,1 +1,0 @@
-"""What the tasks' scores are made of, and how they are shown."""

@@ -1,1 +1,0 @@
-"""Learning and predicting in the tiles of a large photo."""

@@ -1,0 +1,1 @@
+"""`cmtmae finetune` and `cmtmae select`: from labels to a model file and its scores."""

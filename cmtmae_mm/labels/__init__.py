@@ -1,0 +1,1 @@
+"""Reading labels as annotation tools export them, and turning them into samples."""

@@ -1,0 +1,1 @@
+"""The hooks that the pre-training configs name."""

@@ -1,0 +1,74 @@
+"""Files: writing one whole or not at all, and reading those of a work folder."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from PIL import Image
+
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.runtime.locks import held
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write to, which replaces `path` once it is safely on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with held(partial, path):
+            try:
+                yield partial
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
+    except OSError as error:
+        raise UserError(
+            f"Could not write {path}: {error.strerror or error}. Earlier files are untouched; "
+            "fix that and run the command again."
+        ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    """Saving straight to a file, Pillow takes a JPEG that the disk cut short for whole."""
+    image.save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Restore it, or choose another --work-dir.") from None
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1))
+
+
+def absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def digest_of_bytes(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(2**20):
+        digest.update(block)
+    return digest.hexdigest()[:24]

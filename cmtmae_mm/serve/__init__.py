@@ -1,0 +1,1 @@
+"""Putting a model to work: `predict`, `evaluate`, `load_model` and `export`."""

@@ -1,0 +1,1 @@
+"""Detection: boxes, and masks if the labels have them."""

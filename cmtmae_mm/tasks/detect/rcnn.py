@@ -1,0 +1,129 @@
+"""The detector of `finetune`: mmdet's R-CNN, with settings that learn in a few hundred steps."""
+
+from typing import Any
+
+from cmtmae_mm.tasks.recipe import Choices
+
+LEAST_SCORE = 0.05  # of a box that it gives
+ANCHOR_SCALE = 5  # in strides
+MOST_PROPOSALS = 1000
+
+
+def rcnn(choices: Choices, classes: int, most_objects: int, masks: bool) -> dict[str, Any]:
+    """`most_objects` is the count in the most crowded training photo."""
+    width, strides = choices.head_width, choices.strides
+    proposals = min(MOST_PROPOSALS, max(2 * width, 3 * most_objects))
+    return {
+        "type": "MaskRCNN" if masks else "FasterRCNN",
+        "data_preprocessor": {
+            "type": "DetDataPreprocessor",
+            "bgr_to_rgb": True,
+            "pad_mask": masks,
+            "pad_size_divisor": choices.size_divisor,
+            **choices.statistics,
+        },
+        **choices.dense_parts,
+        "rpn_head": {
+            "type": "RPNHead",
+            "in_channels": width,
+            "feat_channels": width,
+            "anchor_generator": {
+                "type": "AnchorGenerator",
+                "scales": [ANCHOR_SCALE],
+                "ratios": [0.5, 1.0, 2.0],
+                "strides": strides,
+            },
+            "loss_bbox": {"type": "L1Loss"},
+        },
+        "roi_head": {
+            "type": "StandardRoIHead",
+            **_box_branch(choices, classes),
+            **(_mask_branch(choices, classes) if masks else {}),
+        },
+        "train_cfg": {
+            "rpn": {
+                "assigner": _assigner(positive=0.7, negative=0.3),
+                "sampler": _sampler(256) | {"add_gt_as_proposals": False},
+                "allowed_border": -1,
+                "pos_weight": -1,
+            },
+            "rpn_proposal": _proposals(proposals),
+            "rcnn": {
+                "assigner": _assigner(positive=0.5, negative=0.5),
+                "sampler": _sampler(3 * width // 2),
+                "mask_size": 28,
+                "pos_weight": -1,
+            },
+        },
+        "test_cfg": {
+            "rpn": _proposals(proposals),
+            "rcnn": {
+                "score_thr": LEAST_SCORE,
+                "nms": {"type": "nms", "iou_threshold": 0.5},
+                "max_per_img": max(100, min(most_objects, proposals)),
+                "mask_thr_binary": 0.5,
+            },
+        },
+    }
+
+
+def _box_branch(choices: Choices, classes: int) -> dict[str, Any]:
+    """All classes share one regressor, so that a rare one profits from the others' boxes."""
+    return {
+        "bbox_roi_extractor": _extractor(choices, size=7),
+        "bbox_head": {
+            "type": "Shared2FCBBoxHead",
+            "in_channels": choices.head_width,
+            "fc_out_channels": 4 * choices.head_width,
+            "num_classes": classes,
+            "reg_class_agnostic": True,
+            "reg_decoded_bbox": True,
+            "loss_bbox": {"type": "GIoULoss", "loss_weight": 5.0},
+        },
+    }
+
+
+def _mask_branch(choices: Choices, classes: int) -> dict[str, Any]:
+    return {
+        "mask_roi_extractor": _extractor(choices, size=14),
+        "mask_head": {
+            "type": "FCNMaskHead",
+            "in_channels": choices.head_width,
+            "conv_out_channels": choices.head_width,
+            "num_classes": classes,
+            "norm_cfg": {"type": "mmpretrain.LN2d", "eps": 1e-6},
+        },
+    }
+
+
+def _extractor(choices: Choices, size: int) -> dict[str, Any]:
+    return {
+        "type": "SingleRoIExtractor",
+        "roi_layer": {"type": "RoIAlign", "output_size": size, "sampling_ratio": 2},
+        "out_channels": choices.head_width,
+        "featmap_strides": choices.strides[:4],
+        "finest_scale": 14 * choices.strides[0],
+    }
+
+
+def _assigner(positive: float, negative: float) -> dict[str, Any]:
+    """From the IoU at which a box counts as an object, and the one below which it does not."""
+    return {
+        "type": "MaxIoUAssigner",
+        "pos_iou_thr": positive,
+        "neg_iou_thr": negative,
+        "min_pos_iou": negative,
+    }
+
+
+def _sampler(boxes: int) -> dict[str, Any]:
+    return {"type": "RandomSampler", "num": boxes, "pos_fraction": 0.5}
+
+
+def _proposals(count: int) -> dict[str, Any]:
+    return {
+        "nms_pre": 2 * count,
+        "max_per_img": count,
+        "nms": {"type": "nms", "iou_threshold": 0.7},
+        "min_bbox_size": 0,
+    }

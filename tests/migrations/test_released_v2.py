@@ -1,0 +1,71 @@
+"""Files of format version 2 still open, whole.
+
+`half_run` is a work folder of `pretrain`, stopped within a window of stage 2, and `half_model` one
+of `finetune`, stopped after its first epoch. `encoder.safetensors` and `model.safetensors` are what
+the same commands gave without a stop, and `features.npy` and `predictions.csv` what those gave.
+"""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cmtmae_mm
+from cmtmae_mm.finetuning.labelled import Labelled
+
+RELEASED = Path(__file__).with_name("released") / "v2"
+WRITTEN_IN = "/tmp/v2"
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """The release's folder, as if it had been written here."""
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("half_*/**/*"):
+        if file.suffix in (".py", ".json"):
+            file.write_text(file.read_text().replace(WRITTEN_IN, str(tmp_path)))
+
+    def moved_back(samples):
+        return json.loads(json.dumps(samples).replace(str(tmp_path), WRITTEN_IN))
+
+    def fingerprint(labels, real=Labelled.fingerprint):  # it covers the photos' whole paths
+        return real(labels._replace(train=moved_back(labels.train), val=moved_back(labels.val)))
+
+    monkeypatch.setattr(Labelled, "fingerprint", fingerprint)
+    return tmp_path
+
+
+def answers(file):
+    rows = list(csv.DictReader(file.read_text().splitlines()))
+    return {(row["path"], row["label"]): float(row["score"]) for row in rows}
+
+
+def test_the_encoder_and_the_finished_run_give_the_same_features(root, capsys):
+    start = root / "start.safetensors"
+    options = dict(teacher=str(start), init=start, epochs=6, batch_size=4, precision="fp32")
+    finished = cmtmae_mm.pretrain(root / "photos", root / "half_run", **options)
+    assert "Stage 2 step 3/6" not in capsys.readouterr().out
+    for encoder in (root / "encoder.safetensors", finished):
+        found = cmtmae_mm.embed(encoder, root / "val")
+        np.testing.assert_allclose(found, np.load(root / "features.npy"), atol=2e-4)
+
+
+def test_the_model_and_the_finished_run_give_the_same_answers(root, capsys):
+    given = "classify", root / "start.safetensors", root / "photos", root / "val"
+    cmtmae_mm.finetune(*given, work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
+    assert "Resuming" in capsys.readouterr().out
+    for index, model in enumerate(("model.safetensors", "half_model")):
+        found = cmtmae_mm.predict(root / model, root / "val", root / f"answers{index}")
+        assert answers(found) == pytest.approx(answers(root / "predictions.csv"), abs=2e-4)
+
+
+def test_a_run_whose_labels_now_read_otherwise_keeps_its_own(root, capsys):
+    shutil.copy(root / "val/a/0.png", root / "photos/a/copy.png")
+    shutil.copy(root / "val/a/0.png", root / "val/a/copy.png")
+    given = "classify", root / "start.safetensors", root / "photos", root / "val"
+    options = dict(work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
+    assert cmtmae_mm.finetune(*given, **options)["per_class"]["a"]["images"] == 2
+    assert "keeps its own copy" in capsys.readouterr().out
