@@ -1,27 +1,23 @@
-"""Boxes in any format, checked against their photos."""
+"""Makes samples with boxes, and any outlines, from labels in any format."""
 
-from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.labels.formats import read_annotations
-from cmtmae_mm.labels.labelme import BACKGROUND_LABEL, IGNORED_LABEL
-from cmtmae_mm.labels.objects import Annotated, Object, outlined
-from cmtmae_mm.labels.samples import (
-    Labels,
-    LeftOut,
-    Sample,
-    Say,
-    check_size,
-    in_class_order,
-    lookalikes,
-    photo_sample,
-    read_each,
+from cmtmae_mm.labels.formats import checked_photo_sample, read_annotations
+from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
+from cmtmae_mm.labels.objects import (
+    LARGEST_SHARE,
+    NON_OBJECT_LABELS,
+    AnnotatedPhoto,
+    Annotations,
+    Shape,
+    polygon_shape,
 )
-from cmtmae_mm.labels.yolo import LARGEST_SHARE
+from cmtmae_mm.labels.samples import Labels, LeftOut, Sample, Say, read_each
 from cmtmae_mm.runtime.console import warn
 
-NO_OBJECTS = (IGNORED_LABEL, BACKGROUND_LABEL)
+Instance = dict[str, Any]  # mmdet's `bbox`, `bbox_label`, `ignore_flag` and any `mask`
 
 
 def read_boxes(
@@ -31,104 +27,123 @@ def read_boxes(
     split: str | None = None,
     say: Say = warn,
 ) -> Labels:
-    """`classes` are the training set's, when `source` is the validation set."""
-    found = read_annotations(source, left_out, split)
-    for note in found.notes:
+    """Returns a sample for each photo, whose `instances` are its objects.
+
+    `classes` are the training set's, when `source` is the validation set.
+    """
+    annotations = read_annotations(source, left_out, split)
+    for note in annotations.notes:
         say(note)
-    shapes = [each for photo in found.photos for each in photo.objects]
-    if others := sum(bool(each.stroke) or each.name in NO_OBJECTS for each in shapes):
-        warn(f"Left out {others:,} lines, points and ignored regions of {source}.")
-    photos = list(map(_instances, found.photos))
-    used = {each.name for photo in photos for each in photo.objects}
-    if alike := lookalikes(used):
-        warn(f"{source} has {alike}, which are taken as two classes.")
-    classes = classes or in_class_order({*found.classes, *used})
-    numbers, empty = {name: number for number, name in enumerate(classes)}, []
+    annotations = _one_shape_per_object(annotations, source)
 
-    def read(annotated: Annotated) -> Sample:
-        if unknown := {each.name for each in annotated.objects} - numbers.keys():
-            raise UserError(
-                f"{annotated.source} has the class {some(unknown)}, which --train lacks."
-            )
-        sample = _sample(annotated, numbers)
-        lost = len(annotated.objects) - len(sample["instances"])
-        empty.extend([f"{annotated.source} ({annotated.photo.name})"] * lost)
-        return sample
+    used = {shape.name for shape in annotations.shapes}
+    lookalikes = describe_lookalikes(used)
+    if lookalikes:
+        warn(f"{source} has {lookalikes}, which are taken as two classes.")
+    classes = classes or in_class_order({*annotations.classes, *used})
 
-    samples = read_each(photos, read)
-    if empty:
-        warn(f"Left out {len(empty):,} boxes without area inside their photo: {some(set(empty))}.")
+    samples = _box_samples(annotations.photos, classes)
     instances = [instance for sample in samples for instance in sample["instances"]]
     _check_usable(instances, source)
-    if 0 < (bare := sum("mask" not in instance for instance in instances)) < len(instances):
-        warn(f"{bare:,} of the {len(instances):,} boxes in {source} have no mask, so none is used.")
-        for instance in instances:
-            instance.pop("mask", None)
+    _drop_masks_unless_all_have_one(instances, source)
     return Labels(classes, samples)
 
 
 def has_masks(samples: list[Sample]) -> bool:
+    """Tells whether the boxes come with outlines or masks."""
     return any("mask" in instance for sample in samples for instance in sample.get("instances", ()))
 
 
-def _check_usable(instances: list[dict], source: Path) -> None:
+def _one_shape_per_object(annotations: Annotations, source: Path) -> Annotations:
+    non_objects = sum(not _is_object(shape) for shape in annotations.shapes)
+    if non_objects:
+        warn(f"Left out {non_objects:,} lines, points and ignored regions of {source}.")
+    photos = []
+    for photo in annotations.photos:
+        objects = [shape for shape in photo.shapes if _is_object(shape)]
+        photos.append(photo._replace(shapes=_join_groups(objects)))
+    return annotations._replace(photos=photos)
+
+
+def _is_object(shape: Shape) -> bool:
+    return not shape.stroke and shape.name not in NON_OBJECT_LABELS
+
+
+def _join_groups(shapes: list[Shape]) -> list[Shape]:
+    """Joins the outlines of one group and class, in the place of the first."""
+    joined: dict[object, Shape] = {}
+    for index, shape in enumerate(shapes):
+        is_grouped_outline = shape.group is not None and isinstance(shape.mask, list)
+        key = (shape.name, str(shape.group)) if is_grouped_outline else index
+        if key in joined:
+            joined[key] = polygon_shape(shape.name, joined[key].mask + shape.mask)
+        else:
+            joined[key] = shape
+    return list(joined.values())
+
+
+def _box_samples(photos: list[AnnotatedPhoto], classes: list[str]) -> list[Sample]:
+    number_of = {name: number for number, name in enumerate(classes)}
+    empty_boxes = []  # where each one is
+
+    def make_sample(photo: AnnotatedPhoto) -> Sample:
+        unknown = {shape.name for shape in photo.shapes} - number_of.keys()
+        if unknown:
+            raise UserError(f"{photo.source} has the class {some(unknown)}, which --train lacks.")
+        sample = checked_photo_sample(photo)
+        instances = []
+        for shape in photo.shapes:
+            instance = _make_instance(shape, number_of[shape.name], sample, photo.in_shares)
+            left, top, right, bottom = instance["bbox"]
+            if right > left and bottom > top:
+                instances.append(instance)
+            else:
+                empty_boxes.append(f"{photo.source} ({photo.path.name})")
+        return sample | {"instances": instances}
+
+    samples = read_each(photos, make_sample)
+    if empty_boxes:
+        warn(
+            f"Left out {len(empty_boxes):,} boxes without area inside their photo: "
+            f"{some(set(empty_boxes))}."
+        )
+    return samples
+
+
+def _make_instance(shape: Shape, label: int, sample: Sample, in_shares: bool) -> Instance:
+    """Returns a shape in pixels, with its box cut at the photo's edges."""
+    width, height = sample["width"], sample["height"]
+    scale = (width, height) if in_shares else (1, 1)
+    edges = zip(_scaled_points(shape.box, scale), (width, height, width, height), strict=True)
+    box = [min(max(0.0, edge), limit) for edge, limit in edges]
+    instance = {"bbox": box, "bbox_label": label, "ignore_flag": int(shape.ignored)}
+    if isinstance(shape.mask, list):
+        instance["mask"] = [_scaled_points(polygon, scale) for polygon in shape.mask]
+    elif shape.mask:
+        instance["mask"] = shape.mask
+    return instance
+
+
+def _scaled_points(points: list[float], scale: tuple[int, int]) -> list[float]:
+    return [round(value * scale[index % 2], 2) for index, value in enumerate(points)]
+
+
+def _check_usable(instances: list[Instance], source: Path) -> None:
     if not instances:
         raise UserError(f"{source} holds no box with an area.")
     if max(max(instance["bbox"]) for instance in instances) <= LARGEST_SHARE:
         raise UserError(f"The boxes in {source} are shares of the photo's sides. Give pixels.")
-    if ignored := sum(instance["ignore_flag"] for instance in instances):
-        marked = f"boxes in {source} are marked `iscrowd` or `difficult`"
-        if ignored == len(instances):
-            raise UserError(f"All the {marked}. Set that to 0 for those to be learnt.")
-        warn(f"{ignored:,} of the {len(instances):,} {marked}, and are not learnt or scored.")
+    ignored = sum(instance["ignore_flag"] for instance in instances)
+    are_marked = f"boxes in {source} are marked `iscrowd` or `difficult`"
+    if ignored == len(instances):
+        raise UserError(f"All the {are_marked}. Set that to 0 for those to be learnt.")
+    if ignored:
+        warn(f"{ignored:,} of the {len(instances):,} {are_marked}, and are not learnt or scored.")
 
 
-def _instances(annotated: Annotated) -> Annotated:
-    """Joins the outlines of a group, and leaves out what is no object."""
-    objects: dict[object, Object] = {}
-    for index, each in enumerate(annotated.objects):
-        key = (
-            index
-            if each.group is None or not isinstance(each.mask, list)
-            else (each.name, str(each.group))
-        )
-        objects[key] = (
-            outlined(each.name, objects[key].mask + each.mask) if key in objects else each
-        )
-    kept = [each for each in objects.values() if not each.stroke and each.name not in NO_OBJECTS]
-    return annotated._replace(objects=kept)
-
-
-def annotated_photo(annotated: Annotated) -> Sample:
-    if not annotated.photo.is_file():
-        raise UserError(f"{annotated.source} is for {annotated.photo}, which does not exist.")
-    sample = photo_sample(annotated.photo)
-    if annotated.size:
-        check_size(sample, *annotated.size, annotated.source)
-    for each in annotated.objects:
-        if isinstance(each.mask, dict):
-            height, width = each.mask["size"]
-            check_size(sample, width, height, f"A mask in {annotated.source}")
-    return sample
-
-
-def _sample(annotated: Annotated, numbers: dict[str, int]) -> Sample:
-    """Boxes are cut at the photo's edges, and those that are left without area are dropped."""
-    sample = annotated_photo(annotated)
-    sides = sample["width"], sample["height"]
-
-    def in_pixels(points: list[float]) -> list[float]:
-        scales = cycle(sides if annotated.in_shares else [1])
-        return [round(value * scale, 2) for value, scale in zip(points, scales, strict=False)]
-
-    instances = []
-    for name, corners, ignored, mask, *_ in annotated.objects:
-        box = [
-            min(max(0.0, v), side) for v, side in zip(in_pixels(corners), 2 * sides, strict=True)
-        ]
-        if box[2] > box[0] and box[3] > box[1]:
-            instance = {"bbox": box, "bbox_label": numbers[name], "ignore_flag": int(ignored)}
-            if isinstance(mask, list):
-                mask = list(map(in_pixels, mask))
-            instances.append(instance | ({"mask": mask} if mask else {}))
-    return sample | {"instances": instances}
+def _drop_masks_unless_all_have_one(instances: list[Instance], source: Path) -> None:
+    bare = sum("mask" not in instance for instance in instances)
+    if 0 < bare < len(instances):
+        warn(f"{bare:,} of the {len(instances):,} boxes in {source} have no mask, so none is used.")
+        for instance in instances:
+            instance.pop("mask", None)

@@ -7,19 +7,23 @@ from cmtmae_mm.errors import UserError, some
 
 
 def class_of(name: str) -> str | None:
+    """Returns the first folder in an image's relative path, if it has one."""
     folder, slash, _ = name.partition("/")
     return folder if slash else None
 
 
 def has_class_folders(files: ImageFiles) -> bool:
-    classes = set(map(class_of, files))
+    """Tells whether every image is in a class folder, and there are at least two of those."""
+    classes = {class_of(name) for name in files}
     return None not in classes and len(classes) > 1
 
 
 def classes_of(files: ImageFiles) -> list[str]:
+    """Returns the names of the class folders, sorted as text."""
     classes = set()
     for name in files:
-        if (folder := class_of(name)) is None:
+        folder = class_of(name)
+        if folder is None:
             raise UserError(
                 f"{files.root / name} is in no class folder. Put each image under "
                 f"{files.root}/CLASS/."
@@ -31,19 +35,21 @@ def classes_of(files: ImageFiles) -> list[str]:
 
 
 def shared_classes(train: ImageFiles, val: ImageFiles) -> list[str]:
-    train_classes, val_classes = classes_of(train), classes_of(val)
-    for files, own, other in (
-        (val, val_classes, train_classes),
-        (train, train_classes, val_classes),
-    ):
-        if extra := set(own) - set(other):
-            raise UserError(
-                f"Only {files.root} has the class {some(extra)}. "
-                f"{train.root} and {val.root} need the same class folders."
-            )
-    return train_classes
+    """Returns the classes of two splits, which must have the same ones."""
+    train_classes = set(classes_of(train))
+    val_classes = set(classes_of(val))
+    if train_classes == val_classes:
+        return sorted(train_classes)
+    only_in_val = val_classes - train_classes
+    root = val.root if only_in_val else train.root
+    unmatched = only_in_val or train_classes - val_classes
+    raise UserError(
+        f"Only {root} has the class {some(unmatched)}. "
+        f"{train.root} and {val.root} need the same class folders."
+    )
 
 
 def labels_of(names: Sequence[str], classes: Sequence[str]) -> list[int]:
-    number: dict[str | None, int] = {name: index for index, name in enumerate(classes)}
-    return [number[class_of(name)] for name in names]
+    """Returns the class number of each image, from its relative path."""
+    number_of: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+    return [number_of[class_of(name)] for name in names]

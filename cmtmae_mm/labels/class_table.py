@@ -1,4 +1,4 @@
-"""A table of paths and their labels: in columns of names, or a 0/1 column for each class."""
+"""Reads a table of photos and their classes: in columns of names, or a 0/1 column for each."""
 
 import os
 import re
@@ -10,219 +10,317 @@ from typing import NamedTuple
 from cmtmae_mm.data.sources.folders import SUFFIXES, is_image_file
 from cmtmae_mm.data.text_files import DELIMITERS, Rows, listed_root, path_in, read_rows
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.labels.samples import Say, class_name, lookalikes, split_name
+from cmtmae_mm.labels.names import class_name, describe_lookalikes, split_name
+from cmtmae_mm.labels.samples import Say
+from cmtmae_mm.labels.table_cells import CellSplitter, obvious_labels
 from cmtmae_mm.labels.table_columns import (
-    FLAGS,
+    FLAG_VALUES,
     LABEL_HEADINGS,
+    ROBOFLOW_TABLE,
     Column,
-    LabelSplitter,
     choose_label_columns,
     plain_heading,
-    several_in,
 )
 from cmtmae_mm.runtime.console import warn
 
-PATH_WORDS = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNORECASE)
-SPLIT_HEADINGS = ("split", "set", "subset", "is valid")
-UNLABELLED = "Unlabeled"  # Roboflow's column for the photos that have no class
-SEVERAL = "Add --multi-label, or give each photo one class without such marks."
-SEVERAL_COLUMNS = "Add --multi-label, or head the one column of labels `label`."
+PATH_HEADING = re.compile(r"path|file|image|img|photo|picture|name|^id$", re.IGNORECASE)
+LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.\w{2,4}$")
+FLAG_VECTOR = re.compile(r"\[?[01]([ ,;|]+[01])+\]?")  # such as `0 1 0`, in one cell
+ROBOFLOW_UNLABELLED = "Unlabeled"  # its column for the photos that have no class
 
 
-class Row(NamedTuple):
-    where: str
-    path: Path
+class TableRow(NamedTuple):
+    where: str  # names the row in a message
+    photo: Path
     split: str | None
     cells: tuple[str, ...] = ()  # its filled cells of labels, each of which may list several
     flagged: tuple[str, ...] = ()  # the classes whose columns are set
+
+    def is_in(self, split: str | None) -> bool:
+        """Tells whether the row is in this split. None stands for the whole table."""
+        return split is None or split == self.split
+
+
+class _Table(NamedTuple):
+    rows: list[TableRow]  # without their labels
+    columns: list[Column]  # all but those of the paths and the splits
+
+
+class _Body(NamedTuple):
+    heading: list[str]  # a cell for each column, all empty in a table without a heading
+    rows: Rows  # the faulty ones too
+    path_column: int
+
+
+def table_or_folder(source: Path) -> Path:
+    """Returns Roboflow's table if `source` is a folder with one, and else `source`."""
+    table = source / ROBOFLOW_TABLE
+    return table if table.is_file() else source
 
 
 def read_class_table(
     file: Path, split: str | None = None, known: Collection[str] = (), say: Say = warn
 ) -> dict[Path, str]:
-    """Each photo's one class, in all rows or those of a split."""
-    rows = labelled_rows(file, False, known, say)
+    """Returns each photo's one class, in all rows or those of a split.
+
+    `known` are the classes of a model or a training set, which settle what the table leaves open.
+    """
+    rows = labelled_rows(file, multi_label=False, known=known, say=say)
     cells = {cell for row in rows for cell in row.cells}
-    table: dict[Path, str] = {}
-    seen: dict[str, tuple[Path, str]] = {}
+    first_spelling: dict[str, Path] = {}  # of each photo's real path
+    all_names: dict[Path, str] = {}  # in any split
+    names_in_split: dict[Path, str] = {}
     for row in rows:
         name = _only_class(row, cells, known)
-        path, other = seen.setdefault(os.path.realpath(row.path), (row.path, name))
-        if other != name:
-            raise UserError(f"{row.where} calls {path.name} {name!r}, after {other!r}.")
-        if split in (None, row.split):
-            table[path] = name
-    _check_spelling(file, {name for _, name in seen.values()})
-    if spaced := [cell for cell in cells if " " in cell and cells.intersection(cell.split())]:
-        say(f"In {file.name}, each of these is one class: {some(spaced)}.")
-    return table
+        photo = first_spelling.setdefault(os.path.realpath(row.photo), row.photo)
+        earlier = all_names.setdefault(photo, name)
+        if earlier != name:
+            raise UserError(f"{row.where} calls {photo.name} {name!r}, after {earlier!r}.")
+        if row.is_in(split):
+            names_in_split[photo] = name
+    _check_spelling(file, set(all_names.values()))
+
+    # `hot dog` beside `dog` might have been meant as two labels.
+    doubtful = [cell for cell in cells if " " in cell and cells.intersection(cell.split())]
+    if doubtful:
+        say(f"In {file.name}, each of these is one class: {some(doubtful)}.")
+    return names_in_split
+
+
+def _only_class(row: TableRow, cells: set[str], known: Collection[str]) -> str:
+    names = list(row.flagged)
+    for cell in row.cells:
+        names += [cell] if cell in known else obvious_labels(cell, cells)
+    if not names:
+        raise UserError(f"{row.where} has no label. Fill it in, or delete the row.")
+    if len(set(names)) > 1:
+        if row.flagged:
+            other_cure = "head the one column of labels `label`"
+        else:
+            other_cure = "give each photo one class without such marks"
+        raise UserError(
+            f"{row.where} has several labels: {', '.join(names)}. "
+            f"Add --multi-label, or {other_cure}."
+        )
+    return class_name(names[0], row.where)
 
 
 def read_multi_label_table(
     file: Path, split: str | None = None, known: Collection[str] = (), say: Say = warn
 ) -> dict[Path, set[str]]:
-    """Each photo's classes, from all of its rows. An empty cell means none."""
-    rows = labelled_rows(file, True, known, say)
+    """Returns each photo's classes, from all of its rows. An empty cell means none."""
+    rows = labelled_rows(file, multi_label=True, known=known, say=say)
     cells = {cell for row in rows for cell in row.cells}
-    if cells and all(re.fullmatch(r"\[?[01]([ ,;|]+[01])+\]?", cell) for cell in cells):
+    if cells and all(FLAG_VECTOR.fullmatch(cell) for cell in cells):
         raise UserError(
             f"{file} has a row of 0 and 1 in each cell. Give each class a column, under its name."
         )
-    splitter = LabelSplitter(cells, known)
-    table: dict[Path, set[str]] = {}
-    paths: dict[str, Path] = {}
-    parted: dict[str, tuple[str, ...]] = {}
+    splitter = CellSplitter(cells, known)
+    first_spelling: dict[str, Path] = {}  # of each photo's real path
+    labels_by_cell: dict[str, tuple[str, ...]] = {}
+    names_of: dict[Path, set[str]] = {}
     for row in rows:
-        if split not in (None, row.split):
+        if not row.is_in(split):
             continue
-        path = paths.setdefault(os.path.realpath(row.path), row.path)
-        names = table.setdefault(path, set())
+        photo = first_spelling.setdefault(os.path.realpath(row.photo), row.photo)
+        names = names_of.setdefault(photo, set())
         names.update(row.flagged)
         for cell in row.cells:
-            parted[cell] = splitter.labels_in(cell, row.where)
-            names.update(class_name(name, row.where) for name in parted[cell])
-    _check_spelling(file, set().union(*table.values()))
-    if readings := _readings(parted):
-        say(f"In {file.name}, {readings}.")
-    return table
+            labels_by_cell[cell] = splitter.labels_in(cell, row.where)
+            names.update(class_name(label, row.where) for label in labels_by_cell[cell])
+    _check_spelling(file, set().union(*names_of.values()))
+
+    examples = _describe_splitting(labels_by_cell)
+    if examples:
+        say(f"In {file.name}, {examples}.")
+    return names_of
+
+
+def _describe_splitting(labels_by_cell: dict[str, tuple[str, ...]]) -> str:
+    """Gives an example of a cell that was split, and one of a name that might have been."""
+    split_cells = [
+        f"{cell!r} is {len(labels)} labels"
+        for cell, labels in labels_by_cell.items()
+        if len(labels) > 1
+    ]
+    names = sorted(set().union(*labels_by_cell.values()))
+    whole_names = [f"{name!r} is one label" for name in names if " " in name or "," in name]
+    return ", and ".join(split_cells[:1] + whole_names[:1])
+
+
+def _check_spelling(file: Path, classes: set[str]) -> None:
+    lookalikes = describe_lookalikes(classes)
+    if lookalikes:
+        raise UserError(f"{file} has {lookalikes}. Spell a class one way.")
 
 
 def labelled_rows(
     file: Path, multi_label: bool = False, known: Collection[str] = (), say: Say = warn
-) -> list[Row]:
-    """`known` are the classes of a model or a training set, which help to decide the columns."""
-    rows, columns = read_table(file)
-    paths_recur = len({row.path for row in rows}) < len(rows)
-    chosen = choose_label_columns(file, columns, multi_label, known, paths_recur)
-    if decision := chosen.describe(file):
+) -> list[TableRow]:
+    """Returns the rows with what they hold in the columns of labels."""
+    table = _read_table(file)
+    photos_recur = len({row.photo for row in table.rows}) < len(table.rows)
+    columns = choose_label_columns(file, table.columns, multi_label, known, photos_recur)
+    decision = columns.describe(file)
+    if decision:
         say(decision)
-    found = []
-    for index, row in enumerate(rows):
-        if chosen.are_flags:
-            headings = [c.heading for c in chosen.read if FLAGS.get(c.cells[index].lower())]
-            found.append(row._replace(flagged=tuple(class_name(h, row.where) for h in headings)))
+
+    rows = []
+    for index, row in enumerate(table.rows):
+        if columns.are_flags:
+            headings = [column.heading for column in columns.read if column.is_set(index)]
+            flagged = tuple(class_name(heading, row.where) for heading in headings)
+            rows.append(row._replace(flagged=flagged))
         else:
-            cells = (column.cells[index] for column in chosen.read)
-            found.append(row._replace(cells=tuple(filter(None, cells))))
-    if unlabelled := sum(row.flagged == (UNLABELLED,) for row in found):
-        say(f"Left out the {unlabelled:,} photos that {file} marks as {UNLABELLED}.")
-    return [row for row in found if row.flagged != (UNLABELLED,)]
+            cells = tuple(column.cells[index] for column in columns.read if column.cells[index])
+            rows.append(row._replace(cells=cells))
+
+    labelled = [row for row in rows if row.flagged != (ROBOFLOW_UNLABELLED,)]
+    unlabelled = len(rows) - len(labelled)
+    if unlabelled:
+        say(f"Left out the {unlabelled:,} photos that {file} marks as {ROBOFLOW_UNLABELLED}.")
+    return labelled
+
+
+def table_splits(file: Path) -> set[str]:
+    """Returns the splits that a table's rows are in."""
+    return {row.split for row in _read_table(file).rows if row.split}
 
 
 def lists_labels(file: Path) -> bool:
-    """Whether a text file has labels beside its paths, as a list of a split's photos has not."""
+    """Tells whether a text file has labels beside its paths, unlike a list of a split's photos."""
     is_image = partial(_names_image, file.parent)
     rows = read_rows(file, is_image).values()
     return any(len(row) > 1 and any(map(is_image, row)) for row in rows)
 
 
-def read_table(file: Path) -> tuple[list[Row], list[Column]]:
-    """Each row's photo and split, and all the other columns."""
+def _read_table(file: Path) -> _Table:
     is_image = cache(partial(_names_image, file.parent))
-    heading, lines, paths = _body(file, is_image)
-    first_row = next(iter(lines.values()))
-    width = len(heading) if len(heading) > 1 else len(first_row)
-    heading = heading if len(heading) > 1 else [""] * width
-    headings = list(map(plain_heading, heading))
-    splits = _split_column(headings, lines)
-    root = listed_root(file, "".join(first_row[paths : paths + 1]))
-    rows, body = [], []
-    for line, written in lines.items():
-        where, cells = f"Line {line} of {file}", written + [""] * max(width, paths + 1)
-        if not is_image(cells[paths]) or any(written[width:]):
-            raise UserError(f"{where} is not an image's path and its label: {written}.")
-        others = cells[:paths] + cells[paths + 1 :]
-        if any(map(_holds_later_rows, others)):
-            raise UserError(
-                f"The row of {cells[paths]} in {file} opens a quotation mark. Close it."
-            )
-        split = None if splits is None else _split(cells[splits], headings[splits], where)
-        rows.append(Row(where, path_in(root, cells[paths]), split))
-        body.append(cells)
-    rest = (index for index in range(width) if index not in (paths, splits))
-    return rows, [Column(heading[i], [cells[i] for cells in body], i + 1) for i in rest]
+    body = _find_body(file, is_image)
+    split_column = _split_column(body)
+    first_row = next(iter(body.rows.values()))
+    root = listed_root(file, _cell(first_row, body.path_column))
+
+    rows = []
+    for line, cells in body.rows.items():
+        where = f"Line {line} of {file}"
+        path = _cell(cells, body.path_column)
+        has_surplus_cells = any(cells[len(body.heading) :])
+        if not is_image(path) or has_surplus_cells:
+            raise UserError(f"{where} is not an image's path and its label: {cells}.")
+        other_cells = cells[: body.path_column] + cells[body.path_column + 1 :]
+        if any(_swallows_later_rows(cell) for cell in other_cells):
+            raise UserError(f"The row of {path} in {file} opens a quotation mark. Close it.")
+        split = None
+        if split_column is not None:
+            split = _split_in_cell(_cell(cells, split_column), body.heading[split_column], where)
+        rows.append(TableRow(where, path_in(root, path), split))
+
+    columns = [
+        Column(heading, _cells_in_column(body.rows, index), number=index + 1)
+        for index, heading in enumerate(body.heading)
+        if index not in (body.path_column, split_column)
+    ]
+    return _Table(rows, columns)
 
 
-def _only_class(row: Row, cells: set[str], known: Collection[str]) -> str:
-    names = list(row.flagged)
-    for cell in row.cells:
-        names += [cell] if cell in known else several_in(cell, cells) or [cell]
-    if len(set(names)) > 1:
-        cure = SEVERAL_COLUMNS if row.flagged else SEVERAL
-        raise UserError(f"{row.where} has several labels: {', '.join(names)}. {cure}")
-    if not names:
-        raise UserError(f"{row.where} has no label. Fill it in, or delete the row.")
-    return class_name(names[0], row.where)
-
-
-def _check_spelling(file: Path, classes: set[str]) -> None:
-    if alike := lookalikes(classes):
-        raise UserError(f"{file} has {alike}. Spell a class one way.")
-
-
-def _readings(parted: dict[str, tuple[str, ...]]) -> str:
-    """An example of a cell that was parted, and of a name that might have been."""
-    several = [f"{cell!r} is {len(own)} labels" for cell, own in parted.items() if len(own) > 1]
-    names = sorted({name for own in parted.values() for name in own})
-    whole = [f"{name!r} is one label" for name in names if re.search("[ ,]", name)]
-    return ", and ".join(several[:1] + whole[:1])
-
-
-def _body(file: Path, is_image: Callable[[str], bool]) -> tuple[list[str], Rows, int]:
-    """The heading, the rows below it with any faulty ones, and the column of the paths."""
+def _find_body(file: Path, is_image: Callable[[str], bool]) -> _Body:
+    """Tells the rows of data from the heading, and from any titles above it."""
     rows = read_rows(file, is_image)
-    first = next((line for line, row in rows.items() if any(map(is_image, row))), None)
-    if first is None:
+    first_line = next((line for line, row in rows.items() if any(map(is_image, row))), None)
+    if first_line is None:
         raise UserError(f"{file} names no image file. Give a path and a label on each line.")
-    paths = next(column for column, cell in enumerate(rows[first]) if is_image(cell))
-    values = {cell for line, row in rows.items() if line >= first for cell in row} - {""}
-    above = [line for line in rows if line < first]
+    path_column = next(index for index, cell in enumerate(rows[first_line]) if is_image(cell))
 
-    def is_data(row: list[str]) -> bool:
-        """Such a row is no title or heading, though its path is faulty."""
-        has_path = re.search(r"[/\\]|\.\w{2,4}$", "".join(row[paths : paths + 1]))
-        return sum(map(bool, row)) > 1 and bool(has_path or values & set(row))
+    # Above the first row with an image lie titles, the heading, and data with a faulty path.
+    above = {line: row for line, row in rows.items() if line < first_line}
+    below = [row for line, row in rows.items() if line >= first_line]
+    data_cells = set().union(*below) - {""}
+    faulty = {line for line, row in above.items() if _is_like_data(row, path_column, data_cells)}
+    titles = {line: row for line, row in above.items() if line not in faulty}
 
-    named = [line for line in above if {*map(plain_heading, rows[line])} & set(LABEL_HEADINGS)]
-    titles = [line for line in above if not is_data(rows[line])]
-    known = named or [line for line in titles if any(map(PATH_WORDS.search, rows[line]))]
-    top = (known or titles or [0])[-1]
-    heading = rows.get(top, [])
-    if not known and sum(map(bool, heading)) > 1:
-        warn(f"Line {top} of {file} is taken for a heading: {heading}.")
-    kept = (line for line in rows if line > top or (not known and is_data(rows[line])))
-    return heading, {line: rows[line] for line in kept if rows[line] != heading}, paths
+    heading_line = _recognised_heading(above, titles)
+    if heading_line is not None:
+        faulty = set()  # whatever lies above a sure heading is a title
+    else:
+        heading_line = max(titles, default=0)
+        if _count_filled(titles.get(heading_line, [])) > 1:
+            warn(f"Line {heading_line} of {file} is taken for a heading: {titles[heading_line]}.")
+
+    heading = rows.get(heading_line, [])
+    data = {
+        line: row
+        for line, row in rows.items()
+        if (line > heading_line or line in faulty) and row != heading
+    }
+    if len(heading) < 2:
+        first_row = next(iter(data.values()))
+        heading = [""] * len(first_row)
+    return _Body(heading, data, path_column)
 
 
-def _split_column(headings: list[str], rows: Rows) -> int | None:
-    """`set` and `subset` may mean something else."""
-    for column, name in enumerate(headings):
-        is_ambiguous = name in ("set", "subset") and not any(map(split_name, _column(rows, column)))
-        if name in SPLIT_HEADINGS and not is_ambiguous:
-            return column
+def _is_like_data(row: list[str], path_column: int, data_cells: set[str]) -> bool:
+    if _count_filled(row) < 2:
+        return False
+    has_path = LOOKS_LIKE_PATH.search(_cell(row, path_column)) is not None
+    return has_path or not data_cells.isdisjoint(row)
+
+
+def _recognised_heading(above: Rows, titles: Rows) -> int | None:
+    """Returns the last line that heads a column of labels, or else one of paths."""
+    for line in reversed(above):
+        if any(plain_heading(cell) in LABEL_HEADINGS for cell in above[line]):
+            return line
+    for line in reversed(titles):
+        if any(PATH_HEADING.search(cell) for cell in titles[line]):
+            return line
     return None
 
 
-def _column(rows: Rows, column: int) -> set[str]:
-    return {"".join(row[column : column + 1]).lower() for row in rows.values()}
+def _split_column(body: _Body) -> int | None:
+    for index, heading in enumerate(map(plain_heading, body.heading)):
+        if heading in ("split", "is valid"):
+            return index
+        may_mean_split = heading in ("set", "subset")
+        if may_mean_split and any(map(split_name, _cells_in_column(body.rows, index))):
+            return index
+    return None
 
 
-def _split(cell: str, heading: str, where: str) -> str:
-    if heading == "is valid" and cell.lower() in FLAGS:
-        return "val" if FLAGS[cell.lower()] else "train"
-    if not (name := split_name(cell)):
+def _split_in_cell(cell: str, heading: str, where: str) -> str:
+    heading = plain_heading(heading)
+    if heading == "is valid" and cell.lower() in FLAG_VALUES:
+        return "val" if FLAG_VALUES[cell.lower()] else "train"
+    split = split_name(cell)
+    if not split:
         raise UserError(f"{where} has {cell!r} under `{heading}`, which takes train, val or test.")
-    return name
+    return split
+
+
+def _cell(row: list[str], column: int) -> str:
+    """Returns a cell, which is empty beyond the end of a short row."""
+    return row[column] if column < len(row) else ""
+
+
+def _cells_in_column(rows: Rows, column: int) -> list[str]:
+    return [_cell(row, column) for row in rows.values()]
+
+
+def _count_filled(row: list[str]) -> int:
+    return sum(cell != "" for cell in row)
 
 
 def _names_image(folder: Path, cell: str) -> bool:
-    """A DICOM file needs no suffix, and is told by its content."""
+    """Tells an image by its suffix, or by its content, since a DICOM file needs no suffix."""
     return _has_image_suffix(cell) or is_image_file(path_in(folder, cell))
 
 
 def _has_image_suffix(cell: str) -> bool:
-    return "." + cell.rpartition(".")[2].lower() in SUFFIXES and "." in cell
+    _, dot, suffix = cell.rpartition(".")
+    return dot + suffix.lower() in SUFFIXES
 
 
-def _holds_later_rows(cell: str) -> bool:
-    return any(map(_has_image_suffix, re.split(f"[{DELIMITERS}\n]", cell.partition("\n")[2])))
+def _swallows_later_rows(cell: str) -> bool:
+    """Tells whether a cell runs on into other photos' rows, as after an unclosed quotation mark."""
+    _, _, later_lines = cell.partition("\n")
+    return any(_has_image_suffix(part) for part in re.split(f"[{DELIMITERS}\n]", later_lines))

@@ -1,25 +1,22 @@
-"""The classes of each photo, from folders or a table."""
+"""Makes samples with classes, from folders or a table."""
 
 from pathlib import Path
 
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.class_folders import class_of
-from cmtmae_mm.labels.class_table import read_class_table, read_multi_label_table
+from cmtmae_mm.labels.class_table import read_class_table, read_multi_label_table, table_or_folder
 from cmtmae_mm.labels.mask_pairs import masks_in_class_folders
+from cmtmae_mm.labels.names import class_name, describe_lookalikes, in_class_order, split_name
 from cmtmae_mm.labels.samples import (
     Labels,
     LeftOut,
     Sample,
     Say,
-    class_name,
     find_photos,
-    in_class_order,
-    lookalikes,
+    is_left_out,
     photo_sample,
     read_each,
-    split_name,
 )
-from cmtmae_mm.labels.table_columns import FOLDER_TABLE
 from cmtmae_mm.runtime.console import warn
 
 
@@ -30,19 +27,23 @@ def read_classes(
     split: str | None = None,
     say: Say = warn,
 ) -> Labels:
-    """`classes` are the training set's, when `source` is the validation set."""
-    source = source / FOLDER_TABLE if (source / FOLDER_TABLE).is_file() else source
+    """Returns a sample for each photo, whose `gt_label` is its class number.
+
+    `classes` are the training set's, when `source` is the validation set.
+    """
+    source = table_or_folder(source)
     if source.is_file():
-        table = read_class_table(source, split, classes or (), say)
+        name_of = read_class_table(source, split, classes or (), say)
     else:
-        table = _from_folders(source, say)
-    table = {path: name for path, name in table.items() if not (left_out and left_out(path))}
-    classes = _checked(source, set(table.values()), classes)
+        name_of = _read_class_folders(source, say)
+    photos = sorted(photo for photo in name_of if not is_left_out(photo, left_out))
+    classes = _checked_classes(source, {name_of[photo] for photo in photos}, classes)
     number_of = {name: number for number, name in enumerate(classes)}
-    samples = read_each(
-        sorted(table), lambda path: photo_sample(path) | {"gt_label": number_of[table[path]]}
-    )
-    return Labels(classes, samples)
+
+    def make_sample(photo: Path) -> Sample:
+        return photo_sample(photo) | {"gt_label": number_of[name_of[photo]]}
+
+    return Labels(classes, read_each(photos, make_sample))
 
 
 def read_multi_labels(
@@ -52,51 +53,64 @@ def read_multi_labels(
     split: str | None = None,
     say: Say = warn,
 ) -> Labels:
-    """As `read_classes`, with a list of class numbers for each photo."""
-    source = source / FOLDER_TABLE if (source / FOLDER_TABLE).is_file() else source
+    """Returns samples as `read_classes` does, with a list of class numbers as each `gt_label`."""
+    source = table_or_folder(source)
     if not source.is_file():
         raise UserError(f"Several labels for a photo need a CSV, and {source} is a folder.")
-    table = read_multi_label_table(source, split, classes or (), say)
-    table = {path: own for path, own in table.items() if not (left_out and left_out(path))}
-    names = _checked(source, set().union(*table.values()), classes)
+    names_of = read_multi_label_table(source, split, classes or (), say)
+    photos = sorted(photo for photo in names_of if not is_left_out(photo, left_out))
+    used = {name for photo in photos for name in names_of[photo]}
+    classes = _checked_classes(source, used, classes)
+    number_of = {name: number for number, name in enumerate(classes)}
 
-    def read(path: Path) -> Sample:
-        return photo_sample(path) | {"gt_label": sorted(map(names.index, table[path]))}
+    def make_sample(photo: Path) -> Sample:
+        labels = sorted(number_of[name] for name in names_of[photo])
+        return photo_sample(photo) | {"gt_label": labels}
 
-    return Labels(names, read_each(sorted(table), read))
+    return Labels(classes, read_each(photos, make_sample))
 
 
-def _checked(source: Path, own: set[str], classes: list[str] | None) -> list[str]:
-    if not own:
+def _checked_classes(source: Path, used: set[str], train_classes: list[str] | None) -> list[str]:
+    """Returns the training set's classes if there are any, and else the `used` ones in order."""
+    if not used:
         raise UserError(f"{source} has no photo with a class. Check it, and any --exclude.")
-    if len(own) < 2 and not classes:
-        raise UserError(f"{source} has too few classes: {some(own)}. Training needs two.")
-    if classes and (unknown := own - set(classes)):
+    if not train_classes:
+        if len(used) < 2:
+            raise UserError(f"{source} has too few classes: {some(used)}. Training needs two.")
+        return in_class_order(used)
+    unknown = used - set(train_classes)
+    if unknown:
         raise UserError(
             f"{source} has the class {some(unknown)}, which --train lacks. "
-            f"Its classes are {some(classes, 8)}."
+            f"Its classes are {some(train_classes, 8)}."
         )
-    return classes or in_class_order(own)
+    return train_classes
 
 
-def _from_folders(folder: Path, say: Say) -> dict[Path, str]:
-    files, table = find_photos(folder), {}
+def _read_class_folders(root: Path, say: Say) -> dict[Path, str]:
+    """Returns each photo's class. Masks that lie among the photos are left out."""
+    files = find_photos(root)
     if all(split_name(class_of(name) or "") for name in files):
         raise UserError(
-            f"{folder} holds splits, not classes. Give the folder that holds the class folders."
+            f"{root} holds splits, not classes. Give the folder that holds the class folders."
         )
     masks = masks_in_class_folders(files)
     if masks:
         say(f"Left out {len(masks):,} masks that lie among the photos: {some(masks)}.")
+
+    name_of = {}
     for name in files:
         if name in masks:
             continue
-        if (label := class_of(name)) is None:
+        folder = class_of(name)
+        if folder is None:
             raise UserError(
                 f"{files.root / name} is in no class folder. Put each image under "
                 f"{files.root}/CLASS/, or give a CSV of path and label."
             )
-        table[files.root / name] = class_name(label, folder)
-    if alike := lookalikes(set(table.values())):
-        warn(f"{folder} has {alike}, which are taken as two classes.")
-    return table
+        name_of[files.root / name] = class_name(folder, root)
+
+    lookalikes = describe_lookalikes(set(name_of.values()))
+    if lookalikes:
+        warn(f"{root} has {lookalikes}, which are taken as two classes.")
+    return name_of

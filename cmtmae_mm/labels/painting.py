@@ -1,4 +1,4 @@
-"""Masks from the shapes that an annotation tool saved."""
+"""Makes samples with masks, by painting the shapes that an annotation tool saved."""
 
 from functools import partial
 from pathlib import Path
@@ -7,105 +7,137 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.labels.boxes import NO_OBJECTS, annotated_photo
 from cmtmae_mm.labels.cvat import CVAT_FILE
-from cmtmae_mm.labels.formats import read_annotations
-from cmtmae_mm.labels.labelme import IGNORED_LABEL, labelme_files
+from cmtmae_mm.labels.formats import checked_photo_sample, read_annotations
+from cmtmae_mm.labels.labelme import holds_labelme_files
 from cmtmae_mm.labels.mask_pairs import has_mask_files
+from cmtmae_mm.labels.mask_schemes import BACKGROUND
 from cmtmae_mm.labels.masks import with_mask
-from cmtmae_mm.labels.objects import Annotated, Object, corners_of, decoded
-from cmtmae_mm.labels.samples import (
-    IGNORED,
-    LabelSets,
-    LeftOut,
-    Sample,
-    Split,
-    in_class_order,
-    lookalikes,
-    read_each,
+from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
+from cmtmae_mm.labels.objects import (
+    BACKGROUND_LABEL,
+    IGNORE_LABEL,
+    NON_OBJECT_LABELS,
+    AnnotatedPhoto,
+    Annotations,
+    Shape,
+    corners_of,
+    decoded,
 )
+from cmtmae_mm.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
 from cmtmae_mm.runtime.console import warn
 
-BACKGROUND = "background"
-LINE_WIDTH = 10  # LabelMe's, in pixels
-
-
-def holds_shapes(source: Path) -> bool:
-    """Where a folder has mask files too, they count."""
-    if has_mask_files(source):
-        return False
-    if source.is_file():
-        return True
-    is_yolo = "images" in source.absolute().parts[-2:] or any(source.glob("labels/**/*.txt"))
-    return (
-        is_yolo
-        or any([*source.glob("*.json"), *source.glob("annotations/*.json")])
-        or (source / CVAT_FILE).is_file()
-        or bool(labelme_files(source))
-    )
+LABELME_LINE_WIDTH = 10  # in pixels
 
 
 def paint_masks(
     splits: list[Split], left_out: LeftOut, folder: Path, classes: list[str] | None
 ) -> LabelSets:
-    """They are written to `folder`. A later shape covers an earlier one."""
-    sets = [read_annotations(path, left_out, name) for path, name in splits]
-    used = [{each.name for photo in own.photos for each in photo.objects} for own in sets]
-    names = {*sets[0].classes, *used[0]} - {*NO_OBJECTS, BACKGROUND}
-    if not used[0] & names or len(names) >= IGNORED:
-        raise UserError(f"{splits[0].path} must hold shapes of 1 to {IGNORED - 1} classes.")
-    if alike := lookalikes(names):
-        warn(f"{splits[0].path} has {alike}, which are taken as two classes.")
-    classes = classes or [BACKGROUND, *in_class_order(names)]
-    numbers = dict.fromkeys((*NO_OBJECTS, BACKGROUND), 0) | {
-        name: number for number, name in enumerate(classes)
-    }
-    if unknown := used[-1] - numbers.keys():
-        raise UserError(f"{splits[-1].path} has the class {some(unknown)}, which --train lacks.")
-    numbers[IGNORED_LABEL] = IGNORED
+    """Paints a mask for each photo into `folder`, and returns each split's samples.
 
-    def paint(annotated: Annotated, edges: bool) -> Sample:
-        sample = annotated_photo(annotated)
-        mask = np.zeros((sample["height"], sample["width"]), np.uint8)
-        scale = mask.shape[::-1] if annotated.in_shares else (1, 1)
-        for each in annotated.objects:
-            mask[(_with_edges if edges else _by_centres)(each, mask.shape, scale)] = numbers[
-                each.name
-            ]
+    The first split gives the classes, unless a model's `classes` are given.
+    """
+    annotation_sets = [read_annotations(split.path, left_out, split.name) for split in splits]
+    drawn_classes = _drawn_classes(annotation_sets[0], splits[0].path)
+    classes = classes or [BACKGROUND, *drawn_classes]
+    number_of = {BACKGROUND: 0, BACKGROUND_LABEL: 0}
+    number_of |= {name: number for number, name in enumerate(classes)}
+    number_of[IGNORE_LABEL] = IGNORED
+    unknown = {shape.name for shape in annotation_sets[-1].shapes} - number_of.keys()
+    if unknown:
+        raise UserError(f"{splits[-1].path} has the class {some(unknown)}, which --train lacks.")
+
+    def make_sample(photo: AnnotatedPhoto, with_edges: bool) -> Sample:
+        sample = checked_photo_sample(photo)
+        mask = _paint(photo, sample["width"], sample["height"], number_of, with_edges)
         return with_mask(sample, mask, folder)
 
-    samples = [read_each(own.photos, partial(paint, edges=own.paints_edges)) for own in sets]
-    shapes = [each for own in sets for photo in own.photos for each in photo.objects]
-    note = f"Masks are painted from {len(shapes):,} shapes, and the rest is {classes[0]}."
-    if boxes := sum(not each.mask and not each.stroke for each in shapes):
-        note += f" {boxes:,} of them are boxes, which are filled."
-    decisions = dict.fromkeys(decision for own in sets for decision in own.notes)
-    return LabelSets(classes, samples, [note, *decisions])
+    sets = [
+        read_each(annotations.photos, partial(make_sample, with_edges=annotations.paints_edges))
+        for annotations in annotation_sets
+    ]
+    return LabelSets(classes, sets, _describe_painting(annotation_sets, background=classes[0]))
 
 
-def _polygons(shape: Object, scale: tuple[int, ...]) -> list[list[float]]:
+def holds_shapes(source: Path) -> bool:
+    """Tells whether a source's masks are to be painted. Any mask files win over shapes."""
+    if has_mask_files(source):
+        return False
+    if source.is_file():
+        return True
+    is_yolo = "images" in source.absolute().parts[-2:] or any(source.glob("labels/**/*.txt"))
+    has_json = any(source.glob("*.json")) or any(source.glob("annotations/*.json"))
+    return is_yolo or has_json or (source / CVAT_FILE).is_file() or holds_labelme_files(source)
+
+
+def _drawn_classes(annotations: Annotations, source: Path) -> list[str]:
+    """Returns the classes that are declared or drawn, without the background."""
+    used = {shape.name for shape in annotations.shapes}
+    names = {*annotations.classes, *used} - {*NON_OBJECT_LABELS, BACKGROUND}
+    if used.isdisjoint(names) or len(names) >= IGNORED:
+        raise UserError(f"{source} must hold shapes of 1 to {IGNORED - 1} classes.")
+    lookalikes = describe_lookalikes(names)
+    if lookalikes:
+        warn(f"{source} has {lookalikes}, which are taken as two classes.")
+    return in_class_order(names)
+
+
+def _describe_painting(annotation_sets: list[Annotations], background: str) -> list[str]:
+    shapes = [shape for annotations in annotation_sets for shape in annotations.shapes]
+    summary = f"Masks are painted from {len(shapes):,} shapes, and the rest is {background}."
+    boxes = sum(not shape.mask and not shape.stroke for shape in shapes)
+    if boxes:
+        summary += f" {boxes:,} of them are boxes, which are filled."
+    notes = dict.fromkeys(note for annotations in annotation_sets for note in annotations.notes)
+    return [summary, *notes]
+
+
+def _paint(
+    photo: AnnotatedPhoto, width: int, height: int, number_of: dict[str, int], with_edges: bool
+) -> np.ndarray:
+    """Returns each pixel's class number. A later shape covers an earlier one."""
+    mask = np.zeros((height, width), np.uint8)
+    scale = (width, height) if photo.in_shares else (1, 1)
+    for shape in photo.shapes:
+        if isinstance(shape.mask, dict):
+            covered = decoded(shape.mask) > 0
+        elif shape.stroke:
+            covered = _draw_stroke(shape.stroke, width, height)
+        elif with_edges:
+            covered = _fill_with_edges(_polygons(shape, scale), width, height)
+        else:
+            covered = _fill_by_centres(_polygons(shape, scale), width, height)
+        mask[covered] = number_of[shape.name]
+    return mask
+
+
+def _polygons(shape: Shape, scale: tuple[int, int]) -> list[list[float]]:
+    """Returns a shape's outlines in pixels. A box's outline is its corners."""
     polygons = shape.mask or [shape.corners or corners_of(shape.box)]
     return [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in polygons]
 
 
-def _by_centres(shape: Object, size: tuple[int, ...], scale: tuple[int, ...]) -> np.ndarray:
-    """As COCO and CVAT do."""
+def _fill_by_centres(polygons: list[list[float]], width: int, height: int) -> np.ndarray:
+    """Covers the pixels whose centres lie inside, as COCO and CVAT do."""
     from pycocotools.mask import frPyObjects, merge
 
-    if not isinstance(runs := shape.mask, dict):
-        runs = merge(frPyObjects(_polygons(shape, scale), *size))
-    return decoded(runs) > 0
+    return decoded(merge(frPyObjects(polygons, height, width))) > 0
 
 
-def _with_edges(shape: Object, size: tuple[int, ...], scale: tuple[int, ...]) -> np.ndarray:
-    """As LabelMe does."""
-    if isinstance(shape.mask, dict):
-        return _by_centres(shape, size, scale)
-    pen = ImageDraw.Draw(canvas := Image.new("1", (size[1], size[0])))
-    if shape.stroke and len(shape.stroke) == 2:
-        pen.circle(shape.stroke, LINE_WIDTH / 2, 1)
-    elif shape.stroke:
-        pen.line(shape.stroke, 1, LINE_WIDTH)
+def _fill_with_edges(polygons: list[list[float]], width: int, height: int) -> np.ndarray:
+    """Covers the pixels on the edge too, as LabelMe does."""
+    canvas = Image.new("1", (width, height))
+    for polygon in polygons:
+        ImageDraw.Draw(canvas).polygon(polygon, fill=1, outline=1)
+    return np.asarray(canvas)
+
+
+def _draw_stroke(points: list[float], width: int, height: int) -> np.ndarray:
+    """Covers a dot or a line as LabelMe does, whose files alone have them."""
+    canvas = Image.new("1", (width, height))
+    pen = ImageDraw.Draw(canvas)
+    if len(points) == 2:
+        pen.circle(points, radius=LABELME_LINE_WIDTH / 2, fill=1)
     else:
-        pen.polygon(_polygons(shape, scale)[0], fill=1, outline=1)
+        pen.line(points, fill=1, width=LABELME_LINE_WIDTH)
     return np.asarray(canvas)

@@ -1,9 +1,13 @@
-"""What all label readers share."""
+"""Samples, and the steps that the readers of all labels share.
+
+A sample is a dict, as OpenMMLab's data sets give it to a pipeline. It has the keys of
+`photo_sample`, and then `gt_label` for classes, `instances` for boxes or `seg_map_path` for a mask.
+A work folder records a hash of its samples, so their keys, the order of those and their values
+must not change.
+"""
 
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,84 +18,46 @@ from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import Progress, warn
 
-# What a spreadsheet shows where a formula or a look-up failed.
-FAILED_CELL = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
-SPLITS = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
-MOST_NAMED = 12
+IGNORED = 255  # the class number of a mask's pixels that are neither learnt nor scored
+MOST_FAULTS_SHOWN = 20
+# Damaged photos are skipped up to the larger of these two limits.
+MOST_DAMAGED_PHOTOS = 5
+MOST_DAMAGED_SHARE = 0.1
+# Of all that a search for photos passes over, these may hide some.
+HIDING_PLACES = ("broken links", "unreadable folders", "work folders", "folders of predictions")
 
-
-def split_name(written: str) -> str | None:
-    """`train`, `val` or `test`, for names such as Validation and train2017."""
-    plain = written.lower().rstrip("0123456789")
-    return next((name for name, spelt in SPLITS.items() if re.fullmatch(spelt, plain)), None)
-
-
-def class_name(written: object, where: object) -> str:
-    """The same for names that differ only in their spaces, or in how accents are stored."""
-    name = "" if written is None else " ".join(unicodedata.normalize("NFC", str(written)).split())
-    if not name or FAILED_CELL.fullmatch(name) or re.search(r"[\x00-\x1f]", name):
-        raise UserError(f"{where} has {written!r} where the name of a class belongs.")
-    return name
-
-
-def lookalikes(classes: Iterable[str]) -> str | None:
-    """Names two classes that are probably one."""
-    seen: dict[str, str] = {}
-    for name in sorted(classes):
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        plain = re.sub(r"^(\d+)[.,]0+$", r"\1", plain)
-        if seen.setdefault(plain, name) != name:
-            return f"both {seen[plain]!r} and {name!r}"
-    return None
-
-
-def first_few(names: Sequence[str]) -> str:
-    """The start of a list for a message, in its own order."""
-    return ", ".join(names[:MOST_NAMED]) + ", ..." * (len(names) > MOST_NAMED)
-
-
-def in_class_order(names: Iterable[str]) -> list[str]:
-    """Numbers are sorted as numbers, so that 10 follows 9, and other names as text."""
-    ordered = sorted(names)
-    return sorted(ordered, key=int) if all(map(str.isdecimal, ordered)) else ordered
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-Sample = dict[str, Any]  # as OpenMMLab's data sets give it to a pipeline
-LeftOut = Callable[[Path], bool] | None
+Sample = dict[str, Any]
+LeftOut = Callable[[Path], bool] | None  # tells whether --exclude matches a photo
 Say = Callable[[str], None]  # tells the user what a reader decided
-IGNORED = 255  # in a mask
-MOST_COMPLAINTS, MOST_DAMAGED = 20, 0.1
-UNSEEN = (
-    "broken links",
-    "unreadable folders",
-    "work folders",
-    "folders of predictions",
-)  # these may hide photos
-
-
-class Labels(NamedTuple):
-    classes: list[str]
-    samples: list[Sample]
-
-
-class LabelSets(NamedTuple):
-    classes: list[str]
-    sets: list[list[Sample]]  # for training, and then any for validation
-    notes: list[str]
-    mask_values: dict[str, Any] | None = None  # what they meant, as a model file records it
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Split(NamedTuple):
     """Where one set of labels is."""
 
     path: Path
-    name: str | None = None  # within a file that holds several
+    name: str | None = None  # within a file that holds several splits
+
+
+class Labels(NamedTuple):
+    """The samples of one split, with the classes that their numbers stand for."""
+
+    classes: list[str]
+    samples: list[Sample]
+
+
+class LabelSets(NamedTuple):
+    """The samples of several splits, which share their classes."""
+
+    classes: list[str]
+    sets: list[list[Sample]]  # for training, and then any for validation
+    notes: list[str]  # what the readers decided
+    mask_values: dict[str, Any] | None = None  # what they meant, as a model file records it
 
 
 class Known(NamedTuple):
-    """What a finished model brings to the reading of other labels."""
+    """The classes of a trained model, and what the values in its training masks meant."""
 
     classes: list[str]
     mask_values: dict[str, Any] | None = None
@@ -100,69 +66,90 @@ class Known(NamedTuple):
 def read_sets(
     read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, known: Known | None
 ) -> LabelSets:
-    """The first one gives the classes, unless they are `known`."""
+    """Reads each split. The first one gives the classes, unless they are `known`."""
     classes = known.classes if known else None
     notes: list[str] = []
     sets = []
-    for path, name in splits:
-        classes, samples = read(path, classes, left_out, name, notes.append)
+    for split in splits:
+        classes, samples = read(split.path, classes, left_out, split.name, notes.append)
         sets.append(samples)
-    return LabelSets(classes or [], sets, list(dict.fromkeys(notes)))
-
-
-def find_photos(folder: Path) -> ImageFiles:
-    files = find_images(folder)
-    if any(files.passed_over[kind] for kind in UNSEEN):
-        warn(f"Found {files.summary()}.")
-    return files
+    return LabelSets(classes or [], sets, notes=list(dict.fromkeys(notes)))
 
 
 def photo_sample(path: Path) -> Sample:
+    """Returns a sample without labels. Its size is that of the photo as a viewer shows it."""
     if not path.is_file():
         raise UserError(f"There is no photo {path}.")
     width, height, turned = measure(path)
-    size = {"width": width, "height": height, "turned": turned}
-    return {"img_path": os.path.abspath(path), **size, "digest": digest_of(path)}
+    return {
+        "img_path": os.path.abspath(path),
+        "width": width,
+        "height": height,
+        "turned": turned,
+        "digest": digest_of(path),
+    }
 
 
 def paths_of(samples: Iterable[Sample]) -> list[Path]:
     return [Path(sample["img_path"]) for sample in samples]
 
 
+def find_photos(folder: Path) -> ImageFiles:
+    """Finds the images below a folder, and warns if some may have been missed."""
+    files = find_images(folder)
+    if any(files.passed_over[kind] for kind in HIDING_PLACES):
+        warn(f"Found {files.summary()}.")
+    return files
+
+
+def is_left_out(photo: Path, left_out: LeftOut) -> bool:
+    return left_out is not None and left_out(photo)
+
+
 def check_size(sample: Sample, width: float, height: float, label: object) -> None:
-    own = sample["width"], sample["height"]
-    if (width, height) != own:
-        problem = (
-            f"{label} is for {width:g}x{height:g} pixels, but {sample['img_path']} has "
-            f"{own[0]}x{own[1]}"
+    """Refuses a label that was made for another size than its photo's."""
+    photo_size = (sample["width"], sample["height"])
+    if (width, height) == photo_size:
+        return
+    problem = (
+        f"{label} is for {width:g}x{height:g} pixels, but {sample['img_path']} has "
+        f"{sample['width']}x{sample['height']}"
+    )
+    if sample["turned"] and (height, width) == photo_size:
+        raise UserError(
+            f"{problem} once it is turned by its EXIF orientation: width and height are "
+            "swapped.\nIf the labels lie on the stored photos, remove the photos' orientation."
         )
-        if sample["turned"] and (height, width) == own:
-            raise UserError(
-                f"{problem} once it is turned by its EXIF orientation: width and height are "
-                "swapped.\nIf the labels lie on the stored photos, remove the photos' orientation."
-            )
-        raise UserError(f"{problem}. Give the photo at the size that it was labelled at.")
+    raise UserError(f"{problem}. Give the photo at the size that it was labelled at.")
 
 
-def read_each(items: Collection[T], read: Callable[[T], R]) -> list[R]:
-    """Goes through all before it complains. A few damaged photos are named and left out."""
-    results, complaints, damaged = [], [], []
+def read_each(items: Collection[Item], read: Callable[[Item], Result]) -> list[Result]:
+    """Reads all the items before it raises for any, so that one run shows many faults.
+
+    A few damaged photos are no fault. They are named and left out.
+    """
+    results = []
+    faults = []
+    damaged = []
     for item in Progress(items, desc="Checking labels"):
         try:
             results.append(read(item))
         except DamagedImage as error:
             damaged.append(str(error))
         except UserError as error:
-            complaints.append(str(error))
-    if not results or len(damaged) > max(5, MOST_DAMAGED * len(items)):
-        complaints, damaged = complaints + damaged, []
-    for complaint in (
-        *(f"Skipped: {reason}" for reason in damaged),
-        *complaints[1:MOST_COMPLAINTS],
-    ):
-        warn(complaint)
-    if more := complaints[1:]:
-        raise UserError(f"{complaints[0]}\n{len(more):,} more have a fault; the first are above.")
-    if complaints:
-        raise UserError(complaints[0])
+            faults.append(str(error))
+
+    most_damaged = max(MOST_DAMAGED_PHOTOS, MOST_DAMAGED_SHARE * len(items))
+    if results and len(damaged) <= most_damaged:
+        for reason in damaged:
+            warn(f"Skipped: {reason}")
+    else:
+        faults += damaged
+
+    for fault in faults[1:MOST_FAULTS_SHOWN]:
+        warn(fault)
+    if len(faults) > 1:
+        raise UserError(f"{faults[0]}\n{len(faults) - 1:,} more have a fault; the first are above.")
+    if faults:
+        raise UserError(faults[0])
     return results

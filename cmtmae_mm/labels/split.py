@@ -1,4 +1,8 @@
-"""Keeping the training and the validation samples apart, with their copies and twins."""
+"""Keeps the training and the validation samples apart, with their copies and twins.
+
+A copy has the same bytes as a photo, and a twin is one of Roboflow's augmentations of it.
+A family is all the samples that show one photo in any of these ways.
+"""
 
 import os
 import re
@@ -10,53 +14,12 @@ from cmtmae_mm.errors import some
 from cmtmae_mm.labels.samples import Sample
 from cmtmae_mm.runtime.console import warn
 
-HELD_OUT = 0.2
+HELD_OUT_SHARE = 0.2
+LONERS = -1  # the stratum of the photos whose rarest class is no other photo's rarest
 # Roboflow calls the augmented twins of a.jpg a_jpg.rf.HASH.jpg.
-TWIN = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]{8,}\.\w+$")
+TWIN_FILE = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]{8,}\.\w+$")
 
-
-def twin_name(sample: Sample) -> str | None:
-    """The name that the augmented twins of a photo share, if it is one of them."""
-    match = TWIN.search(sample.get("img_path", ""))
-    return match[1] if match else None
-
-
-def identities(sample: Sample) -> list[object]:
-    """Two samples that share one of these show the same photo."""
-    path, twin = sample.get("img_path"), twin_name(sample)
-    found = path and os.path.realpath(path), sample.get("digest"), twin and (twin,)
-    return list(filter(None, found))
-
-
-def families(samples: Sequence[Sample]) -> list[list[int]]:
-    """The indices of each photo's samples. Twins in two classes only share a file name."""
-    parents, owners = list(range(len(samples))), dict[object, int]()
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            index = parents[index]
-        return index
-
-    for index, sample in enumerate(samples):
-        for key in identities(sample):
-            key = (key, str(sample.get("gt_label"))) if isinstance(key, tuple) else key
-            low, high = sorted((root(index), root(owners.setdefault(key, index))))
-            parents[high] = low
-    members = defaultdict(list)
-    for index in range(len(samples)):
-        members[root(index)].append(index)
-    return list(members.values())
-
-
-def describe_copies(samples: Sequence[Sample]) -> list[str]:
-    """A note if there are any, and a warning if they are in two classes."""
-    several = [[samples[index] for index in own] for own in families(samples) if own[1:]]
-    rivals = ({str(s.get("gt_label")): s["img_path"] for s in own} for own in several)
-    if pairs := [" and ".join(paths.values()) for paths in rivals if len(paths) > 1]:
-        warn(f"{len(pairs):,} photos are copied into two classes. Keep one of each: {some(pairs)}.")
-    count = sum(map(len, several))
-    note = f"{count:,} files are copies or twins of {len(several):,} photos"
-    return [f"{note}."] if several else []
+Family = list[int]  # the indices of its samples, in rising order
 
 
 def hold_out(
@@ -64,59 +27,159 @@ def hold_out(
 ) -> tuple[list[Sample], list[Sample]]:
     """Holds out a fifth of each class, but never all of it, and no photo that `is_trained`.
 
-    Nothing is held out if either side would be left without labels.
+    Returns the training and the validation samples. Nothing is held out if either side would be
+    left without labels.
     """
-    photos, groups = families(samples), defaultdict(list)
-    firsts = [samples[photo[0]] for photo in photos]
-    for photo, sample, rarest in zip(photos, firsts, _rarest_objects(firsts), strict=True):
+    random = Random(seed)
+    held_out: set[int] = set()
+    for stratum in _strata(samples):
+        candidates = [
+            family for family in stratum if not any(is_trained(samples[index]) for index in family)
+        ]
+        wanted = max(1, round(HELD_OUT_SHARE * len(stratum)))
+        count = min(wanted, len(candidates), len(stratum) - 1)
+        for family in random.sample(candidates, count):
+            held_out.update(family)
+
+    train = [sample for index, sample in enumerate(samples) if index not in held_out]
+    val = [samples[index] for index in sorted(held_out)]
+    if has_labels(train) and has_labels(val):
+        return train, val
+    return samples, []
+
+
+def _strata(samples: list[Sample]) -> list[list[Family]]:
+    """Groups the families by their class, or by the rarest one where they have several."""
+    families = _families(samples)
+    first_samples = [samples[family[0]] for family in families]
+    rarest_classes = _rarest_classes(first_samples)
+    strata = defaultdict(list)
+    for family, sample, rarest in zip(families, first_samples, rarest_classes, strict=True):
         label = sample.get("gt_label")
-        groups[label if isinstance(label, int) else rarest].append(photo)
-    random, held = Random(seed), set[int]()
-    for group in groups.values():
-        new = [photo for photo in group if not any(is_trained(samples[index]) for index in photo)]
-        wanted = max(1, round(HELD_OUT * len(group)))
-        held.update(*random.sample(new, min(wanted, len(new), len(group) - 1)))
-    train = [sample for index, sample in enumerate(samples) if index not in held]
-    val = [samples[index] for index in sorted(held)]
-    return (train, val) if has_labels(train) and has_labels(val) else (samples, [])
+        strata[label if isinstance(label, int) else rarest].append(family)
+    return list(strata.values())
+
+
+def _rarest_classes(samples: list[Sample]) -> list[int | None]:
+    """Returns each photo's rarest class, `LONERS`, or None for a photo without a class."""
+    class_sets = [classes_in(sample) for sample in samples]
+    photos_with = Counter(label for labels in class_sets for label in labels)
+    rarest = [
+        min(labels, key=lambda label: (photos_with[label], label), default=None)
+        for labels in class_sets
+    ]
+    stratum_sizes = Counter(label for label in rarest if label is not None)
+    loners = {label for label, size in stratum_sizes.items() if size == 1}
+    return [LONERS if label in loners else label for label in rarest]
+
+
+def kept_apart(train: list[Sample], val: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Leaves a photo that is in both sets to validation, unless none would be left to train on."""
+    only_in_train = without(train, val)
+    shared = len(train) - len(only_in_train)
+    if not shared:
+        return train, val
+    if not has_labels(only_in_train):
+        warn("The validation photos include all the training photos. Those are only trained on.")
+        return train, without(val, train)
+    warn(f"Left out {shared:,} training photos that are scored too, or their copies or twins.")
+    return only_in_train, val
+
+
+def without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
+    """Returns the samples that are no photo of `others`, nor a copy or twin of one."""
+    dropped: set[int] = set()
+    for family in _families([*samples, *others]):
+        reaches_into_others = family[-1] >= len(samples)
+        if reaches_into_others:
+            dropped.update(family)
+    return [sample for index, sample in enumerate(samples) if index not in dropped]
+
+
+def describe_copies(samples: Sequence[Sample]) -> list[str]:
+    """Returns a note if there are copies or twins, and warns of those that are in two classes."""
+    families = [family for family in _families(samples) if len(family) > 1]
+    if not families:
+        return []
+    conflicts = []
+    for family in families:
+        members = [samples[index] for index in family]
+        path_by_label = {str(member.get("gt_label")): member["img_path"] for member in members}
+        if len(path_by_label) > 1:
+            conflicts.append(" and ".join(path_by_label.values()))
+    if conflicts:
+        warn(
+            f"{len(conflicts):,} photos are copied into two classes. "
+            f"Keep one of each: {some(conflicts)}."
+        )
+    files = sum(len(family) for family in families)
+    return [f"{files:,} files are copies or twins of {len(families):,} photos."]
 
 
 def classes_in(sample: Sample) -> set[int]:
-    """Those of its boxes, or its own."""
-    label = sample.get("gt_label", [each["bbox_label"] for each in sample.get("instances", ())])
+    """Returns the class numbers of a photo, or those of its boxes."""
+    if "gt_label" not in sample:
+        return {instance["bbox_label"] for instance in sample.get("instances", ())}
+    label = sample["gt_label"]
     return set(label) if isinstance(label, list) else {label}
 
 
 def has_labels(samples: list[Sample]) -> bool:
-    samples = [sample for sample in samples if sample.get("gt_label") != []]
-    boxes = (sample.get("instances", [{}]) for sample in samples)
-    return any(not each.get("ignore_flag") for own in boxes for each in own)
+    """Tells whether any sample has a class, a mask, or a box that is not ignored."""
+    return any(_is_labelled(sample) for sample in samples)
 
 
-def _rarest_objects(samples: list[Sample]) -> list[int | None]:
-    """Each photo's rarest class. Photos that share theirs with no other are grouped as -1."""
-    objects = list(map(classes_in, samples))
-    photos_with = Counter(label for labels in objects for label in labels)
-    rarest = [min(sorted(labels), key=photos_with.__getitem__, default=None) for labels in objects]
-    sharing = Counter(rarest)
-    return [-1 if label is not None and sharing[label] == 1 else label for label in rarest]
+def _is_labelled(sample: Sample) -> bool:
+    if "instances" in sample:
+        return any(not instance.get("ignore_flag") for instance in sample["instances"])
+    return sample.get("gt_label") != []
 
 
-def without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
-    """The samples that are no photo of `others`, nor a copy or twin of one."""
-    shared = [photo for photo in families([*samples, *others]) if photo[-1] >= len(samples)]
-    dropped = {index for photo in shared for index in photo}
-    return [sample for index, sample in enumerate(samples) if index not in dropped]
+def twin_name(sample: Sample) -> str | None:
+    """Returns the name that the twins of a photo share, if the sample is one of them."""
+    match = TWIN_FILE.search(sample.get("img_path", ""))
+    return match[1] if match else None
 
 
-def kept_apart(train: list[Sample], val: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """A photo that is in both sets is only scored, unless that leaves nothing to train on."""
-    rest = without(train, val)
-    count = len(train) - len(rest)
-    if not count:
-        return train, val
-    if not has_labels(rest):
-        warn("The validation photos include all the training photos. Those are only trained on.")
-        return train, without(val, train)
-    warn(f"Left out {count:,} training photos that are scored too, or their copies or twins.")
-    return rest, val
+def identities(sample: Sample) -> list[object]:
+    """Returns keys, of which two samples share one if they show the same photo."""
+    keys = _file_keys(sample)
+    twin = twin_name(sample)
+    if twin:
+        keys.append(("twin", twin))
+    return keys
+
+
+def _file_keys(sample: Sample) -> list[object]:
+    keys: list[object] = []
+    if sample.get("img_path"):
+        keys.append(os.path.realpath(sample["img_path"]))
+    if sample.get("digest"):
+        keys.append(sample["digest"])
+    return keys
+
+
+def _families(samples: Sequence[Sample]) -> list[Family]:
+    """Joins the samples that share a key, by union-find."""
+    parents = list(range(len(samples)))
+
+    def root_of(index: int) -> int:
+        while parents[index] != index:
+            index = parents[index]
+        return index
+
+    first_with_key: dict[object, int] = {}
+    for index, sample in enumerate(samples):
+        keys = _file_keys(sample)
+        twin = twin_name(sample)
+        if twin:  # in two classes, such files only happen to share a name
+            keys.append((twin, str(sample.get("gt_label"))))
+        for key in keys:
+            relative = first_with_key.setdefault(key, index)
+            roots = (root_of(index), root_of(relative))
+            parents[max(roots)] = min(roots)
+
+    families = defaultdict(list)
+    for index in range(len(samples)):
+        families[root_of(index)].append(index)
+    return list(families.values())

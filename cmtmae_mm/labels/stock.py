@@ -1,4 +1,4 @@
-"""Labelled images for the linear probe and fine-tuning."""
+"""The data set and the image loader that OpenMMLab configs name by their types."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,22 +17,25 @@ from cmtmae_mm.labels.class_folders import labels_of, shared_classes
 
 @DATASETS.register_module()
 class ClassFolders(BaseDataset):
-    """`data_root/split/CLASS/...`. Every split must have the classes of `train_split`.
+    """The images in `data_root/split/CLASS/`. Every split must have the classes of `train_split`.
 
-    They are numbered in the order of `classes`, or else of their names as text.
+    The classes are numbered in the order of `classes`, or else of their names as text.
     """
 
     def __init__(
         self, data_root: str, split: str, train_split: str = "train", **options: Any
     ) -> None:
-        self.split, self.train_split = split, train_split
+        self.split = split
+        self.train_split = train_split
         super().__init__(ann_file="", data_root=data_root, **options)
 
     def load_data_list(self) -> list[dict]:
         files = find_images(Path(self.data_root, self.split))
-        is_train = self.split == self.train_split
-        train = files if is_train else find_images(Path(self.data_root, self.train_split))
-        folders = shared_classes(train, files)
+        if self.split == self.train_split:
+            train_files = files
+        else:
+            train_files = find_images(Path(self.data_root, self.train_split))
+        folders = shared_classes(train_files, files)
         classes = self._metainfo.setdefault("classes", tuple(folders))
         if sorted(classes) != folders:
             raise UserError(
@@ -56,8 +59,13 @@ class ClassFolders(BaseDataset):
 class LoadAsDisplayed:
     """Decodes as pre-training does, into the BGR array that OpenMMLab's transforms expect.
 
-    An inferencer's array, which has no path, is left as it is. `bands` and `range` are the
-    commands' options; without a range, each file has its type's. A sample's `window` is cut out.
+    Where a sample is a tile, only the part under its key `window` is read. An inferencer's array,
+    which has no path, is left as it is.
+
+    Args:
+        bands: The bands to read, as for --bands.
+        range: The values that become black and white, as for --range. By default, those are the
+            limits of each file's type.
     """
 
     def __init__(self, bands: Sequence[int] | None = None, range: Any = None) -> None:
@@ -72,5 +80,7 @@ class LoadAsDisplayed:
 
 
 def as_bgr(pixels: np.ndarray) -> np.ndarray:
-    """A copy. More than three bands keep their order."""
-    return (pixels[..., ::-1] if pixels.shape[2] == 3 else pixels).copy()
+    """Returns a copy of RGB pixels as BGR. Any other number of bands keeps its order."""
+    if pixels.shape[2] == 3:
+        pixels = pixels[..., ::-1]
+    return pixels.copy()

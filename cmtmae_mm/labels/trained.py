@@ -23,27 +23,39 @@ DIGEST_BYTES = 6
 
 @dataclass(frozen=True)
 class TrainedPhotos:
-    """Short digests of the photos' bytes, and of the names that their twins share."""
+    """A set of photos, as short digests of their bytes and of the names that their twins share."""
 
     digests: frozenset[bytes] = frozenset()
 
     @classmethod
     def of_samples(cls, samples: Iterable[Sample], classes: Sequence[str]) -> "TrainedPhotos":
-        return cls(frozenset(digest for sample in samples for digest in _digests(sample, classes)))
+        digests: set[bytes] = set()
+        for sample in samples:
+            digests.update(_short_digests(sample, classes))
+        return cls(frozenset(digests))
 
     @classmethod
     def of_model(cls, model: TaskModel) -> "TrainedPhotos":
-        if model.trained_on is None:
-            return _from_work_folder(model.source)
-        return cls.unpacked(model.trained_on)
+        """Returns the photos that a model records, or else those of the labels beside it."""
+        if model.trained_on is not None:
+            return cls.unpacked(model.trained_on)
+        labels = labels_beside(model.source)
+        if labels:
+            return cls.of_samples(labels["data_list"], labels["metainfo"]["classes"])
+        warn(
+            f"{model.source} does not record its training photos, so they cannot be left out of "
+            "a score."
+        )
+        return cls()
 
     @classmethod
     def of_sources(cls, sources: Iterable[str | None]) -> "TrainedPhotos":
-        """The photos of those starts and teachers that are, or began as, fine-tuned models."""
+        """Returns the photos of the starts and teachers that are, or began as, tuned models."""
         trained = cls()
         for source in filter(None, sources):
-            path = local_path(source)  # a begun run's may be gone
-            if model := find_model(path):
+            path = local_path(source)  # it may be gone when a run resumes
+            model = find_model(path)
+            if model:
                 trained |= cls.of_model(model)
             elif path.exists() and not public_name(source):
                 trained |= cls.unpacked(read_encoder(source).spec.trained_on)
@@ -51,16 +63,20 @@ class TrainedPhotos:
 
     @classmethod
     def unpacked(cls, text: str) -> "TrainedPhotos":
+        """Undoes `packed`."""
         joined = base64.b64decode(text)
         starts = range(0, len(joined), DIGEST_BYTES)
         return cls(frozenset(joined[start : start + DIGEST_BYTES] for start in starts))
 
     def packed(self) -> str:
-        """The text that files hold, which does not depend on the order of the photos."""
+        """Returns the text that files hold, which does not depend on the order of the photos."""
         return base64.b64encode(b"".join(sorted(self.digests))).decode()
 
     def holds(self, sample: Sample, classes: Sequence[str]) -> bool:
-        return bool(self.digests) and not self.digests.isdisjoint(_digests(sample, classes))
+        """Tells whether the sample shows one of these photos, or a copy or twin of one."""
+        if not self.digests:
+            return False
+        return not self.digests.isdisjoint(_short_digests(sample, classes))
 
     def new_among(self, samples: Iterable[Sample], classes: Sequence[str]) -> list[Sample]:
         return [sample for sample in samples if not self.holds(sample, classes)]
@@ -72,22 +88,16 @@ class TrainedPhotos:
 NO_PHOTOS = TrainedPhotos()
 
 
-def _digests(sample: Sample, classes: Sequence[str]) -> list[bytes]:
-    path = Path(sample["img_path"])
+def _short_digests(sample: Sample, classes: Sequence[str]) -> list[bytes]:
     digests = []
-    if "digest" in sample or path.is_file():  # saved labels may lack it
+    path = Path(sample["img_path"])
+    if "digest" in sample or path.is_file():  # saved labels may lack the digest
         digests.append(bytes.fromhex(sample.get("digest") or digest_of(path)))
-    if twin := twin_name(sample):  # twins in two classes only share a file name
+    twin = twin_name(sample)
+    if twin:
+        # The classes are part of the key: in two classes, such files only happen to share a name.
         labels = classes_in(sample) if "gt_label" in sample else set()
-        key = json.dumps([twin, *sorted(classes[label] for label in labels)])
+        class_names = sorted(classes[label] for label in labels)
+        key = json.dumps([twin, *class_names])
         digests.append(hashlib.sha256(key.encode()).digest())
     return [digest[:DIGEST_BYTES] for digest in digests]
-
-
-def _from_work_folder(model: Path) -> TrainedPhotos:
-    """For a model that records no photos itself."""
-    saved = labels_beside(model)
-    if saved:
-        return TrainedPhotos.of_samples(saved["data_list"], saved["metainfo"]["classes"])
-    warn(f"{model} does not record its training photos, so they cannot be left out of a score.")
-    return NO_PHOTOS
