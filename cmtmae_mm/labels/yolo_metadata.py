@@ -1,7 +1,7 @@
 """Reads the files that describe a YOLO data set: its splits in a YAML file, and its class names."""
 
 import os
-from fnmatch import fnmatch
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,7 +14,7 @@ from cmtmae_mm.runtime.console import warn
 
 YAML_SUFFIXES = (".yaml", ".yml")
 YAML_NULLS = ("null", "~")
-NAME_FILE_PATTERNS = ("classes.txt", "*.names", "*.labels", "notes.json", "*.yaml", "*.yml")
+NAME_FILE = re.compile(r"classes\.txt|notes\.json|.*\.(names|labels|yaml|yml)", re.IGNORECASE)
 
 ClassNames = dict[int, str]  # by class number
 
@@ -122,12 +122,10 @@ def _gather_names(label_folder: Path, root: Path, with_yaml: bool) -> dict[Path,
 
 
 def _name_files(folder: Path, with_yaml: bool) -> list[Path]:
-    files = []
-    for file in sorted(folder.glob("[!.]*")):
-        has_names = any(fnmatch(file.name.lower(), pattern) for pattern in NAME_FILE_PATTERNS)
-        if has_names and file.is_file() and (with_yaml or file.suffix not in YAML_SUFFIXES):
-            files.append(file)
-    return files
+    files = [file for file in folder.glob("[!.]*") if NAME_FILE.fullmatch(file.name)]
+    if not with_yaml:
+        files = [file for file in files if file.suffix not in YAML_SUFFIXES]
+    return sorted(file for file in files if file.is_file())
 
 
 def _may_describe(file: Path, root: Path) -> bool:

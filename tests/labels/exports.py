@@ -10,13 +10,16 @@ from tests.finetuning.labelled import HEIGHT, WIDTH, draw, save, write
 
 
 def names_in(splits):
-    """Not in the order of the alphabet."""
-    used = {name for photos in splits.values() for own in photos.values() for name, _ in own}
+    """Returns the classes, against the order of the alphabet."""
+    used = set()
+    for photos in splits.values():
+        for objects in photos.values():
+            used.update(name for name, _ in objects)
     return sorted(used, reverse=True)
 
 
 def photo(path):
-    """No two stems get the same bytes."""
+    """Saves a photo. No two stems get the same bytes."""
     image = draw([])
     for x, byte in enumerate(path.stem.encode()):
         image.putpixel((x, 0), (byte,) * 3)
@@ -68,7 +71,7 @@ def ultralytics(root, splits):
 
 
 def label_studio(root, splits):
-    """With `category` numbers, which classes.txt does not follow."""
+    """Writes YOLO files with `category` numbers, which classes.txt does not follow."""
     names = names_in(splits)
     numbers = {name: 2 * (len(names) - index) for index, name in enumerate(names)}
     _yolo(splits, lambda s: root / s / "images", lambda s: root / s / "labels", numbers)
@@ -131,7 +134,7 @@ def cvat_file(root, images):
 
 
 def cvat(root, splits):
-    """A project's export."""
+    """Writes a project's export."""
     images = ""
     for split, photos in splits.items():
         for stem, objects in photos.items():
@@ -177,7 +180,8 @@ def roboflow_masks(root, splits):
 
 
 def mask_folders(root, splits):
-    write(root / "classes.txt", "\n".join(["background", *(names := names_in(splits))]))
+    names = names_in(splits)
+    write(root / "classes.txt", "\n".join(["background", *names]))
     for split, photos in splits.items():
         for stem, objects in photos.items():
             photo(root / "images" / split / f"{stem}.png")
@@ -205,17 +209,24 @@ def class_table(root, splits):
 def roboflow_multiclass(root, splits):
     names = names_in(splits)
     for split, photos in splits.items():
-        rows = [["filename", *names]] + [
-            [photo(root / split / f"{stem}.png").name, *(f"{n == own[0][0]:d}" for n in names)]
-            for stem, own in photos.items()
-        ]
+        rows = [["filename", *names]]
+        for stem, objects in photos.items():
+            flags = ["1" if name == objects[0][0] else "0" for name in names]
+            rows.append([photo(root / split / f"{stem}.png").name, *flags])
         write(root / split / "_classes.csv", "\n".join(map(", ".join, rows)))
     return root
 
 
 BOXES = (
-    *(roboflow_yolo, roboflow_darknet, ultralytics, label_studio, roboflow_coco),
-    *(coco, voc, cvat, labelme),
+    roboflow_yolo,
+    roboflow_darknet,
+    ultralytics,
+    label_studio,
+    roboflow_coco,
+    coco,
+    voc,
+    cvat,
+    labelme,
 )
 FORMS = {
     "classify": (class_folders, class_table, roboflow_multiclass),
