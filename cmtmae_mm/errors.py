@@ -1,7 +1,9 @@
-"""The exceptions that the command line reports without a traceback."""
+"""The exceptions that the command line reports without a traceback, and how they are worded."""
 
 import textwrap
 from collections.abc import Collection
+
+LONGEST_QUOTE = 240  # characters of a library's message
 
 
 class UserError(ValueError):
@@ -22,7 +24,8 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_keys(name: str, config: Collection[str], known: Collection[str]) -> None:
-    if unknown := set(config) - set(known):
+    unknown = set(config) - set(known)
+    if unknown:
         raise UserError(f"{name} has no setting {some(unknown)}; it takes {', '.join(known)}.")
 
 
@@ -32,12 +35,16 @@ def check_share(name: str, value: float) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough to quote in a message."""
-    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
-    return textwrap.shorten(line, 240, placeholder=" [...]").rstrip(".")
+    """Returns a library's message, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    line = lines[0] if lines else type(error).__name__
+    return textwrap.shorten(line, LONGEST_QUOTE, placeholder=" [...]").rstrip(".")
 
 
 def some(names: Collection[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(sorted(names)[:limit]).replace("\n", "\\n").replace("\r", "\\r")
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+    """Lists the first few names on one line, and says how many more there are."""
+    listed = ", ".join(sorted(names)[:limit])
+    listed = listed.replace("\n", "\\n").replace("\r", "\\r")
+    if len(names) <= limit:
+        return listed
+    return f"{listed} and {len(names) - limit} more"

@@ -1,1 +1,1 @@
-"""Workarounds for the OpenMMLab releases. Each file says when it can go."""
+"""Workarounds for the OpenMMLab releases and torch. Each file says when it can go."""

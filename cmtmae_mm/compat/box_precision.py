@@ -1,4 +1,4 @@
-"""mmdet's detectors under mixed precision.
+"""Keeps the boxes of mmdet's detectors exact under mixed precision.
 
 mmdet gives anchors and regions the type of the features, and bf16 holds a coordinate beyond 512
 only to the nearest 4 pixels. Can go when mmdet keeps its boxes in fp32.
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 def keep_boxes_in_fp32(model: nn.Module) -> None:
     """Has a detector's neck and heads return fp32. Their layers still run in mixed precision."""
-    if not hasattr(model, "roi_head") and not hasattr(model, "bbox_head"):
+    is_detector = hasattr(model, "roi_head") or hasattr(model, "bbox_head")
+    if not is_detector:
         return
     for name, module in model.named_modules():
         if name == "neck" or name.endswith("_head"):

@@ -1,6 +1,7 @@
-"""mmengine moves the model to a Mac's GPU, where neither float64 nor our other tensors are.
+"""Keeps a model on the CPU of a Mac.
 
-Can go when mmengine lets a config choose the device.
+mmengine would move it to the GPU, which has no float64 and holds none of our other tensors. Can go
+when mmengine lets a config choose the device.
 """
 
 from mmengine.device import utils

@@ -1,4 +1,4 @@
-"""Keep `mmpretrain.models` importable beside transformers 5.
+"""Keeps `mmpretrain.models` importable beside transformers 5.
 
 With pycocotools also installed, mmpretrain imports its multimodal models, which subclass classes
 that transformers 5 removed. Can go when mmpretrain supports transformers 5.

@@ -1,1 +1,1 @@
-"""The process and its machine: devices, ranks, signals, locks and the console."""
+"""The process and its machine: devices, ranks, signals, the console and safe writing."""

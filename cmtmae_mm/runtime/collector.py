@@ -1,4 +1,4 @@
-"""Python's garbage collector spends seconds on the libraries' objects, which all stay alive."""
+"""Pauses the garbage collector, which would spend seconds on objects that all stay alive."""
 
 import gc
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()

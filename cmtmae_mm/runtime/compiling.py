@@ -35,14 +35,18 @@ def compilable(method: Method) -> Method:
 
 @cache
 def _compiled(method: Callable, dynamic: bool | None) -> Callable:
+    """Returns the one compiled form of a method, which all modules of its class share."""
     return torch.compile(method, dynamic=dynamic)
 
 
 def set_compiled(
     network: nn.Module, blocks: Iterable[nn.Module], compiled: bool, sizes_vary: bool = False
 ) -> None:
-    """Switches these blocks and the network's `compilable` methods. Parameter names stay."""
-    dynamic = None if sizes_vary else False
+    """Turns compiling on or off for the blocks and for the network's `compilable` methods.
+
+    No module is wrapped, so the parameters keep their names.
+    """
+    dynamic = None if sizes_vary else False  # None lets torch generalise once a size has changed
     if compiled:
         limit = torch._dynamo.config.cache_size_limit
         torch._dynamo.config.cache_size_limit = max(limit, MOST_VARIANTS)
@@ -55,10 +59,11 @@ def set_compiled(
 
 
 def compiling_failure(device: torch.device) -> str | None:
-    """Builds one small kernel, which a new constant keeps from coming out of a cache."""
-    factor = SystemRandom().random()
+    """Returns why a small kernel cannot be compiled for the device, or None if it can."""
+    factor = SystemRandom().random()  # a new constant keeps the kernel from coming out of a cache
     try:
-        torch.compile(lambda x: (x * factor).sin(), dynamic=False)(torch.ones(8, device=device))
+        kernel = torch.compile(lambda x: (x * factor).sin(), dynamic=False)
+        kernel(torch.ones(8, device=device))
     except Exception as error:  # a missing compiler, header or Triton each raise their own kind
         return first_line(error)
     torch._dynamo.config.suppress_errors = True  # a region that still fails runs as it is

@@ -12,9 +12,14 @@ from tqdm import tqdm
 
 from cmtmae_mm.compat.noise import is_actionable
 
+# Away from a terminal, progress is shown as lines. The seconds between them double each time.
+PROGRESS_LINE = "{desc} {n:,}/{total:,}, {remaining} left{postfix}"
+FIRST_PAUSE = 2
+LONGEST_PAUSE = 60
+
 
 def warn(message: str) -> None:
-    """Each message appears once in a run, however often its cause is met."""
+    """Logs a warning once in a run, however often its cause is met."""
     _warn_once(MMLogger.get_current_instance(), message)
 
 
@@ -23,51 +28,60 @@ def _warn_once(logger: MMLogger, message: str) -> None:
     logger.warning(message)
 
 
-FIRST_PAUSE, LONGEST_PAUSE = 2, 60  # in seconds; it doubles with each line
-
-
 class Progress(tqdm):
+    """A progress bar in a terminal, and occasional plain lines in a file or a pipe."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
-        self._plain, self._shown_at = not sys.stderr.isatty(), time.monotonic()
+        self._in_terminal = sys.stderr.isatty()
+        self._last_line_at = time.monotonic()
         self._pause = FIRST_PAUSE
-        layout = "{desc} {n:,}/{total:,}, {remaining} left{postfix}" if self._plain else None
+        layout = None if self._in_terminal else PROGRESS_LINE
         super().__init__(*args, leave=False, dynamic_ncols=True, bar_format=layout, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if not self._plain:
+        if self._in_terminal:
             return super().display(msg, pos)
-        if msg is None and time.monotonic() - self._shown_at >= self._pause:
-            self._shown_at, self._pause = time.monotonic(), min(2 * self._pause, LONGEST_PAUSE)
+        now = time.monotonic()
+        if msg is None and now - self._last_line_at >= self._pause:
+            self._last_line_at = now
+            self._pause = min(2 * self._pause, LONGEST_PAUSE)
             print(self, file=sys.stderr, flush=True)
         return False
 
     def clear(self, nolock: bool = False) -> None:
-        if not self._plain:
+        if self._in_terminal:
             super().clear(nolock)
 
 
 class Console(logging.Handler):
-    """Prints plain lines above the progress bar. Until `started`, only warnings."""
+    """Prints plain lines above the progress bar.
+
+    It prints only warnings until `started` is called, and only errors on any rank but the main one.
+    """
 
     def __init__(self, is_main: bool, log_level: int | str = logging.INFO) -> None:
         super().__init__(log_level)
-        self._once_started = max(self.level, logging.INFO if is_main else logging.ERROR)
-        self.setLevel(max(self._once_started, logging.WARNING))
+        self._level_once_started = max(self.level, logging.INFO if is_main else logging.ERROR)
+        self.setLevel(max(self._level_once_started, logging.WARNING))
         self.addFilter(is_actionable)
 
     def replace_stream_of(self, logger: logging.Logger) -> None:
-        files = [each for each in logger.handlers if isinstance(each, logging.FileHandler)]
-        # A file's name need not be valid text.
-        for stream in filter(None, (file.stream for file in files)):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-        logger.handlers = [self, *files]
+        """Takes over the logger's printing, and leaves it its log files."""
+        log_files = [
+            handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)
+        ]
+        for log_file in log_files:
+            if log_file.stream:  # it may log a path that is not valid text
+                log_file.stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        logger.handlers = [self, *log_files]
 
     def started(self) -> None:
-        self.setLevel(self._once_started)
+        self.setLevel(self._level_once_started)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "on_bar", False):
-            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            with suppress(OSError):  # a run whose terminal has gone must still reach its save
-                tqdm.write(prefix + record.getMessage())
-                sys.stdout.flush()
+        if getattr(record, "on_bar", False):  # the progress bar shows it already
+            return
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a run whose terminal has gone must still reach its save
+            tqdm.write(prefix + record.getMessage())
+            sys.stdout.flush()

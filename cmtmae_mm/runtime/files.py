@@ -1,4 +1,4 @@
-"""Files: writing one whole or not at all, and reading those of a work folder."""
+"""Writes files whole or not at all, and reads those of a work folder."""
 
 import hashlib
 import io
@@ -13,6 +13,8 @@ from PIL import Image
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import held
+
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")  # of macOS's archives and of Synology's thumbnails
 
 
 @contextmanager
@@ -42,21 +44,26 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1))
+
+
 def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
-    """Saving straight to a file, Pillow takes a JPEG that the disk cut short for whole."""
-    image.save(content := io.BytesIO(), kind, **options)
+    """Returns the bytes of an image file, for the caller to write.
+
+    When Pillow writes a JPEG itself, it does not notice that a full disk has cut it short.
+    """
+    content = io.BytesIO()
+    image.save(content, kind, **options)
     return content.getvalue()
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a record that a command wrote to its work folder."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or choose another --work-dir.") from None
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=1))
 
 
 def absolute(path: str | Path) -> str:
@@ -64,7 +71,7 @@ def absolute(path: str | Path) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
 def digest_of_bytes(file: IO[bytes]) -> str:

@@ -19,47 +19,32 @@ ALIASING_WIDTH = 1024  # rows that are a multiple of this apart evict each other
 MOST_LOGITS = 2**26  # that unfused attention may hold at once
 
 
-@cache
-def mkl_is_slow() -> bool:
-    """True on AMD's CPUs with AVX-512, which torch's MKL leaves unused and its oneDNN uses."""
-    description = Path("/proc/cpuinfo")
-    is_amd = description.is_file() and "AuthenticAMD" in description.read_text()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+class Linear(nn.Linear):
+    """An `nn.Linear` that runs on the device's fastest kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
-def _is_traced(x: Tensor) -> bool:
-    """Compilers and exporters get the standard operators."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
-
-
-def _avoids_mkl(x: Tensor) -> bool:
-    return not _is_traced(x) and x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
-
-
-def _takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    """torch itself hands bf16 products to oneDNN, but copies the bias into the result first."""
-    if not _avoids_mkl(x) or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return False
-    is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_frozen_bf16 = x.dtype == weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
-    return (is_fp32 or is_frozen_bf16) and x.ndim > 1 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
+def use_fast_linears(network: nn.Module) -> None:
+    """Turns another library's plain linear layers into `Linear`, in place."""
+    for layer in network.modules():
+        is_mmcv_wrapper = type(layer).__module__ == "mmcv.cnn.bricks.wrappers"
+        if type(layer) is nn.Linear or (is_mmcv_wrapper and isinstance(layer, nn.Linear)):
+            layer.__class__ = Linear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
-    if not _takes_onednn(x, weight):
+    """Computes `F.linear` on the device's fastest kernel."""
+    if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     # For more dimensions the operator returns a view, which autograd forbids changing in place.
-    return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
-
-
-def autocasts_to_bf16(x: Tensor) -> bool:
-    device = x.device.type
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+    rows = x.flatten(0, -2)
+    return _OneDnnLinear.apply(rows, weight, bias).unflatten(0, x.shape[:-1])
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Tensor:
-    """A linear layer and GELU, without gradients.
+    """Computes a linear layer and GELU, without gradients.
 
     Compiled in bf16 they are one kernel on a GPU. That has GELU's tanh form, which differs by at
     most 0.0005.
@@ -73,14 +58,89 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`, for a few large matrices."""
-    if not _takes_onednn(left[0], right):
+    """Computes `torch.bmm` for a few large matrices."""
+    if not _suits_onednn(left[0], right):
         return torch.bmm(left, right)
     return torch.stack([linear(a, b.T) for a, b in zip(left, right, strict=True)])
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    """Computes attention from queries, keys and values (B, T, H, d) to (B, queries, H, d)."""
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    if q.dtype == torch.bfloat16 and _avoids_mkl(q):
+        mixed = _attend_without_mkl_bf16(q, k, v, scale)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, scale=scale)
+    return mixed.transpose(1, 2)
+
+
+def _attend_without_mkl_bf16(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """Attends unfused, or else in fp32, since the fused kernel takes its bf16 products from MKL."""
+    logit_count = q.shape[:-1].numel() * k.shape[2]
+    with torch.autocast("cpu", enabled=False):
+        if logit_count > MOST_LOGITS:
+            mixed = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale)
+        else:
+            scale = scale or q.shape[-1] ** -0.5
+            logits = (q * scale) @ k.mT
+            mixed = logits.softmax(-1) @ v
+    return mixed.to(q.dtype)
+
+
+def flop_formulas() -> dict[Any, Callable]:
+    """Returns what torch's `FlopCounterMode` needs to count the same work on every CPU."""
+
+    def linear_flops(x: torch.Size, weight: torch.Size, *args: Any, **kwargs: Any) -> int:
+        return 2 * x.numel() * weight[0]
+
+    return {torch.ops.mkldnn._linear_pointwise: linear_flops} if _has_onednn_linear() else {}
+
+
+# Choosing a kernel.
+
+
+@cache
+def mkl_is_slow() -> bool:
+    """Whether this is an AMD CPU with AVX-512, which torch's oneDNN uses and its MKL does not."""
+    cpu_info = Path("/proc/cpuinfo")
+    is_amd = cpu_info.is_file() and "AuthenticAMD" in cpu_info.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def autocasts_to_bf16(x: Tensor) -> bool:
+    device = x.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+
+def _is_traced(x: Tensor) -> bool:
+    """Whether a compiler or an exporter is at work, which needs the standard operators."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
+
+
+def _avoids_mkl(x: Tensor) -> bool:
+    return not _is_traced(x) and x.is_cpu and mkl_is_slow() and bool(torch.backends.mkldnn.enabled)
+
+
+def _has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether a linear layer is faster if we hand it to oneDNN ourselves."""
+    if not _avoids_mkl(x) or not _has_onednn_linear():
+        return False
+    is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    # torch hands bf16 products to oneDNN too, but copies the bias into the result first.
+    is_frozen_bf16 = x.dtype == weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    has_enough_rows = x.ndim > 1 and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
+    return (is_fp32 or is_frozen_bf16) and has_enough_rows
+
+
+# oneDNN's linear layer.
+
+
 class _OneDnnLinear(torch.autograd.Function):
-    """oneDNN's linear layer has no derivative in torch, but its gradients are linear layers too."""
+    """Gives oneDNN's linear layer the derivative that torch lacks, as two more linear layers."""
 
     generate_vmap_rule = True
 
@@ -98,62 +158,23 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: tuple, output: Tensor) -> None:
         x, weight, _ = inputs
-        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
+        _, needs_weight, _ = context.needs_input_grad
+        context.save_for_backward(x if needs_weight else None, weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = context.saved_tensors
-        for_input, for_weight, for_bias = context.needs_input_grad
+        needs_x, needs_weight, needs_bias = context.needs_input_grad
         gradient = gradient.contiguous()
         return (
-            linear(gradient, weight.T) if for_input else None,
-            _weight_gradient(gradient, x) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
+            linear(gradient, weight.T) if needs_x else None,
+            _weight_gradient(gradient, x) if needs_weight else None,
+            gradient.sum(0) if needs_bias else None,
         )
 
 
 def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """gradient.T @ x. It is quickest with the narrower of the two in the weight's place."""
+    """Returns `gradient.T @ x`, which is quickest with the narrower one in the weight's place."""
     if gradient.shape[1] >= x.shape[1]:
         return linear(gradient.T, x.T)
     return linear(x.T, gradient.T).T.contiguous()
-
-
-def flop_formulas() -> dict[Any, Callable]:
-    """What torch's `FlopCounterMode` needs to count the same work on every CPU."""
-
-    def of_linear(x: torch.Size, weight: torch.Size, *args: Any, **kwargs: Any) -> int:
-        return 2 * x.numel() * weight[0]
-
-    operator = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
-    return {operator: of_linear} if operator else {}
-
-
-class Linear(nn.Linear):
-    """`nn.Linear` on the device's fastest kernel."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-def use_fast_linears(network: nn.Module) -> None:
-    """Turns another library's plain linear layers into `Linear`, in place."""
-    for layer in network.modules():
-        is_mmcv_wrapper = type(layer).__module__ == "mmcv.cnn.bricks.wrappers"
-        if type(layer) is nn.Linear or (is_mmcv_wrapper and isinstance(layer, nn.Linear)):
-            layer.__class__ = Linear
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """Attention from queries, keys and values (B, T, H, d) to (B, queries, H, d)."""
-    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    if q.dtype != torch.bfloat16 or not _avoids_mkl(q):
-        return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
-    # The fused kernel takes its bf16 products from MKL.
-    with torch.autocast("cpu", enabled=False):
-        if q.shape[:-1].numel() * k.shape[2] > MOST_LOGITS:
-            mixed = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale)
-        else:
-            logits = (q * (scale or q.shape[-1] ** -0.5)) @ k.mT
-            mixed = logits.softmax(-1) @ v
-    return mixed.to(q.dtype).transpose(1, 2)

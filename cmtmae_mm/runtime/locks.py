@@ -1,4 +1,4 @@
-"""One run at a time in a work folder, and one writer of a file."""
+"""Admits one run at a time to a work folder, and one writer to a file."""
 
 import errno
 import fcntl
@@ -11,7 +11,8 @@ from typing import IO
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import warn
 
-WORK_FOLDER_MARK = ".cmtmae.lock"
+WORK_FOLDER_MARK = ".cmtmae.lock"  # it also tells commands that list images to pass the folder over
+NO_LOCK_SUPPORT = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class FolderInUse(UserError):
@@ -20,10 +21,14 @@ class FolderInUse(UserError):
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """The lock ends with the process, however it dies, and forked workers do not inherit it."""
+    """Locks a work folder.
+
+    The lock ends with the process, however it dies, and forked workers do not inherit it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    before = set(os.listdir(folder))
-    descriptor = os.open(folder / WORK_FOLDER_MARK, os.O_RDWR | os.O_CREAT, 0o666)
+    names_before = os.listdir(folder)
+    mark = folder / WORK_FOLDER_MARK
+    descriptor = os.open(mark, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         if not _acquire(fcntl.lockf, descriptor, folder, wait):
             raise FolderInUse(
@@ -32,38 +37,45 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         try:
             yield
         except (UserError, OSError):
-            # The mark hides a folder's images, so it stays only where the run has the folder.
-            if (
-                WORK_FOLDER_MARK not in before
-                and not wait
-                and (before or len(os.listdir(folder)) == 1)
-            ):
-                (folder / WORK_FOLDER_MARK).unlink(missing_ok=True)
+            if not wait and not _is_work_folder(folder, names_before):
+                mark.unlink(missing_ok=True)  # or it would hide the user's images there
             raise
     finally:
         os.close(descriptor)
 
 
+def _is_work_folder(folder: Path, names_before: list[str]) -> bool:
+    """Whether a run that failed found the folder marked, or found it empty and wrote to it."""
+    if names_before:
+        return WORK_FOLDER_MARK in names_before
+    return os.listdir(folder) != [WORK_FOLDER_MARK]
+
+
 @contextmanager
 def held(path: Path, output: Path) -> Iterator[IO[bytes]]:
-    """`path`, open for appending. Meanwhile, another writer of `output` is refused."""
+    """Yields `path`, open for appending. Meanwhile, another writer of `output` is refused."""
     with path.open("ab+") as file:
-        is_free = _acquire(fcntl.flock, file.fileno(), path.parent)  # it outlasts other `close`s
-        # The last holder may have renamed it since it was opened.
-        if not (
-            is_free and path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
-        ):
+        # Unlike `lockf`, this lock survives when the caller opens and closes the file again.
+        is_ours = _acquire(fcntl.flock, file.fileno(), path.parent)
+        if not is_ours or not _is_still_at(file, path):
             raise FolderInUse(f"Another command is writing {output}. Wait, or choose another name.")
         yield file
 
 
+def _is_still_at(file: IO[bytes], path: Path) -> bool:
+    """Whether the path still names the open file, which its last holder may have renamed."""
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+
+
 def _acquire(lock: Callable, descriptor: int, folder: Path, wait: bool = False) -> bool:
+    """Takes the lock and returns True, unless another process has it."""
+    operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     try:
-        lock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        lock(descriptor, operation)
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+        if error.errno not in NO_LOCK_SUPPORT:
             raise
         warn(f"The file system of {folder} has no locks. Start only one run at a time in it.")
     return True

@@ -16,6 +16,9 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.files import atomic_write, digest_of_bytes, is_hidden
 from cmtmae_mm.runtime.locks import held
 
+# Commands that list images pass over these folders where the record of `predict` lies beside them.
+PREDICTED_FOLDERS = ("masks", "shown")
+
 
 class Outputs(NamedTuple):
     """What a command writes to a folder."""
@@ -25,10 +28,10 @@ class Outputs(NamedTuple):
     names: tuple[str, ...]  # of its files and folders, which are checked before any work
 
 
-# Commands that list images pass over these two folders where the record lies beside them.
-PREDICTED_FOLDERS = ("masks", "shown")
 PREDICTIONS = Outputs(
-    "predict", ".cmtmae.predictions", ("predictions.csv", "detections.json", *PREDICTED_FOLDERS)
+    command="predict",
+    record=".cmtmae.predictions",
+    names=("predictions.csv", "detections.json", *PREDICTED_FOLDERS),
 )
 
 
@@ -36,18 +39,25 @@ class OutputFolder:
     """Writes a command's files, and keeps the record of them."""
 
     def __init__(self, path: Path, outputs: Outputs, record: IO[bytes]) -> None:
-        self.path, self._outputs, self._record = path, outputs, record
-        self._recorded = _read_record(record)
-        self._written: dict[str, str] = {}
+        self.path = path
+        self._outputs = outputs
+        self._record = record
+        self._recorded = _read_record(record)  # every digest that each file may have
+        self._written: dict[str, str | None] = {}  # by this run; None if it is not replaceable
 
     @contextmanager
     def write(self, name: str, is_replaceable: bool = True) -> Iterator[Path]:
-        """As `atomic_write`. The record comes first, so a killed run leaves nothing unowned."""
-        self._check(name)
+        """Yields a path to write to, as `atomic_write` does.
+
+        The file is recorded before it takes its place, so a killed run leaves nothing unrecorded.
+        """
+        self._check_replaceable(name)
         with atomic_write(self.path / name) as partial:
             yield partial
-            self._written[name] = _digest(partial) if is_replaceable else ""
-            self._note(name, self._written[name])
+            digest = _digest(partial) if is_replaceable else None
+            self._written[name] = digest
+            if digest:
+                self._add_to_record(name, digest)
 
     def write_text(self, name: str, text: str) -> None:
         with self.write(name) as partial:
@@ -55,45 +65,57 @@ class OutputFolder:
 
     def earlier_files(self) -> list[str]:
         """Names the outputs that exist. Refuses any other file there, such as a corrected mask."""
-        paths = (path for name in self._outputs.names for path in _files_at(self.path / name))
-        names = [path.relative_to(self.path).as_posix() for path in paths]
-        for name in names:
-            self._check(name)
+        names = []
+        for output in self._outputs.names:
+            for path in _files_at(self.path / output):
+                name = path.relative_to(self.path).as_posix()
+                self._check_replaceable(name)
+                names.append(name)
         return names
 
     def drop(self, earlier: list[str]) -> None:
         """Deletes those of the `earlier` files that this run has not written again."""
         for name in set(earlier) - self._written.keys():
-            (self.path / name).unlink(missing_ok=True)
-            with suppress(OSError):  # the record keeps the folder itself
-                os.removedirs((self.path / name).parent)
-        kept = {name: {digest} for name, digest in self._written.items()}
-        self._record.truncate(0)
-        for name, digests in (self._recorded | kept).items():
-            for digest in digests if (self.path / name).exists() else ():
-                self._note(name, digest)
+            path = self.path / name
+            path.unlink(missing_ok=True)
+            with suppress(OSError):  # it stops at a folder that is not empty, such as the record's
+                os.removedirs(path.parent)
+        self._shorten_record()
 
-    def _check(self, name: str) -> None:
+    def _shorten_record(self) -> None:
+        """Forgets the files that are gone, and the earlier digests of those written again."""
+        for name, digest in self._written.items():
+            self._recorded[name] = {digest} if digest else set()
+        self._record.truncate(0)
+        for name, digests in self._recorded.items():
+            if (self.path / name).exists():
+                for digest in digests:
+                    self._add_to_record(name, digest)
+
+    def _check_replaceable(self, name: str) -> None:
         path = self.path / name
         is_plain_file = path.is_file() and not path.is_symlink()
         is_empty = is_plain_file and not path.stat().st_size
         if not os.path.lexists(path) or is_empty:
             return
         if not self._recorded.get(name) or not is_plain_file:
-            raise _not_written_by(self._outputs.command, path)
+            command = self._outputs.command
+            raise UserError(
+                f"{path} exists, and `{command}` did not write it. Choose another name."
+            )
         if _digest(path) not in self._recorded[name]:
             raise UserError(f"{path} has changed since it was written. Choose another name.")
 
-    def _note(self, name: str, digest: str) -> None:
-        if digest:
-            self._recorded[name].add(digest)
-            self._record.write(f"\n{json.dumps([name, digest])}".encode())
-            self._record.flush()
+    def _add_to_record(self, name: str, digest: str) -> None:
+        self._recorded[name].add(digest)
+        # The newline comes first, which ends a line that a killed run has cut short.
+        self._record.write(f"\n{json.dumps([name, digest])}".encode())
+        self._record.flush()
 
 
 @contextmanager
 def output_folder(path: Path, outputs: Outputs) -> Iterator[OutputFolder]:
-    """Admits one run at a time. Once that ends well, the outputs are that run's alone."""
+    """Opens a folder to one run at a time. If that run ends well, only its outputs remain."""
     record = path / outputs.record
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -112,16 +134,18 @@ def output_folder(path: Path, outputs: Outputs) -> Iterator[OutputFolder]:
 
 
 def output_files(command: str, path: Path, *beside: Path) -> AbstractContextManager[OutputFolder]:
-    """As `output_folder`, for a file that the user names and any that go with it."""
-    for each in (path, *beside):
-        if each.is_dir():
-            raise UserError(f"{each} is a folder. Give the output a file's name.")
-    names = tuple(each.name for each in (path, *beside))
-    return output_folder(path.parent, Outputs(command, f".{path.name}.cmtmae", names))
+    """Opens the `output_folder` of a file that the user names, and of any that go with it."""
+    files = (path, *beside)
+    for file in files:
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Give the output a file's name.")
+    names = tuple(file.name for file in files)
+    outputs = Outputs(command, record=f".{path.name}.cmtmae", names=names)
+    return output_folder(path.parent, outputs)
 
 
 def check_unused(folder: Path) -> None:
-    """For outputs that fill a folder and get no record."""
+    """Refuses a folder that holds anything, for outputs that fill one and get no record."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another name.")
 
@@ -142,13 +166,10 @@ def _digest(path: Path) -> str:
 
 
 def _files_at(path: Path) -> Iterator[Path]:
+    """Yields the path itself, or the visible files below it. Links are not followed."""
     if path.is_dir() and not path.is_symlink():
         for child in sorted(path.iterdir()):
             if not is_hidden(child.name):
                 yield from _files_at(child)
     elif os.path.lexists(path):
         yield path
-
-
-def _not_written_by(command: str, path: Path) -> UserError:
-    return UserError(f"{path} exists, and `{command}` did not write it. Choose another name.")

@@ -5,34 +5,44 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class StopRequest:
+    """Remembers the last stop signal that came while it was listening."""
+
+    signal_number = 0  # until one comes
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        earlier_handlers = {}
+        for number in _signals_to_handle():
+            earlier_handlers[number] = signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            for number, handler in earlier_handlers.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal_number == number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self.signal_number = number
+
+
+def _signals_to_handle() -> tuple[signal.Signals, ...]:
+    if threading.current_thread() is not threading.main_thread():
+        return ()  # Python lets no other thread set a handler
+    if under_nohup():
+        return signal.SIGINT, signal.SIGTERM
+    return STOP_SIGNALS
 
 
 def under_nohup() -> bool:
     return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
-class StopRequest:
-    signal_number = 0
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        allowed = threading.current_thread() is threading.main_thread()
-        heard = (number for number in SIGNALS if number != signal.SIGHUP or not under_nohup())
-        earlier = {number: signal.signal(number, self._note) for number in heard if allowed}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
-
-    def _note(self, number: int, frame: object) -> None:
-        if self.signal_number == number == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        self.signal_number = number
-
-
 def ignore_in_worker(worker: int) -> None:
-    """A signal to the whole job must leave the loader alive until the step is saved."""
-    for number in SIGNALS:
+    """Keeps a loader worker alive through a signal to the whole job, until the step is saved."""
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

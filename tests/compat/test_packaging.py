@@ -1,3 +1,5 @@
+"""What gets installed, and what is said when installs clash."""
+
 import shutil
 import sys
 import zipfile
@@ -13,12 +15,12 @@ def test_the_wheel_holds_every_config_and_module(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
-    expected = {
-        ("cmtmae_mm/" if folder == "configs" else "") + str(path.relative_to(tmp_path))
-        for folder in ("cmtmae_mm", "configs")
-        for path in (tmp_path / folder).rglob("*.*")
-    }
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ".", cwd=tmp_path)
+    expected = set()
+    for folder, installed_as in (("cmtmae_mm", "cmtmae_mm"), ("configs", "cmtmae_mm/configs")):
+        for path in (tmp_path / folder).rglob("*.*"):
+            expected.add(f"{installed_as}/{path.relative_to(tmp_path / folder)}")
+    build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
+    run(sys.executable, "-c", build, cwd=tmp_path)
     assert expected <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
 
 
