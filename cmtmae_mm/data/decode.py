@@ -1,89 +1,47 @@
-"""From a file to the RGB picture that a viewer shows."""
+"""Decodes an image, whole or in part, to the pixels that a viewer shows.
+
+An ordinary file is read by Pillow (`pictures.py`). One with more bits or other bands is read as a
+`Raster` (`raster_files.py`), which the image options then bring to 8 bits.
+"""
 
 import io
 import math
-import struct
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache, lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from cmtmae_mm.data.bands import (
+from cmtmae_mm.data.bands import Raster, data_tagged_as_alpha, has_deep_mode, is_data
+from cmtmae_mm.data.pictures import (
     MAX_PIXELS,
-    Samples,
-    data_tagged_as_alpha,
-    is_data,
-    read_samples,
-    samples_of,
+    PILLOW_FORMATS,
+    SIDEWAYS,
+    TURNS_TO_UPRIGHT,
+    is_sideways,
+    orientation_of,
+    photo_formats,
+    raised_limits,
+    upright,
+    upright_rgb,
+    upright_size,
 )
+from cmtmae_mm.data.raster_files import read_raster
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.image_options import ImageOptions
 
-MAX_TEXT = 64 * 2**20  # of a PNG's text or colour profile
-
-_lock = threading.Lock()
-_decoders = 0
-_undo = ExitStack()
-
-
-@contextmanager
-def raised_limits() -> Iterator[None]:
-    """The first thread that decodes raises them, and the last gives the program its own back."""
-    global _decoders
-    with _lock:
-        if not _decoders:
-            _undo.enter_context(_our_settings())
-        _decoders += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _decoders -= 1
-            if not _decoders:
-                _undo.close()
-
-
-@contextmanager
-def _our_settings() -> Iterator[None]:
-    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-    # Pillow warns above its limit of pixels, and refuses above twice that.
-    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS // 2, MAX_TEXT
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
-
-
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
-SIDEWAYS = (5, 6, 7, 8)
-# By EXIF orientation. Pillow's `exif_transpose` also rewrites the tags, which fails on odd ones.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
+AS_STORED = ImageOptions()
+BAND_BY_BAND = ImageOptions(bands=(1,))  # any choice of bands opens a file as a `Raster`
 
 
 class DamagedImage(UserError):
-    """A file that gives no picture."""
+    """A file gives no picture."""
 
 
 class Member(NamedTuple):
@@ -99,7 +57,7 @@ class Member(NamedTuple):
 
 
 class OpenFile(NamedTuple):
-    """A file that is read more than once, for one `open`."""
+    """A file that is opened once and read several times."""
 
     source: Path | Member
     file: IO[bytes]
@@ -108,140 +66,137 @@ class OpenFile(NamedTuple):
         return str(self.source)
 
 
-Source = Path | Member | OpenFile | Image.Image | Samples
-AS_STORED = ImageOptions()
+class CropBox(NamedTuple):
+    """A part of a picture, in shares of its width and height."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def in_pixels(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """Returns the same four edges in a picture of this size, at least a pixel apart."""
+        left = int(self.left * width)
+        top = int(self.top * height)
+        right = max(left + 1, round(self.right * width))
+        bottom = max(top + 1, round(self.bottom * height))
+        return left, top, right, bottom
+
+
+class Dimensions(NamedTuple):
+    """An image's size when it is upright."""
+
+    width: int
+    height: int
+    is_turned: bool  # whether its EXIF orientation turns or mirrors it
+
+
+Source = Path | Member | OpenFile | Image.Image | Raster
+ChooseBox = Callable[[int, int], CropBox]  # from a picture's upright width and height
+
+
+# Reading pixels.
 
 
 def read_image(source: Source, reading: ImageOptions = AS_STORED) -> Image.Image:
-    with _opened(source, reading.bands) as content:
-        picture, to_srgb = _upright_rgb(_with_8_bits(content, reading, source))
+    """Returns the upright picture in sRGB."""
+    with _opened(source, reading) as content:
+        picture, to_srgb = upright_rgb(_as_8_bit_picture(content, reading, source))
         return to_srgb.apply(picture) if to_srgb else picture
 
 
 def read_pixels(
     source: Source, reading: ImageOptions = AS_STORED, window: Sequence[int] | None = None
 ) -> np.ndarray:
-    """uint8 (height, width, C): RGB, or more bands. `window` is as for Pillow's `crop`."""
+    """Returns uint8 (height, width, C), in RGB or with more bands.
+
+    `window` is the left, top, right and bottom of a part to return, in pixels.
+    """
+    if not window:
+        if reading.channels == 3:
+            return np.asarray(read_image(source, reading))
+        return _read_many_bands(source, reading)
+    left, top, right, bottom = window
     if reading.channels == 3:
-        picture = read_image(source, reading)
-        return np.asarray(picture.crop(tuple(window)) if window else picture)  # type: ignore[arg-type]
-    left, top, right, bottom = window or (0, 0, None, None)
-    return _upright_bands(source, reading)[top:bottom, left:right]
-
-
-def count_bands(source: Source) -> int:
-    with _opened(source, (1,)) as content:
-        return content.values.shape[2] if isinstance(content, Samples) else 3
-
-
-def _upright_bands(source: Source, reading: ImageOptions) -> np.ndarray:
-    with _opened(source, reading.bands) as content:
-        assert isinstance(content, Samples)  # as bands are chosen
-        levels, turn = content.levels(reading, source), _UPRIGHT.get(content.orientation)
-    if turn is None:
-        return levels
-    planes = (Image.fromarray(band).transpose(turn) for band in levels.transpose(2, 0, 1))
-    return np.dstack(list(map(np.asarray, planes)))
+        return np.asarray(read_image(source, reading).crop((left, top, right, bottom)))
+    return _read_many_bands(source, reading)[top:bottom, left:right]
 
 
 def read_stored(path: Path) -> Image.Image:
-    """Upright, but with the values that the file holds, as a mask needs."""
+    """Returns the upright picture with the values that the file holds, as a mask needs."""
     with _decoding(path) as file:
-        return _upright(Image.open(file, formats=FORMATS)).copy()
+        return upright(Image.open(file, formats=PILLOW_FORMATS)).copy()
 
 
-def measure(source: Source, decode: bool = True) -> tuple[int, int, bool]:
-    """The upright width and height, and whether EXIF turns it. Decoding also finds a cut file."""
-    with _opened(source, decode=decode) as content:
-        if isinstance(content, Samples):
-            (height, width, _), turn = content.values.shape, content.orientation
-            return (height, width, True) if turn in SIDEWAYS else (width, height, turn in _UPRIGHT)
-        size, turned = _upright_size(content), _orientation(content) in _UPRIGHT
-        if decode:
-            content.draft(None, (1, 1))
-            content.load()
-        return *size, turned
-
-
-def is_deep(source: Source) -> bool:
-    """Whether the header shows more than 8 bits. A DICOM file has its own window instead."""
-    with _opened(source, decode=False) as content:
-        return content.is_deep if isinstance(content, Samples) else content.mode[0] in "IF"
-
-
-def deep_values(source: Source, bands: tuple[int, ...] | None) -> np.ndarray | None:
-    """All the values that are data, if the file is deeper than 8 bits."""
-    with _opened(source, bands) as content:
-        if not isinstance(content, Samples):
-            return None
-        values = content.measured(bands, source)
-        return values if content.is_deep and content.shown is None else None
-
-
-def rescaled_values(source: Source) -> np.ndarray | None:
-    """Those of a grey DICOM file, to which a range applies in place of its window."""
-    with _opened(source) as content:
-        if isinstance(content, Samples) and content.shown is not None:
-            return content.measured(None, source)
-        return None
+def read_whole(source: Source, size: tuple[int, int], reading: ImageOptions = AS_STORED) -> Tensor:
+    """Returns the whole picture, resized to `size`, as uint8 (height, width, C)."""
+    return read_crop(source, size, lambda width, height: CropBox(0, 0, 1, 1), reading)
 
 
 def read_crop(
-    source: Source,
-    size: tuple[int, int],
-    choose_box: Callable[[int, int], Box],
-    reading: ImageOptions = AS_STORED,
+    source: Source, size: tuple[int, int], choose_box: ChooseBox, reading: ImageOptions = AS_STORED
 ) -> Tensor:
-    """The box chosen for the picture's width and height, as uint8 (height, width, C) of `size`."""
+    """Returns the chosen part of the picture, resized to `size`, as uint8 (height, width, C)."""
     if reading.channels != 3:
-        bands = _upright_bands(source, reading)
-        x, y, *far = _in_pixels(choose_box(*bands.shape[1::-1]), *bands.shape[1::-1])
-        return _resized(torch.from_numpy(bands[y : far[1], x : far[0]].copy()), size)
-    with _opened(source, reading.bands) as content:
-        image = _with_8_bits(content, reading, source)
-        left, top, right, bottom = choose_box(*_upright_size(image))
-        needed = math.ceil(size[1] / (right - left)), math.ceil(size[0] / (bottom - top))
-        if image.format in ("JPEG", "MPO"):  # decodes at 1/2, 1/4 or 1/8
-            image.draft(None, needed[::-1] if _is_sideways(image) else needed)
-        picture, to_srgb = _upright_rgb(image)
-        box = _in_pixels((left, top, right, bottom), *picture.size)
-        pixels = torch.from_numpy(
-            np.array(picture if box == (0, 0, *picture.size) else picture.crop(box))
-        )
-    pixels = _resized(pixels, size)
-    if to_srgb:  # last, since it costs more for each pixel than decoding does
-        return torch.from_numpy(np.array(to_srgb.apply(Image.fromarray(pixels.numpy()))))
+        return _crop_many_bands(source, size, choose_box, reading)
+    with _opened(source, reading) as content:
+        image = _as_8_bit_picture(content, reading, source)
+        box = choose_box(*upright_size(image))
+        if image.format in ("JPEG", "MPO"):
+            _decode_no_finer_than_needed(image, box, size)
+        picture, to_srgb = upright_rgb(image)
+        edges = box.in_pixels(*picture.size)
+        if edges != (0, 0, *picture.size):
+            picture = picture.crop(edges)
+        pixels = torch.from_numpy(np.array(picture))
+    pixels = resize_pixels(pixels, size)
+    if to_srgb:  # this comes last, since it costs more for each pixel than decoding does
+        converted = to_srgb.apply(Image.fromarray(pixels.numpy()))
+        return torch.from_numpy(np.array(converted))
     return pixels
 
 
-def _in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
-    x, y = int(box[0] * width), int(box[1] * height)
-    return x, y, max(x + 1, round(box[2] * width)), max(y + 1, round(box[3] * height))
-
-
-def _resized(pixels: Tensor, size: tuple[int, int]) -> Tensor:
-    """torch's uint8 kernel is Pillow's filter, vectorised."""
+def resize_pixels(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resizes uint8 (height, width, C) with Pillow's bicubic filter, which torch has vectorised."""
     if pixels.shape[:2] == tuple(size):
         return pixels
     planes = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
     return planes[0].permute(1, 2, 0)
 
 
-def read_whole(source: Source, size: tuple[int, int], reading: ImageOptions = AS_STORED) -> Tensor:
-    """As `read_crop`, for all of the picture."""
-    return read_crop(source, size, lambda *_: (0, 0, 1, 1), reading)
+def _decode_no_finer_than_needed(jpeg: Image.Image, box: CropBox, size: tuple[int, int]) -> None:
+    """Has a JPEG decoded at 1/2, 1/4 or 1/8 of its size, if the box still has `size` pixels."""
+    crop_height, crop_width = size
+    width = math.ceil(crop_width / (box.right - box.left))
+    height = math.ceil(crop_height / (box.bottom - box.top))
+    jpeg.draft(None, (height, width) if is_sideways(jpeg) else (width, height))
 
 
-@contextmanager
-def kept_open(source: Path | Member) -> Iterator[OpenFile]:
-    with _decoding(source) as file:
-        yield OpenFile(source, file)
+def _crop_many_bands(
+    source: Source, size: tuple[int, int], choose_box: ChooseBox, reading: ImageOptions
+) -> Tensor:
+    levels = _read_many_bands(source, reading)
+    height, width, _ = levels.shape
+    left, top, right, bottom = choose_box(width, height).in_pixels(width, height)
+    return resize_pixels(torch.from_numpy(levels[top:bottom, left:right].copy()), size)
 
 
-def _with_8_bits(
-    content: Image.Image | Samples, reading: ImageOptions, name: object
+def _read_many_bands(source: Source, reading: ImageOptions) -> np.ndarray:
+    """Returns more bands than a Pillow picture holds, upright and in 8 bits."""
+    with _opened(source, reading) as raster:
+        assert isinstance(raster, Raster)  # since bands are chosen
+        levels = raster.levels(reading, source)
+    turn = TURNS_TO_UPRIGHT.get(raster.orientation)
+    if turn is None:
+        return levels
+    bands = [Image.fromarray(band).transpose(turn) for band in levels.transpose(2, 0, 1)]
+    return np.dstack([np.asarray(band) for band in bands])
+
+
+def _as_8_bit_picture(
+    content: Image.Image | Raster, reading: ImageOptions, name: object
 ) -> Image.Image:
-    if isinstance(content, Samples):
+    if isinstance(content, Raster):
         return content.picture(reading, name)
     check_alpha(content, name)
     return content
@@ -255,26 +210,109 @@ def check_alpha(image: Image.Image, name: object) -> None:
         raise data_tagged_as_alpha(name)
 
 
+# Learning about an image.
+
+
+def measure(source: Source, decode: bool = True) -> Dimensions:
+    """Returns the image's size. The header has that, but only decoding finds a cut file."""
+    with _opened(source, decode=decode) as content:
+        if isinstance(content, Raster):
+            orientation = content.orientation
+            height, width, _ = content.values.shape
+            if orientation in SIDEWAYS:
+                width, height = height, width
+        else:
+            orientation = orientation_of(content)
+            width, height = upright_size(content)
+            if decode:
+                content.draft(None, (1, 1))  # a JPEG's coarsest scale will do
+                content.load()
+    return Dimensions(width, height, is_turned=orientation in TURNS_TO_UPRIGHT)
+
+
+def count_bands(source: Source) -> int:
+    with _opened(source, BAND_BY_BAND) as raster:
+        assert isinstance(raster, Raster)  # since bands are chosen
+        return raster.values.shape[2]
+
+
+def is_deep(source: Source) -> bool:
+    """Whether the header shows more than 8 bits. A DICOM file says itself how it is shown."""
+    with _opened(source, decode=False) as content:
+        return content.is_deep if isinstance(content, Raster) else has_deep_mode(content)
+
+
+def deep_values(source: Source, reading: ImageOptions) -> np.ndarray | None:
+    """Returns the values from which a range is chosen, or None if the image needs no range."""
+    with _opened(source, reading) as content:
+        if not isinstance(content, Raster):
+            return None
+        values = content.visible_values(reading, source)  # this refuses wrong bands at any depth
+        return values if content.is_deep and content.rendering is None else None
+
+
+def dicom_values(source: Source) -> np.ndarray | None:
+    """Returns a grey DICOM file's values in the units of a range, and None for any other file."""
+    with _opened(source) as content:
+        if isinstance(content, Raster) and content.rendering is not None:
+            return content.visible_values(AS_STORED, source)
+        return None
+
+
+# Opening.
+
+
+@contextmanager
+def kept_open(source: Path | Member) -> Iterator[OpenFile]:
+    """Yields a source that can be measured and then read without opening the file again."""
+    with _decoding(source) as file:
+        yield OpenFile(source, file)
+
+
+def bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:
+    """Opens the source's bytes at their start."""
+    if isinstance(source, OpenFile):
+        source.file.seek(0)
+        return nullcontext(source.file)
+    if isinstance(source, Member):
+        with source.shard.open("rb") as shard:
+            shard.seek(source.offset)
+            return io.BytesIO(shard.read(source.size))
+    return open(source, "rb")
+
+
 @contextmanager
 def _opened(
-    source: Source, bands: tuple[int, ...] | None = None, decode: bool = True
-) -> Iterator[Image.Image | Samples]:
-    """An ordinary file is not decoded yet. Without `decode`, no file is."""
+    source: Source, reading: ImageOptions = AS_STORED, decode: bool = True
+) -> Iterator[Image.Image | Raster]:
+    """Yields an ordinary picture, not yet decoded, or else a `Raster`.
 
-    def sorted_out(image: Image.Image) -> Image.Image | Samples:
-        special = bands or image.mode[0] in "IF"
-        return samples_of(_upright(image)) if special and decode else image
+    Without `decode`, nothing is decoded, and only the result's size and type mean anything.
+    """
+    if isinstance(source, Raster):
+        yield source
+    elif isinstance(source, Image.Image):
+        yield _picture_or_raster(source.copy(), reading, decode)
+    else:
+        with _decoding(source) as file:
+            raster = read_raster(file, reading, decode)
+            if raster is not None:
+                yield raster
+            else:
+                yield _picture_or_raster(Image.open(file, formats=photo_formats()), reading, decode)
 
-    if isinstance(source, Image.Image | Samples):
-        yield source if isinstance(source, Samples) else sorted_out(source.copy())
-        return
-    with _decoding(source) as file:
-        samples = read_samples(file, bool(bands), decode)
-        yield samples or sorted_out(Image.open(file, formats=_formats()))
+
+def _picture_or_raster(
+    image: Image.Image, reading: ImageOptions, decode: bool
+) -> Image.Image | Raster:
+    if decode and (reading.bands or has_deep_mode(image)):
+        return Raster.of_picture(upright(image))
+    return image
 
 
 @contextmanager
 def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
+    """Yields the open file, and turns any failure while it is open into a `DamagedImage`."""
     try:
         with raised_limits(), bytes_of(source) as file:
             if not file.read(1):
@@ -290,71 +328,3 @@ def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
     except Exception as error:  # decoders raise all kinds on damaged data
         cause = getattr(error, "strerror", None) or first_line(error)
         raise DamagedImage(f"{source} cannot be read: {cause}.") from error
-
-
-def bytes_of(source: Path | Member | OpenFile) -> AbstractContextManager[IO[bytes]]:
-    if isinstance(source, OpenFile):
-        source.file.seek(0)
-        return nullcontext(source.file)
-    if not isinstance(source, Member):
-        return open(source, "rb")
-    with source.shard.open("rb") as file:
-        file.seek(source.offset)
-        return io.BytesIO(file.read(source.size))
-
-
-@cache
-def _formats() -> tuple[str, ...]:
-    with suppress(ImportError):  # an extra, since its wheels are under the GPL
-        from pillow_heif import register_heif_opener
-
-        register_heif_opener()
-        return *FORMATS, "HEIF"
-    return FORMATS
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):  # viewers ignore a broken EXIF block
-        return 1
-
-
-def _is_sideways(image: Image.Image) -> bool:
-    """A TIFF reports its upright size by itself."""
-    return image.format != "TIFF" and _orientation(image) in SIDEWAYS
-
-
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    return (image.height, image.width) if _is_sideways(image) else image.size
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # this turns a TIFF upright, and clears its orientation
-    turn = _UPRIGHT.get(_orientation(image))
-    return image if turn is None else image.transpose(turn)
-
-
-def _upright_rgb(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
-    """The picture, and the colour conversion that it still needs."""
-    image = _upright(image)
-    profile = image.info.get("icc_profile")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    elif image.mode == "CMYK" and (inks_to_srgb := _to_srgb(profile, "CMYK")):
-        return inks_to_srgb.apply(image), None
-    return image if image.mode == "RGB" else image.convert("RGB"), _to_srgb(profile, "RGB")
-
-
-@lru_cache(maxsize=32)
-def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where the profile is absent, sRGB already, or one that a viewer would ignore."""
-    if not isinstance(profile, bytes):
-        return None
-    try:
-        source = ImageCms.getOpenProfile(io.BytesIO(profile))
-        if "sRGB" in ImageCms.getProfileDescription(source):
-            return None
-        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None

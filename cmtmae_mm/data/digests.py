@@ -16,6 +16,7 @@ def digest_of(source: Path | Member) -> str:
 
 def digest_of_state(state: dict[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
-    for _, tensor in sorted(state.items()):
-        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    for name in sorted(state):
+        tensor_bytes = state[name].contiguous().flatten().view(torch.uint8)
+        digest.update(tensor_bytes.numpy().data)
     return digest.hexdigest()[:8]

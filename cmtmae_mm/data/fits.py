@@ -1,16 +1,15 @@
-"""How an image of any shape is brought to an encoder's input size."""
+"""Brings an image of any shape to an encoder's input size: cropped, whole, or as tiles."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from random import Random
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cmtmae_mm.data.decode import Box, Source, measure, read_crop, read_whole
+from cmtmae_mm.data.decode import CropBox, Source, measure, read_crop, read_whole
 from cmtmae_mm.data.in_memory import InMemory
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.sources.files import ImageFiles
@@ -18,55 +17,22 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.weights.spec import CROP_SHARE
 
-MAX_STRETCH = 4 / 3
-
-
-def centre_box(width: int, height: int, aspect: float, share: float = 1.0) -> Box:
-    """The largest centred box whose width is `aspect` times its height, shrunk by `share`."""
-    across = share * min(1, aspect * height / width)
-    down = share * min(1, width / (aspect * height))
-    return (1 - across) / 2, (1 - down) / 2, (1 + across) / 2, (1 + down) / 2
-
-
-def random_box(
-    width: int,
-    height: int,
-    aspect: float,
-    area: tuple[float, float],
-    random: Random,
-    centres_in_strips: bool = False,
-) -> Box:
-    """MAE's random resized crop around `aspect`. torchvision's takes no generator of its own.
-
-    Where that finds no room, as in a strip, `area` is a share of the largest box that fits. With
-    `centres_in_strips`, it is that box, centred.
-    """
-    for _ in range(10):
-        pixels = width * height * random.uniform(*area)
-        ratio = aspect * MAX_STRETCH ** random.uniform(-1, 1)
-        across, down = math.sqrt(pixels * ratio) / width, math.sqrt(pixels / ratio) / height
-        if across <= 1 and down <= 1:
-            left, top = random.uniform(0, 1 - across), random.uniform(0, 1 - down)
-            return left, top, left + across, top + down
-    nearest = min(max(width / height, aspect / MAX_STRETCH), aspect * MAX_STRETCH)
-    if centres_in_strips:
-        return centre_box(width, height, nearest)
-    margin_x, margin_y, _, _ = centre_box(width, height, nearest, math.sqrt(random.uniform(*area)))
-    left, top = random.uniform(0, 2 * margin_x), random.uniform(0, 2 * margin_y)
-    return left, top, left + 1 - 2 * margin_x, top + 1 - 2 * margin_y
-
-
-LONG, MOST_TILES = 2, 64
+LONGEST_CROPPED = 2  # in inputs laid end to end; a longer image is tiled, unless a fit is given
+MOST_TILES = 64  # of one image
 
 
 class Fitted(NamedTuple):
-    tiles: Tensor  # uint8 (tiles, 3, height, width)
-    seen: float  # the share of the image
+    """An image at the input size. A crop or a whole image is a single tile."""
+
+    tiles: Tensor  # uint8 (tiles, C, height, width)
+    seen: float  # the share of the image that they show
 
 
 class FittedBatch(NamedTuple):
+    """Several images at the input size."""
+
     names: list[str]
-    tiles: Tensor  # of all its images
+    tiles: Tensor  # of all the images, one after another
     counts: list[int]  # of each image's tiles
     seen: list[float]
 
@@ -75,74 +41,122 @@ class Unreadable(UserError):
     """None of the images can be read."""
 
 
+class _TooLongToCrop(UserError):
+    """Leaves the decoder before it has decoded anything. It lets only a `UserError` through."""
+
+
 def fit_image(source: Source, size: tuple[int, int], reading: ImageOptions) -> Fitted:
-    """Without a `reading.fit`, it crops, or tiles what is over twice as long as the input."""
-    (height, width), fit, boxes = size, reading.fit, []
+    """Fits the image as `reading.fit` says. Without that, it is cropped, or tiled if it is long."""
+    if reading.fit == "whole":
+        pixels = read_whole(source, size, reading)
+        return Fitted(pixels.permute(2, 0, 1)[None], seen=1.0)
+    if reading.fit == "tiles":
+        return _tiled(source, size, reading)
+    try:
+        return _cropped(source, size, reading)
+    except _TooLongToCrop:
+        return _tiled(source, size, reading)
 
-    def centre(across: int, down: int) -> Box:
-        if fit is None and not 1 / LONG <= across / down * height / width <= LONG:
-            raise _IsLong
-        boxes.append(centre_box(across, down, width / height, CROP_SHARE))
-        return boxes[0]
 
-    if fit == "whole":
-        return Fitted(_read(source, size, reading)[None], 1.0)
-    if fit != "tiles":
-        try:
-            crop = read_crop(source, size, centre, reading).permute(2, 0, 1)
-        except _IsLong:
-            pass
-        else:
-            left, top, right, bottom = boxes[0]
-            return Fitted(crop[None], (right - left) * (bottom - top))
-    across, down, _ = measure(source, decode=False)
-    ratio = min(max(across / down * height / width, 1 / MOST_TILES), MOST_TILES)
-    axis, length = (2, ratio) if ratio > 1 else (1, 1 / ratio)
-    strip = _read(source, (round(height / min(1, ratio)), round(width * max(1, ratio))), reading)
-    starts = torch.linspace(0, strip.shape[axis] - size[axis - 1], math.ceil(round(length, 2)))
-    return Fitted(
-        torch.stack([strip.narrow(axis, round(s), size[axis - 1]) for s in starts.tolist()]), 1.0
+def _cropped(source: Source, size: tuple[int, int], reading: ImageOptions) -> Fitted:
+    input_height, input_width = size
+    seen = 1.0
+
+    def choose_box(width: int, height: int) -> CropBox:
+        nonlocal seen
+        is_long = not 1 / LONGEST_CROPPED <= _relative_width(width, height, size) <= LONGEST_CROPPED
+        if is_long and reading.fit is None:
+            raise _TooLongToCrop
+        box = centre_box(width, height, input_width / input_height, CROP_SHARE)
+        seen = (box.right - box.left) * (box.bottom - box.top)
+        return box
+
+    pixels = read_crop(source, size, choose_box, reading)
+    return Fitted(pixels.permute(2, 0, 1)[None], seen)
+
+
+def _tiled(source: Source, size: tuple[int, int], reading: ImageOptions) -> Fitted:
+    """Resizes the image to a strip as narrow as the input, and covers that with tiles."""
+    input_height, input_width = size
+    image = measure(source, decode=False)
+    ratio = _relative_width(image.width, image.height, size)
+    ratio = min(max(ratio, 1 / MOST_TILES), MOST_TILES)
+    if ratio > 1:
+        strip = read_whole(source, (input_height, round(input_width * ratio)), reading)
+        lefts = _tile_starts(strip.shape[1] - input_width, tiles_long=ratio)
+        tiles = [strip[:, left : left + input_width] for left in lefts]
+    else:
+        strip = read_whole(source, (round(input_height / ratio), input_width), reading)
+        tops = _tile_starts(strip.shape[0] - input_height, tiles_long=1 / ratio)
+        tiles = [strip[top : top + input_height] for top in tops]
+    return Fitted(torch.stack([tile.permute(2, 0, 1) for tile in tiles]), seen=1.0)
+
+
+def _tile_starts(last_start: int, tiles_long: float) -> list[int]:
+    count = math.ceil(round(tiles_long, 2))
+    return [round(start) for start in torch.linspace(0, last_start, count).tolist()]
+
+
+def _relative_width(width: int, height: int, size: tuple[int, int]) -> float:
+    """Returns how many inputs wide an image is when it is one input high."""
+    input_height, input_width = size
+    return width / height * input_height / input_width
+
+
+def centre_box(width: int, height: int, aspect: float, share: float = 1.0) -> CropBox:
+    """Returns the largest centred box that is `aspect` times as wide as high, shrunk by `share`."""
+    box_width = share * min(1, aspect * height / width)
+    box_height = share * min(1, width / (aspect * height))
+    return CropBox(
+        left=(1 - box_width) / 2,
+        top=(1 - box_height) / 2,
+        right=(1 + box_width) / 2,
+        bottom=(1 + box_height) / 2,
     )
-
-
-class _IsLong(UserError):
-    """Leaves the decoder before it has decoded anything."""
-
-
-def _read(source: Source, size: tuple[int, int], reading: ImageOptions) -> Tensor:
-    return read_whole(source, size, reading).permute(2, 0, 1)
-
-
-def _fit(files: ImageFiles | InMemory, size: tuple[int, int], index: int) -> Fitted:
-    return fit_image(files.source(index), size, files.reading)
 
 
 def fitted_batches(
     files: ImageFiles | InMemory, size: tuple[int, int], batch_size: int = 64
 ) -> Iterator[FittedBatch]:
-    """The images in order. A damaged one is named and left out."""
-    forks = isinstance(files, ImageFiles)  # a worker would move a caller's file offsets
-    load, names = partial(_fit, files, size), None
-    for batch in load_batches(
-        load, len(files), batch_size, files.reading.channels * math.prod(size), forks
-    ):
-        names, (tiles, seen) = [files[index] for index in batch], zip(*batch.values(), strict=True)
-        yield FittedBatch(names, torch.cat(tiles), list(map(len, tiles)), list(seen))
-    if not names:
+    """Yields the images in order. A damaged one is named and left out."""
+    batches = load_batches(
+        partial(_fit_at, files, size),
+        count=len(files),
+        batch_size=batch_size,
+        image_bytes=files.reading.channels * math.prod(size),
+        forks=isinstance(files, ImageFiles),  # a worker would move a caller's file offsets
+    )
+    has_read_any = False
+    for batch in batches:
+        has_read_any = True
+        images = batch.values()
+        yield FittedBatch(
+            names=[files[index] for index in batch],
+            tiles=torch.cat([image.tiles for image in images]),
+            counts=[len(image.tiles) for image in images],
+            seen=[image.seen for image in images],
+        )
+    if not has_read_any:
         raise Unreadable(f"None of the images in {files.root} can be read.")
 
 
+def _fit_at(files: ImageFiles | InMemory, size: tuple[int, int], index: int) -> Fitted:
+    return fit_image(files.source(index), size, files.reading)
+
+
 class CentreCrops:
-    """Of some files. Each size and number is decoded once, and then kept in memory."""
+    """The centre crops of some files, which are decoded once for each size and number."""
 
     BATCH = 32
 
     def __init__(self, files: ImageFiles) -> None:
         self.files = files.read_with(replace(files.reading, fit="crop"))
-        self._decoded: dict[tuple, list[FittedBatch]] = {}
+        self._decoded: dict[tuple[int, tuple[int, int]], list[FittedBatch]] = {}
 
     def batches(self, limit: int, size: tuple[int, int]) -> list[FittedBatch]:
-        """At most `limit` of the images, evenly spaced."""
-        if (key := (min(limit, len(self.files)), size)) not in self._decoded:
-            self._decoded[key] = list(fitted_batches(self.files.spread(limit), size, self.BATCH))
-        return self._decoded[key]
+        """Returns the crops of at most `limit` of the images, evenly spaced."""
+        count = min(limit, len(self.files))
+        if (count, size) not in self._decoded:
+            batches = fitted_batches(self.files.spread(count), size, self.BATCH)
+            self._decoded[count, size] = list(batches)
+        return self._decoded[count, size]

@@ -1,7 +1,9 @@
-"""The bands and the range in which a command reads its images, where the user gives none.
+"""Chooses the bands and the range in which a command reads its images, where the user gives none.
 
 What learns from a set of images takes one range from that set. What is already trained does not,
 so that an image's result never depends on the other images.
+
+Throughout, `given` are the user's options, and `known` those that an encoder or a model records.
 """
 
 from collections import defaultdict
@@ -11,51 +13,69 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
+from cmtmae_mm.data.bands import RGB_BANDS
 from cmtmae_mm.data.decode import (
     DamagedImage,
     Member,
     Source,
     count_bands,
     deep_values,
+    dicom_values,
     is_deep,
     read_image,
-    rescaled_values,
 )
-from cmtmae_mm.data.depths import Range, range_of_all, range_of_one, thinned, type_range
+from cmtmae_mm.data.depths import ValueRange, ValueSample, range_of_all, range_of_one, type_range
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, suffix_of
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import ALL_BANDS, BY_FILE, BY_TYPE, ImageOptions
 from cmtmae_mm.runtime.console import warn
 
-Ranges = dict[np.dtype, Range]  # for each kind of number: whole, or floating
 TIFF_SUFFIXES = (".tif", ".tiff")
 DEEP_SUFFIXES = (".png", ".pgm", *TIFF_SUFFIXES)
-NAMES_SEEN, FILES_OPENED, FILES_READ, TIFFS_TRIED = 4096, 256, 48, 3
+
+# The sizes of the samples that are taken from a set.
+NAMES_SEEN = 4096
+FILES_OPENED = 256  # in search of deep ones
+FILES_READ = 48  # for their values or their number of bands
+TIFFS_TRIED = 3
 SCANS_READ = 8
+
+# A survey has the range of a set's deep images, for each of these two kinds of number in it.
+WHOLE_NUMBERS = np.dtype("u2")
+FLOATS = np.dtype("f4")
+RangeSurvey = dict[np.dtype, ValueRange]
+
+
+class ChosenReading(NamedTuple):
+    reading: ImageOptions
+    note: str  # tells the user the range, if the set has deep images
 
 
 def with_reading(files: ImageFiles, known: ImageOptions, given: ImageOptions) -> ImageFiles:
-    """The files with `reading_for` them."""
-    sample = list(files.spread(NAMES_SEEN).sources())
-    return files.read_with(*reading_for(sample, known, given))
+    """Returns the files with the options that `reading_for` chooses."""
+    sources = list(files.spread(NAMES_SEEN).sources())
+    chosen = reading_for(sources, known, given)
+    return files.read_with(chosen.reading, chosen.note)
 
 
 def with_encoders_reading(
     files: ImageFiles, known: ImageOptions, given: ImageOptions
 ) -> ImageFiles:
-    """The files with `reading_for_encoder` of them."""
-    sample = list(files.spread(NAMES_SEEN).sources())
-    return files.read_with(*reading_for_encoder(sample, known, given))
+    """Returns the files with the options that `reading_for_encoder` chooses."""
+    sources = list(files.spread(NAMES_SEEN).sources())
+    chosen = reading_for_encoder(sources, known, given)
+    return files.read_with(chosen.reading, chosen.note)
 
 
 def reading_for(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
-) -> tuple[ImageOptions, str]:
-    """How to read a set that is learnt from, and a line about the range.
+) -> ChosenReading:
+    """Chooses how to read a set that is learnt from.
 
     The options are as `given`, or else as `known`, or else as a sample of the set suggests. A known
     range that is far too wide for the set, such as another camera's, gives way to the set's own.
@@ -63,56 +83,50 @@ def reading_for(
     reading = known.overridden(given)
     if reading.bands == ALL_BANDS:
         reading = replace(reading, bands=_all_bands(sources))
-    found = _survey(sources, reading, given)
-    if given.range:
-        return reading, _describe(reading, found)
-    if known.range and not _suits(known.range, found):
-        _check_is_no_window(known.range, found)
-        reading = replace(reading, range=None)
-    if not _suits_dicom(reading.range, sources):
-        reading = replace(reading, range=None)
-    if found and reading.range is None:
-        reading = replace(reading, range=_one_range(found))
-    return reading, _describe(reading, found)
+    survey = _survey(sources, reading, given)
+    if not given.range:
+        reading = replace(reading, range=_range_to_learn_in(sources, survey, known))
+    return ChosenReading(reading, _describe(reading, survey))
 
 
 def reading_for_encoder(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
-) -> tuple[ImageOptions, str]:
-    """As `reading_for`, but without a range each image has its own, as in a viewer."""
-    reading = _for_any_image(sources, known.overridden(given))
-    found = _survey(sources, reading, given)
-    _note_unusual_values(sources, found, known, given)
+) -> ChosenReading:
+    """Chooses how an encoder reads images. Without a range, each has its own, as in a viewer."""
+    reading = _with_bands_listed(sources, known.overridden(given))
+    survey = _survey(sources, reading, given)
+    _warn_of_unusual_values(sources, survey, known, given)
     if reading.range is not None:
-        return reading, _describe(reading, found)
+        return ChosenReading(reading, _describe(reading, survey))
     note = ""
-    if found:
+    if survey:
         note = (
             "each file deeper than 8 bits is read in its own range, and "
-            f"{_as_option(_span(found))} would give these a common one"
+            f"{_as_option(_span(survey))} would give these a common one"
         )
-    return replace(reading, range=BY_FILE), note
+    return ChosenReading(replace(reading, range=BY_FILE), note)
 
 
 def reading_for_model(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
 ) -> ImageOptions:
-    """How a finished model reads these images.
+    """Chooses how a finished model reads images.
 
-    A guessed range would change their brightness, and with it the labels. So without a range,
-    only those deep images are taken that show that they use all of their type's.
+    A guessed range would change their brightness, and with it the labels. So without a range, a
+    deep image is refused unless it shows that it uses all of its type's.
     """
-    reading = _for_any_image(sources, known.overridden(given))
-    _note_unusual_values(sources, _survey(sources, reading, given), known, given)
+    reading = _with_bands_listed(sources, known.overridden(given))
+    survey = _survey(sources, reading, given)
+    _warn_of_unusual_values(sources, survey, known, given)
     if reading.range is None:
         for source in sources:
             with suppress(DamagedImage):  # it is named when its turn comes
-                _check_uses_its_type(source, reading.bands)
+                _check_uses_its_type(source, reading)
     return reading
 
 
-def _check_uses_its_type(source: Source, bands: tuple[int, ...] | None) -> None:
-    values = deep_values(source, bands) if is_deep(source) else None
+def _check_uses_its_type(source: Source, reading: ImageOptions) -> None:
+    values = deep_values(source, reading) if is_deep(source) else None
     if values is None:
         return
     suggested = range_of_one(values)
@@ -123,59 +137,74 @@ def _check_uses_its_type(source: Source, bands: tuple[int, ...] | None) -> None:
         )
 
 
-def _for_any_image(sources: Sequence[Source], reading: ImageOptions) -> ImageOptions:
-    """Lists the bands of `all`. A colour image keeps its colours among grey ones."""
+# The bands that `all` stands for.
+
+
+def _with_bands_listed(sources: Sequence[Source], reading: ImageOptions) -> ImageOptions:
+    """Lists the bands of `all`, such that a colour image among grey ones keeps its colours."""
     if reading.bands != ALL_BANDS:
         return reading
     bands = _all_bands(sources)
-    return replace(reading, bands=(1, 2, 3) if bands == (1,) else bands)
+    return replace(reading, bands=RGB_BANDS if len(bands) == 1 else bands)
 
 
 def _all_bands(sources: Sequence[Source]) -> tuple[int, ...]:
-    """The bands of a sample of the files, which must have equally many."""
-    counts: dict[int, Source] = {}
-    for source in Random(0).sample(list(sources), min(FILES_READ, len(sources))):
+    """Returns the bands of a sample of the files, which must have equally many."""
+    example_by_count: dict[int, Source] = {}
+    for source in _sample(sources, FILES_READ):
         with suppress(DamagedImage):
-            counts.setdefault(count_bands(source), source)
-    if len(counts) > 1 and counts.keys() != {1, 3}:
-        found = " and ".join(f"{source} has {count}" for count, source in counts.items())
-        raise UserError(f"--bands all needs as many bands in each file, but {found}.")
-    return tuple(range(1, max(counts, default=3) + 1))
+            example_by_count.setdefault(count_bands(source), source)
+    is_grey_and_rgb = example_by_count.keys() == {1, 3}
+    if len(example_by_count) > 1 and not is_grey_and_rgb:
+        counts = " and ".join(f"{source} has {count}" for count, source in example_by_count.items())
+        raise UserError(f"--bands all needs as many bands in each file, but {counts}.")
+    return tuple(range(1, max(example_by_count, default=3) + 1))
 
 
-def _survey(sources: Sequence[Source], reading: ImageOptions, given: ImageOptions) -> Ranges:
-    """The ranges in a sample of the images. It brings up options that do not fit them at once."""
+# Surveying a set.
+
+
+def _survey(sources: Sequence[Source], reading: ImageOptions, given: ImageOptions) -> RangeSurvey:
+    """Finds the ranges in a sample of the images, and brings up options that do not fit them."""
     if not reading.bands:
         _try_some_tiffs(sources)
-    by_kind = defaultdict(list)
-    for values in islice(_deep_sample(sources, reading), FILES_READ):
-        by_kind[np.dtype("f4" if values.dtype.kind == "f" else "u2")].append(thinned(values))
-    found = {kind: range_of_all(images) for kind, images in by_kind.items()}
-    if not found and isinstance(given.range, tuple) and not any(map(_is_dicom, sources)):
+    samples_by_kind = defaultdict(list)
+    for values in islice(_values_of_deep_images(sources, reading), FILES_READ):
+        kind = FLOATS if values.dtype.kind == "f" else WHOLE_NUMBERS
+        samples_by_kind[kind].append(ValueSample.of(values))
+    survey: RangeSurvey = {kind: range_of_all(samples) for kind, samples in samples_by_kind.items()}
+    if not survey and isinstance(given.range, tuple) and not any(map(_is_dicom, sources)):
         warn("--range applies only to images deeper than 8 bits, and a sample found none.")
-    return found
+    return survey
 
 
 def _try_some_tiffs(sources: Sequence[Source]) -> None:
-    """Only its pixels show that a fourth band is no transparency, and needs --bands."""
+    """Reads a few TIFFs, since only their pixels show that a fourth band needs --bands."""
     tiffs = [source for source in sources if _ends_in(source, TIFF_SUFFIXES)]
-    for tiff in Random(0).sample(tiffs, min(TIFFS_TRIED, len(tiffs))):
+    for tiff in _sample(tiffs, TIFFS_TRIED):
         with suppress(DamagedImage):
             read_image(tiff)
 
 
-def _deep_sample(sources: Sequence[Source], reading: ImageOptions) -> Iterator[np.ndarray]:
-    """The values of each deep image in a sample."""
-    likely = [s for s in sources if not _is_file(s) or _ends_in(s, DEEP_SUFFIXES)]
-    for source in Random(0).sample(likely, min(FILES_OPENED, len(likely))) or sources[:1]:
+def _values_of_deep_images(
+    sources: Sequence[Source], reading: ImageOptions
+) -> Iterator[np.ndarray]:
+    candidates = [source for source in sources if _may_be_deep(source)]
+    # If none may be deep, one image is still opened, which refuses bands that it lacks.
+    for source in _sample(candidates, FILES_OPENED) or sources[:1]:
         with suppress(DamagedImage):
-            values = deep_values(source, reading.bands)
+            values = deep_values(source, reading)
             if values is not None and values.size:
                 yield values
 
 
-def _is_file(source: Source) -> bool:
-    return isinstance(source, Path | Member)
+def _sample(sources: Sequence[Source], limit: int) -> list[Source]:
+    return Random(0).sample(sources, min(limit, len(sources)))
+
+
+def _may_be_deep(source: Source) -> bool:
+    is_file = isinstance(source, Path | Member)
+    return not is_file or _ends_in(source, DEEP_SUFFIXES)
 
 
 def _ends_in(source: Source, suffixes: tuple[str, ...]) -> bool:
@@ -186,77 +215,117 @@ def _is_dicom(source: Source) -> bool:
     return isinstance(source, Path | Member) and suffix_of(source) in DICOM_SUFFIXES
 
 
-def _span(found: Ranges) -> Range:
-    return min(low for low, _ in found.values()), max(high for _, high in found.values())
+# Comparing a known range with the set's.
 
 
-def _one_range(found: Ranges) -> Range | str:
-    if all(own == type_range(kind) for kind, own in found.items()):
-        return BY_TYPE
-    low, high = _span(found)
-    if any(4 * (top - bottom) < high - low for bottom, top in found.values()):
-        spans = " and ".join(f"{bottom:g}:{top:g}" for bottom, top in found.values())
-        raise UserError(f"The files mix the ranges {spans}. Choose one with --range.")
-    return low, high
+def _range_to_learn_in(
+    sources: Sequence[Source], survey: RangeSurvey, known: ImageOptions
+) -> ValueRange | str | None:
+    """Returns the known range if it suits the set, and else the set's own, if it has one."""
+    if known.range:
+        if not _suits_deep_images(known, survey):
+            _check_is_not_narrow(known, survey)
+        elif _suits_dicom(known, sources):
+            return known.range
+    return _common_range(survey) if survey else None
 
 
-def _as_option(limits: Range) -> str:
-    return f"--range={limits[0]:g}:{limits[1]:g}"
+def _warn_of_unusual_values(
+    sources: Sequence[Source], survey: RangeSurvey, known: ImageOptions, given: ImageOptions
+) -> None:
+    """Warns of a known range that does not suit. It is kept, since a dark image must stay dark."""
+    if not known.range or given.range:
+        return
+    if _suits_deep_images(known, survey) and _suits_dicom(known, sources):
+        return
+    message = (
+        "These images are much darker or brighter than those of training. If they come from "
+        "another device, give its --range."
+    )
+    if survey:
+        message += f" Theirs is {_as_option(_span(survey))}."
+    warn(message)
 
 
-def _describe(reading: ImageOptions, found: Ranges) -> str:
-    if not found:
-        return ""
-    limits = reading.range if isinstance(reading.range, tuple) else type_range(next(iter(found)))
-    return f"files deeper than 8 bits are read with {_as_option(limits)}"
-
-
-def _suits(recorded: Range | str, found: Ranges) -> bool:
-    """Whether it shares a quarter of the wider range with the images' own."""
-    for kind, (low, high) in found.items():
-        bottom, top = recorded if isinstance(recorded, tuple) else type_range(kind)
-        if min(high, top) - max(low, bottom) < max(high - low, top - bottom) / 4:
+def _suits_deep_images(known: ImageOptions, survey: RangeSurvey) -> bool:
+    """Whether the known range and the set's share a quarter of the wider one."""
+    for kind, surveyed in survey.items():
+        recorded = _range_for_type(known, kind)
+        if _overlap(recorded, surveyed) < max(_width(recorded), _width(surveyed)) / 4:
             return False
     return True
 
 
-def _check_is_no_window(recorded: Range | str, found: Ranges) -> None:
-    """A narrow range within the images' own may have been chosen, or be another device's."""
-    if not isinstance(recorded, tuple):
-        return
-    (bottom, top), (low, high) = recorded, _span(found)
-    if top - bottom < high - low and low < (bottom + top) / 2 < high:
-        raise UserError(
-            "The range that the encoder records would cut off most of these images' own.\n"
-            f"Give {_as_option(recorded)} to keep it, or {_as_option((low, high))} for theirs."
-        )
-
-
-def _suits_dicom(recorded: Range | str | None, sources: Sequence[Source]) -> bool:
-    """A range for scans is a window, so their values need only span half of it."""
-    if not isinstance(recorded, tuple):
+def _suits_dicom(known: ImageOptions, sources: Sequence[Source]) -> bool:
+    """Whether the values of any DICOM scans span half of the known range, which is a window."""
+    if not isinstance(known.range, tuple):
         return True
-    scans, extremes = list(filter(_is_dicom, sources[:NAMES_SEEN])), []
-    for scan in Random(0).sample(scans, min(SCANS_READ, len(scans))):
+    scans = [source for source in sources[:NAMES_SEEN] if _is_dicom(source)]
+    extremes = []
+    for scan in _sample(scans, SCANS_READ):
         with suppress(DamagedImage):
-            values = rescaled_values(scan)
+            values = dicom_values(scan)
             if values is not None and values.size:
                 extremes += [values.min(), values.max()]
     if not extremes:
         return True
-    bottom, top = recorded
-    return bool(min(max(extremes), top) - max(min(extremes), bottom) >= (top - bottom) / 2)
+    span = min(extremes), max(extremes)
+    return bool(_overlap(known.range, span) >= _width(known.range) / 2)
 
 
-def _note_unusual_values(
-    sources: Sequence[Source], found: Ranges, known: ImageOptions, given: ImageOptions
-) -> None:
-    """Trained weights keep their range, since a dark image must stay dark."""
-    if not known.range or given.range:
+def _check_is_not_narrow(known: ImageOptions, survey: RangeSurvey) -> None:
+    """Refuses a narrow range within the set's, which may be deliberate or another device's."""
+    if not isinstance(known.range, tuple):
         return
-    if not _suits(known.range, found) or not _suits_dicom(known.range, sources):
-        theirs = f" Theirs is {_as_option(_span(found))}." if found else ""
-        warn(
-            "These images are much darker or brighter than those of training. If they come from "
-            f"another device, give its --range.{theirs}"
+    span = _span(survey)
+    low, high = span
+    middle = sum(known.range) / 2
+    if _width(known.range) < _width(span) and low < middle < high:
+        raise UserError(
+            "The range that the encoder records would cut off most of these images' own.\n"
+            f"Give {_as_option(known.range)} to keep it, or {_as_option(span)} for theirs."
         )
+
+
+def _common_range(survey: RangeSurvey) -> ValueRange | str:
+    """Returns one range for both kinds of number, unless that would flatten either."""
+    if all(surveyed == type_range(kind) for kind, surveyed in survey.items()):
+        return BY_TYPE
+    span = _span(survey)
+    if any(4 * _width(surveyed) < _width(span) for surveyed in survey.values()):
+        ranges = " and ".join(f"{low:g}:{high:g}" for low, high in survey.values())
+        raise UserError(f"The files mix the ranges {ranges}. Choose one with --range.")
+    return span
+
+
+def _describe(reading: ImageOptions, survey: RangeSurvey) -> str:
+    if not survey:
+        return ""
+    first_kind = next(iter(survey))
+    option = _as_option(_range_for_type(reading, first_kind))
+    return f"files deeper than 8 bits are read with {option}"
+
+
+# Arithmetic on ranges.
+
+
+def _range_for_type(reading: ImageOptions, dtype: np.dtype) -> ValueRange:
+    return reading.range if isinstance(reading.range, tuple) else type_range(dtype)
+
+
+def _span(survey: RangeSurvey) -> ValueRange:
+    return min(low for low, _ in survey.values()), max(high for _, high in survey.values())
+
+
+def _width(limits: ValueRange) -> float:
+    low, high = limits
+    return high - low
+
+
+def _overlap(first: ValueRange, second: ValueRange) -> float:
+    return min(first[1], second[1]) - max(first[0], second[0])
+
+
+def _as_option(limits: ValueRange) -> str:
+    low, high = limits
+    return f"--range={low:g}:{high:g}"

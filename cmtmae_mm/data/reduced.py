@@ -1,105 +1,135 @@
-"""Reduced copies of large photos, so that each is decoded once."""
+"""Keeps reduced copies of large photos on disk, so that each photo is decoded once."""
 
 import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from cmtmae_mm.data.decode import Box, Member, kept_open, measure, read_crop, read_whole
+from cmtmae_mm.data.decode import (
+    ChooseBox,
+    Dimensions,
+    Member,
+    kept_open,
+    measure,
+    read_crop,
+    read_whole,
+    resize_pixels,
+)
 from cmtmae_mm.data.sources.files import ImageFiles
 
 REDUCED_FOLDER = "reduced_copies"
-LONGEST = 2  # a longer strip is read as it is, so that no copy is larger than its slot
-SMALLEST_GAIN = 2  # along each side
+LEAST_REDUCTION = 2  # along each side; a photo is large if it can be reduced by this
+LONGEST_COPY = 2  # in units of `size`; a longer strip is read as it is, so that a copy fits a slot
+SLOT_OVERHEAD = 4096  # bytes beside the pixels
 
-ChooseBox = Callable[[int, int], Box]
+
+class _Lookup(NamedTuple):
+    """An image's copy if there is one, and else the slot that a new copy may take, if any."""
+
+    copy: Tensor | None = None
+    free_slot: Path | None = None
 
 
 @dataclass
 class ReducedCopies:
-    """A large photo is always cropped from its copy, so keeping that changes no result.
+    """Crops a large photo from its reduced copy, which is kept if there is room.
 
-    Image i has the file i modulo the number that fit the budget, unless another took it first.
-    Workers and ranks thus keep to the budget without talking.
+    The crop comes from the copy either way, so keeping it changes no result. The budget is divided
+    into slots of one file each. Image i has slot i modulo their number, unless another image took
+    it first. Workers and ranks thus keep to the budget without talking.
     """
 
     files: ImageFiles
-    size: tuple[int, int]  # at which the largest crop leaves the smallest its full resolution
+    size: tuple[int, int]  # the least height and width of a copy
     folder: Path | None = None
     budget: float = 0  # bytes
 
     def crop(self, image: int, size: tuple[int, int], choose_box: ChooseBox) -> Tensor:
-        """As `read_crop`. A photo that is not large is opened once, and nothing else is."""
-        source, reading = self.files.source(image), self.files.reading
+        """Returns a crop as `read_crop` does. For a photo that is not large, only it is opened."""
+        source = self.files.source(image)
+        reading = self.files.reading
         try:
             status = (source.shard if isinstance(source, Member) else source).stat()
         except OSError:
             return read_crop(source, size, choose_box, reading)  # which names the cause
-        length = source.size if isinstance(source, Member) else status.st_size
-        fewest_pixels = SMALLEST_GAIN**2 * math.prod(self.size)  # of a large photo
-        if 8 * length < fewest_pixels:  # less than a bit for each
+        file_bytes = source.size if isinstance(source, Member) else status.st_size
+        pixels_if_large = LEAST_REDUCTION**2 * math.prod(self.size)
+        if 8 * file_bytes < pixels_if_large:  # that would be less than a bit for each pixel
             return read_crop(source, size, choose_box, reading)
-        stamp = repr((str(source), length, status.st_mtime_ns, self.size, reading))
-        record = {"image": str(image), "stamp": stamp}
-        # Beside reading a heavy file, looking for a copy in vain costs little.
-        if length > fewest_pixels and (copy := self._find(image, record)[0]) is not None:
-            return _cut_out(copy, size, choose_box)
+
+        stamp = repr((str(source), file_bytes, status.st_mtime_ns, self.size, reading))
+        metadata = {"image": str(image), "stamp": stamp}
+        if file_bytes > pixels_if_large:  # beside reading so much, a vain look-up costs little
+            copy = self._look_up(image, metadata).copy
+            if copy is not None:
+                return _crop_of_copy(copy, size, choose_box)
+
         with kept_open(source) as file:
-            if not (reduced := self._reduced_size(*measure(file, decode=False)[:2])):
+            copy_size = self._copy_size(measure(file, decode=False))
+            if copy_size is None:
                 return read_crop(file, size, choose_box, reading)
-            copy, slot = self._find(image, record)
+            copy, free_slot = self._look_up(image, metadata)
             if copy is None:
-                _keep(copy := read_whole(file, reduced, reading).contiguous(), slot, record)
-        return _cut_out(copy, size, choose_box)
+                copy = read_whole(file, copy_size, reading).contiguous()
+                if free_slot:
+                    _keep(copy, free_slot, metadata)
+        return _crop_of_copy(copy, size, choose_box)
 
-    def _reduced_size(self, across: int, down: int) -> tuple[int, int] | None:
-        gain, most = sorted((across / self.size[1], down / self.size[0]))
-        if gain < SMALLEST_GAIN or most > LONGEST * gain:
+    def _copy_size(self, photo: Dimensions) -> tuple[int, int] | None:
+        """Returns the height and width of the photo's copy, or None if it gets none."""
+        least_height, least_width = self.size
+        excess = photo.width / least_width, photo.height / least_height
+        reduction = min(excess)
+        if reduction < LEAST_REDUCTION or max(excess) > LONGEST_COPY * reduction:
             return None
-        return math.ceil(down / gain), math.ceil(across / gain)
+        return math.ceil(photo.height / reduction), math.ceil(photo.width / reduction)
 
-    def _find(self, image: int, record: dict[str, str]) -> tuple[Tensor | None, Path | None]:
-        """The image's copy if there is one, and else the file that it may take."""
+    def _look_up(self, image: int, metadata: dict[str, str]) -> _Lookup:
         slot = self._slot(image)
-        with suppress(OSError, SafetensorError), safe_open(slot or "", "pt") as file:
-            if file.metadata() == record:
-                return file.get_tensor("pixels"), None
-            owner = int(file.metadata()["image"])  # whose slot moves if the budget changes
-            slot = None if owner != image and self._slot(owner) == slot else slot
-        return None, slot
+        if slot is None:
+            return _Lookup()
+        try:
+            with safe_open(slot, "pt") as file:
+                if file.metadata() == metadata:
+                    return _Lookup(copy=file.get_tensor("pixels"))
+                occupant = int(file.metadata()["image"])
+        except (OSError, SafetensorError):  # the slot is empty, or its file is cut
+            return _Lookup(free_slot=slot)
+        # Another image keeps the slot, unless a change of the budget has given it a new one.
+        is_taken = occupant != image and self._slot(occupant) == slot
+        return _Lookup() if is_taken else _Lookup(free_slot=slot)
 
     def _slot(self, image: int) -> Path | None:
-        pixels = LONGEST * (self.size[0] + 1) * (self.size[1] + 1)
-        slots = int(self.budget // (self.files.reading.channels * pixels + 4096))
-        return self.folder / f"{image % slots}.safetensors" if self.folder and slots else None
+        height, width = self.size
+        most_pixels = LONGEST_COPY * (height + 1) * (width + 1)
+        slot_bytes = self.files.reading.channels * most_pixels + SLOT_OVERHEAD
+        slots = int(self.budget // slot_bytes)
+        if self.folder is None or slots == 0:
+            return None
+        return self.folder / f"{image % slots}.safetensors"
 
 
-def _cut_out(copy: Tensor, size: tuple[int, int], choose_box: ChooseBox) -> Tensor:
-    """As `read_crop`, from a copy."""
+def _crop_of_copy(copy: Tensor, size: tuple[int, int], choose_box: ChooseBox) -> Tensor:
     height, width, _ = copy.shape
-    left, top, right, bottom = choose_box(width, height)
-    rows = slice(int(top * height), math.ceil(bottom * height))
-    part = copy[None, rows, int(left * width) : math.ceil(right * width)].contiguous()
-    resized = F.interpolate(part.permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
-    return resized[0].permute(1, 2, 0)
+    box = choose_box(width, height)
+    rows = slice(int(box.top * height), math.ceil(box.bottom * height))
+    columns = slice(int(box.left * width), math.ceil(box.right * width))
+    return resize_pixels(copy[rows, columns].contiguous(), size)
 
 
-def _keep(pixels: Tensor, slot: Path | None, record: dict[str, str]) -> None:
-    """On a full disk the photo is decoded again next time."""
-    if slot is None:
-        return
+def _keep(copy: Tensor, slot: Path, metadata: dict[str, str]) -> None:
+    """Writes a copy to its slot. If that fails, as on a full disk, it is made again next time."""
     partial = slot.with_suffix(f".{os.getpid()}")
     with suppress(OSError, SafetensorError):
         try:
             slot.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(save({"pixels": pixels}, record))  # `save_file` ignores the umask
+            partial.write_bytes(save({"pixels": copy}, metadata))  # `save_file` ignores the umask
             partial.replace(slot)
         finally:
             partial.unlink(missing_ok=True)

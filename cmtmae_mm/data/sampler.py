@@ -11,20 +11,10 @@ import torch
 
 
 class Draw(NamedTuple):
+    """One showing of an image. Its `repr` seeds a substitute, so its names are part of a run."""
+
     image: int
-    visit: int  # tells this time that the image is seen from the others; it seeds the crop
-
-
-def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0])
-
-
-def seed_transforms(*parts: int) -> None:
-    """Seeds the three generators that stock transforms and samplers draw from."""
-    seed = derive_seed(*parts)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    visit: int  # tells this showing from the image's others, and seeds the crop
 
 
 @dataclass
@@ -36,7 +26,7 @@ class StepSampler:
     """
 
     images: int
-    batch_size: int
+    batch_size: int  # of a micro-batch
     epochs: float
     seed: int
     accumulation: int = 1
@@ -46,6 +36,7 @@ class StepSampler:
 
     @property
     def step_size(self) -> int:
+        """The number of images in one optimiser step, over all ranks."""
         return self.batch_size * self.world_size * self.accumulation
 
     @property
@@ -59,8 +50,8 @@ class StepSampler:
     @property
     def slots(self) -> np.ndarray:
         """The places in a step's batch that are this rank's."""
-        parts = np.arange(self.step_size).reshape(self.accumulation, self.world_size, -1)
-        return parts[:, self.rank].flatten()
+        all_slots = np.arange(self.step_size).reshape(self.accumulation, self.world_size, -1)
+        return all_slots[:, self.rank].flatten()
 
     def __len__(self) -> int:
         return (self.steps - self.start) * self.accumulation
@@ -69,30 +60,36 @@ class StepSampler:
         return self.between(self.start, self.steps)
 
     def between(self, start: int, stop: int) -> Iterator[list[Draw]]:
+        """Yields the micro-batches of the steps from `start` up to `stop`."""
         for step in range(start, stop):
-            epoch, place = divmod(step, self.steps_per_epoch)
-            if place == 0 or step == start:
+            epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+            if step_in_epoch == 0 or step == start:
                 order = self._order(epoch)
-            yield from self._micro_batches(order, epoch, place)
+            yield from self._micro_batches(order, epoch, step_in_epoch)
 
     def _order(self, epoch: int) -> np.ndarray:
+        """Returns the epoch's images: one shuffled pass, or as many as fill a step."""
         generator = np.random.default_rng([self.seed, epoch])
-        repeats = math.ceil(self.step_size / self.images)
-        return np.concatenate([generator.permutation(self.images) for _ in range(repeats)])
+        passes = math.ceil(self.step_size / self.images)
+        return np.concatenate([generator.permutation(self.images) for _ in range(passes)])
 
-    def _micro_batches(self, order: np.ndarray, epoch: int, place: int) -> Iterator[list[Draw]]:
-        repeats = len(order) // self.images
-        for part in range(self.rank, self.world_size * self.accumulation, self.world_size):
-            first = place * self.step_size + part * self.batch_size
+    def _micro_batches(
+        self, order: np.ndarray, epoch: int, step_in_epoch: int
+    ) -> Iterator[list[Draw]]:
+        passes_per_epoch = len(order) // self.images
+        earlier_passes = epoch * passes_per_epoch
+        micro_batches_per_step = self.world_size * self.accumulation
+        for micro_batch in range(self.rank, micro_batches_per_step, self.world_size):
+            first = step_in_epoch * self.step_size + micro_batch * self.batch_size
             yield [
-                Draw(int(order[slot]), epoch * repeats + slot // self.images)
-                for slot in range(first, first + self.batch_size)
+                Draw(int(order[position]), visit=earlier_passes + position // self.images)
+                for position in range(first, first + self.batch_size)
             ]
 
 
 @dataclass
 class StockOrder(StepSampler):
-    """In the order of one of mmengine's samplers, which has divided the images among the ranks."""
+    """Micro-batches in the order of an mmengine sampler, which gives each rank its own images."""
 
     sampler: Any = None
     drop_last: bool = False
@@ -108,10 +105,27 @@ class StockOrder(StepSampler):
             self.sampler.set_epoch(epoch)
         return np.fromiter(self.sampler, np.int64, len(self.sampler))
 
-    def _micro_batches(self, order: np.ndarray, epoch: int, place: int) -> Iterator[list[Draw]]:
-        """A short last step is divided evenly, and filled up if a micro-batch would be empty."""
-        size = self.batch_size * self.accumulation
-        count = max(self.accumulation, min(size, len(order) - place * size))
-        for slots in np.array_split(place * size + np.arange(count), self.accumulation):
-            visits = (epoch * len(order) + slots) * self.world_size + self.rank
-            yield list(map(Draw, order[slots % len(order)].tolist(), visits.tolist()))
+    def _micro_batches(
+        self, order: np.ndarray, epoch: int, step_in_epoch: int
+    ) -> Iterator[list[Draw]]:
+        full_count = self.batch_size * self.accumulation
+        first = step_in_epoch * full_count
+        # A short last step is divided evenly, and filled up if a micro-batch would be empty.
+        count = max(self.accumulation, min(full_count, len(order) - first))
+        for positions in np.array_split(first + np.arange(count), self.accumulation):
+            images = order[positions % len(order)]
+            visits = (epoch * len(order) + positions) * self.world_size + self.rank
+            yield list(map(Draw, images.tolist(), visits.tolist()))
+
+
+def derive_seed(*parts: int) -> int:
+    """Returns a seed that depends on all of these numbers, and on their order."""
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+def seed_transforms(*parts: int) -> None:
+    """Seeds the three generators that stock transforms and samplers draw from."""
+    seed = derive_seed(*parts)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)

@@ -14,21 +14,37 @@ from cmtmae_mm.errors import UserError, first_line
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".names", ".labels")
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+DELIMITERS = ",;\t|"
+# How a cell starts that a spreadsheet would run. A signed number is harmless.
+FORMULA_START = re.compile(r"\s*[=@]|\s*[+\-](?![\d.]+$)|[\t\r]")
+FORMULA_ESCAPE = re.compile(r"^'(?=[=+\-@])")
+
+Rows = dict[int, list[str]]  # by line number
+
+
+# Reading text. A byte-order mark is skipped by the codec or the parser.
 
 
 def read_text(path: Path, newline: str | None = None) -> str:
-    """`newline` is as for `open`."""
-    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+    """Returns the content of a UTF-8 file. `newline` is as for `open`."""
+    suffix = path.suffix.lower()
+    if suffix in SPREADSHEET_SUFFIXES:
         raise UserError(f'{path} is a spreadsheet. Save it as "CSV UTF-8", and give that file.')
     try:
         with path.open(encoding="utf-8-sig", newline=newline) as file:
             return file.read()
     except UnicodeDecodeError:
-        if path.suffix.lower() in TEXT_SUFFIXES:
+        if suffix in TEXT_SUFFIXES:
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         raise UserError(
             f"{path} is in a format that is not read here. Images need a suffix, and text UTF-8."
         ) from None
+
+
+def read_lines(path: Path) -> dict[int, str]:
+    """Returns the lines that are not blank, trimmed, by their numbers."""
+    lines = [line.strip() for line in read_text(path).split("\n")]
+    return {number: line for number, line in enumerate(lines, 1) if line}
 
 
 def read_json_file(path: Path) -> Any:
@@ -45,92 +61,101 @@ def read_xml(path: Path) -> ElementTree.Element:
         raise UserError(f"{path} is no XML: {error}.") from None
 
 
-def read_lines(path: Path) -> dict[int, str]:
-    """Those that hold something, trimmed, by their numbers."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return {number: line.strip() for number, line in lines if line.strip()}
+# The paths that a text file names.
 
 
 def path_in(folder: Path, written: str) -> Path:
-    """A path from a file in `folder`, which may have been written on Windows."""
+    """Returns the path that a file in `folder` names, perhaps with the backslashes of Windows."""
     return folder / written.replace("\\", "/")
 
 
-DELIMITERS = ",;\t|"
-Rows = dict[int, list[str]]  # by line number
-
-
-def read_rows(file: Path, is_key: Callable[[str], bool]) -> Rows:
-    """Those that hold something, split by the delimiter that frees the most cells with `is_key`.
-
-    Where none frees any, each line is a key, a space and the rest, as in mmpretrain's lists.
-    """
-
-    def keyed_rows(rows: Rows) -> int:
-        return sum(len(row) > 1 and any(map(is_key, row)) for row in rows.values())
-
-    def plausibility(rows: Rows) -> tuple[int, int]:
-        return keyed_rows(rows), sum(len(row) > 1 for row in rows.values())
-
-    text = read_text(file, newline="")
-    rows = max((_split(text, delimiter, file) for delimiter in DELIMITERS), key=plausibility)
-    if keyed_rows(rows):
-        return rows
-    listed = _split_at_spaces(text, is_key)
-    return listed if keyed_rows(listed) else rows
-
-
 def listed_root(file: Path, first_path: str) -> Path:
-    """The folder that a table's paths start from.
+    """Returns the folder that a table's paths start from.
 
     It is the table's own, unless the photos lie as mmpretrain has them: `meta/train.txt` lists
     those of `train/`.
     """
     here = file.parent
     above = Path(os.path.abspath(here)).parent
-    places = here, here / file.stem, above / file.stem, above
-    return next((place for place in places if os.path.isfile(path_in(place, first_path))), here)
+    for folder in (here, here / file.stem, above / file.stem, above):
+        if os.path.isfile(path_in(folder, first_path)):
+            return folder
+    return here
+
+
+# Reading tables.
+
+
+def read_rows(file: Path, is_key: Callable[[str], bool]) -> Rows:
+    """Returns the rows of a table that are not blank.
+
+    The delimiter is the one that leaves the most rows with a key, such as an image's name, in a
+    cell of its own. Where none leaves any, a line may be a key, a space and the rest, as in
+    mmpretrain's lists.
+    """
+
+    def rows_with_key(rows: Rows) -> int:
+        return sum(len(row) > 1 and any(map(is_key, row)) for row in rows.values())
+
+    def plausibility(rows: Rows) -> tuple[int, int]:
+        rows_split = sum(len(row) > 1 for row in rows.values())
+        return rows_with_key(rows), rows_split
+
+    text = read_text(file, newline="")
+    candidates = (_split_at_delimiter(text, delimiter, file) for delimiter in DELIMITERS)
+    delimited = max(candidates, key=plausibility)
+    if rows_with_key(delimited):
+        return delimited
+    spaced = _split_at_spaces(text, is_key)
+    return spaced if rows_with_key(spaced) else delimited
+
+
+def _split_at_delimiter(text: str, delimiter: str, file: Path) -> Rows:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    try:
+        for written in reader:
+            cells = [FORMULA_ESCAPE.sub("", cell.strip()) for cell in written]
+            if any(cells):
+                rows[reader.line_num] = cells
+    except csv.Error as error:
+        raise UserError(f"Line {reader.line_num} of {file} is no CSV: {error}.") from None
+    return rows
+
+
+def _split_at_spaces(text: str, is_key: Callable[[str], bool]) -> Rows:
+    rows = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = _key_and_rest(line.strip(), is_key)
+        if cells:
+            rows[number] = cells
+    return rows
+
+
+def _key_and_rest(line: str, is_key: Callable[[str], bool]) -> list[str]:
+    """Cuts a line at the first space that ends a key, since a key may hold spaces too."""
+    for space in re.finditer(r"\s+", line):
+        start = line[: space.start()].strip("\"'")
+        if is_key(start):
+            return [start, line[space.end() :]]
+    if not line or line.startswith("#"):
+        return []
+    return [line] if is_key(line) else line.rsplit(maxsplit=1)
+
+
+# Writing tables.
 
 
 def open_table(path: Path, texts: Iterable[str]) -> IO[str]:
-    """For writing. Excel needs a byte-order mark to read any of `texts` beyond ASCII."""
-    encoding = "utf-8" if all(map(str.isascii, texts)) else "utf-8-sig"
+    """Opens a CSV file for writing, with a byte-order mark if any of `texts` is beyond ASCII.
+
+    Excel misreads such text without the mark. A script that expects none would misread the first
+    column's title with it, so a table in ASCII has none.
+    """
+    encoding = "utf-8" if all(text.isascii() for text in texts) else "utf-8-sig"
     return path.open("w", encoding=encoding, errors="surrogateescape", newline="")
 
 
 def as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running it as a formula. A number is harmless."""
-    return f"'{cell}" if re.match(r"\s*[=+\-@](?![\d.]+$)|\s*[=@]|[\t\r]", cell) else cell
-
-
-def _split(text: str, delimiter: str, file: Path) -> Rows:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = {}
-    try:
-        for row in reader:
-            rows[reader.line_num] = [_unescaped(cell.strip()) for cell in row]
-    except csv.Error as error:
-        raise UserError(f"Line {reader.line_num} of {file} is no CSV: {error}.") from None
-    return {line: row for line, row in rows.items() if any(row)}
-
-
-def _split_at_spaces(text: str, is_key: Callable[[str], bool]) -> Rows:
-    """A key may hold spaces too, so each line is cut at the first space that ends one."""
-    rows = {}
-    for number, written in enumerate(text.splitlines(), 1):
-        line = written.strip()
-        cuts = [
-            [line[: space.start()].strip("\"'"), line[space.end() :]]
-            for space in re.finditer(r"\s+", line)
-        ]
-        keyed = [cut for cut in cuts if is_key(cut[0])]
-        if keyed:
-            rows[number] = keyed[0]
-        elif line and not line.startswith("#"):
-            rows[number] = line.rsplit(maxsplit=1) if not is_key(line) else [line]
-    return rows
-
-
-def _unescaped(cell: str) -> str:
-    """Undoes `as_text`."""
-    return re.sub(r"^'(?=[=+\-@])", "", cell)
+    """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if FORMULA_START.match(cell) else cell

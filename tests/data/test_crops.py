@@ -1,9 +1,12 @@
-from dataclasses import replace
-from itertools import chain
+"""The random crops of pre-training."""
+
+import math
+import shutil
 from random import Random
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,32 +14,9 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from cmtmae_mm.data.crops import ImageCrops
-from cmtmae_mm.data.fits import random_box
-from cmtmae_mm.data.sampler import Draw, StepSampler
+from cmtmae_mm.data.crops import ImageCrops, random_box
+from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.listing import SIMPLE_LISTING
-
-small = st.integers(1, 4)
-
-
-@given(st.integers(1, 60), small, small, small, st.integers(0, 3))
-def test_any_split_and_any_start_sees_the_same_draws(images, batch, accumulation, ranks, start):
-    whole = StepSampler(images, batch * accumulation * ranks, epochs=3, seed=1)
-    parts = [
-        list(StepSampler(images, batch, 3, 1, accumulation, rank, ranks, start))
-        for rank in range(ranks)
-    ]
-    merged = [draw for turn in zip(*parts, strict=True) for part in turn for draw in part]
-    assert merged == list(chain(*list(whole)[start:]))
-    assert len(set(merged)) == len(merged)
-
-
-def test_an_epoch_shows_each_image_once_in_a_new_order():
-    sampler = StepSampler(12, 4, epochs=2, seed=0)
-    shown = [draw.image for draw in chain(*sampler)]
-    assert sorted(shown[:12]) == sorted(shown[12:]) == list(range(12))
-    assert shown[:12] != shown[12:]
-    assert list(replace(sampler, seed=1)) != list(sampler)
 
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.floats(0.25, 4), st.integers())
@@ -47,14 +27,27 @@ def test_boxes_lie_inside_the_picture(width, height, aspect, seed):
 
 
 def test_boxes_are_distributed_as_torchvisions():
-    random, image = Random(0), torch.empty(3, 375, 500)
+    random = Random(0)
+    image = torch.empty(3, 375, 500)
     ours = np.array([random_box(500, 375, 1, (0.2, 1), random) for _ in range(2000)])
     params = [RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
     theirs = np.array([(x / 500, y / 375, (x + w) / 500, (y + h) / 375) for y, x, h, w in params])
     assert ks_2samp(ours, theirs).pvalue.min() > 0.001
 
 
-def test_crops_vary_by_visit_and_seed_unless_views_are_fixed(photos):
+@given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0.5, 2))
+def test_crops_reach_every_part_of_any_shape(width, height, aspect):
+    random = Random(0)
+    covered = np.zeros((20, 20), bool)
+    for _ in range(400):
+        box = random_box(width, height, aspect, (0.2, 1), random)
+        rows = slice(int(20 * box.top), math.ceil(20 * box.bottom))
+        columns = slice(int(20 * box.left), math.ceil(20 * box.right))
+        covered[rows, columns] = True
+    assert covered.all()
+
+
+def test_crops_vary_by_visit_and_seed_unless_they_are_fixed(photos):
     def crop(visit, **options):
         return ImageCrops(photos, (16, 24), **options)[[Draw(3, visit)]]["inputs"]
 
@@ -80,22 +73,18 @@ def test_the_whole_area_without_flips_is_the_picture(tmp_path):
     assert share_unchanged(area=(0.2, 0.5), flip=False) == 0
 
 
-@given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0.5, 2))
-def test_crops_reach_every_part_of_any_shape(width, height, aspect):
-    random, covered = Random(0), np.zeros((20, 20), bool)
-    for _ in range(400):
-        left, top, right, bottom = 20 * np.array(
-            random_box(width, height, aspect, (0.2, 1), random)
-        )
-        covered[int(top) : int(np.ceil(bottom)), int(left) : int(np.ceil(right))] = True
-    assert covered.all()
-
-
 def test_a_released_run_keeps_its_crops_of_a_strip(tmp_path):
     Image.linear_gradient("L").resize((20, 500)).save(tmp_path / "strip.png")
     draws = [Draw(0, visit) for visit in range(40)]
     for listing, lowest, highest in ((SIMPLE_LISTING, 127, 128), (None, 15, 240)):
-        levels = (
-            ImageCrops(tmp_path, (8, 8), listing=listing)[draws]["inputs"].float().mean((1, 2, 3))
-        )
+        crops = ImageCrops(tmp_path, (8, 8), listing=listing)[draws]["inputs"]
+        levels = crops.float().mean((1, 2, 3))
         assert [levels.min(), levels.max()] == pytest.approx([lowest, highest], abs=15)
+
+
+def test_a_stray_file_with_more_bands_does_not_stop_training(photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    crops = ImageCrops(str(folder), (16, 16))
+    four = np.zeros((4, 20, 20), "u2")
+    tifffile.imwrite(crops.files.path(0), four, photometric="minisblack", planarconfig="separate")
+    assert "has 4 bands" in crops[[Draw(0, 0)]]["damaged"][0]

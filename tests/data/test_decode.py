@@ -1,12 +1,15 @@
-import io
+"""Each ordinary file gives the picture that a viewer shows."""
+
+import os
 import struct
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
-from cmtmae_mm.data.decode import DamagedImage, read_crop, read_image
+from cmtmae_mm.data.decode import CropBox, DamagedImage, read_crop, read_image
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.samples import sample_photos
 from tests.support import shared
@@ -30,25 +33,27 @@ def photo():
 
 
 def difference(a, b):
-    a, b = np.asarray(a, float), np.asarray(b, float)
+    a, b = np.asarray(a, np.int16), np.asarray(b, np.int16)
     assert a.shape == b.shape
     return np.abs(a - b).mean()
 
 
 def whole(width, height):
-    return 0, 0, 1, 1
+    return CropBox(0, 0, 1, 1)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_every_orientation_gives_the_upright_picture(photo, tmp_path, suffix, orientation):
-    exif, path, sizes = Image.Exif(), tmp_path / f"a.{suffix}", []
-    exif[0x0112] = orientation
+    path = tmp_path / f"a.{suffix}"
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
     options = {} if suffix == "tif" else {"quality": 95}
     Image.fromarray(STORED[orientation](np.asarray(photo))).save(path, exif=exif, **options)
     assert difference(read_image(path), photo) < 4
-    crop = read_crop(path, (32, 24), lambda *size: sizes.append(size) or (0.5, 0, 1, 1))
-    assert sizes == [(192, 128)]
+    right_half = Mock(return_value=CropBox(0.5, 0, 1, 1))
+    crop = read_crop(path, (32, 24), right_half)
+    right_half.assert_called_once_with(192, 128)
     assert difference(crop, photo.resize((24, 32), box=(96, 0, 192, 128))) < 4
 
 
@@ -63,9 +68,8 @@ def test_every_awkward_file_gives_the_same_picture_whole_and_cropped():
     for index, name in enumerate(files):
         picture = read_image(files.path(index))
         assert picture.mode == "RGB"
-        assert (
-            difference(read_crop(files.path(index), (48, 48), whole), picture.resize((48, 48))) < 6
-        ), name
+        crop = read_crop(files.path(index), (48, 48), whole)
+        assert difference(crop, picture.resize((48, 48))) < 6, name
 
 
 @pytest.mark.parametrize(
@@ -95,12 +99,10 @@ def test_modes_are_decoded_by_content(photo, tmp_path, mode, form):
 
 
 def test_transparency_shows_white(tmp_path):
-    Image.fromarray(np.uint8([[[255, 0, 0, 255], [0, 0, 0, 0], [0, 0, 0, 128]]])).save(
-        tmp_path / "a.png"
-    )
-    assert np.asarray(read_image(tmp_path / "a.png")).tolist() == [
-        [[255, 0, 0], [255] * 3, [127] * 3]
-    ]
+    red_clear_and_half_black = np.uint8([[[255, 0, 0, 255], [0, 0, 0, 0], [0, 0, 0, 128]]])
+    Image.fromarray(red_clear_and_half_black).save(tmp_path / "a.png")
+    shown = np.asarray(read_image(tmp_path / "a.png"))
+    assert shown.tolist() == [[[255, 0, 0], [255] * 3, [127] * 3]]
     Image.new("P", (1, 1), (9, 9, 9)).save(tmp_path / "b.png", transparency=0)
     assert read_image(tmp_path / "b.png").getpixel((0, 0)) == (255, 255, 255)
 
@@ -123,26 +125,26 @@ def test_a_broken_exif_block_is_ignored(photo, tmp_path):
 def test_reduced_scale_decoding_gives_the_same_crop(photo, tmp_path):
     large = photo.resize((3000, 2000))
     large.save(tmp_path / "a.jpg", quality=95)
-    crop = read_crop(tmp_path / "a.jpg", (64, 64), lambda *size: (0.2, 0.1, 0.7, 0.9))
+    crop = read_crop(tmp_path / "a.jpg", (64, 64), lambda *size: CropBox(0.2, 0.1, 0.7, 0.9))
     assert difference(crop, large.resize((64, 64), box=(600, 200, 2100, 1800))) < 2
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF"])
 @pytest.mark.parametrize("kept", [0, 0.001, 0.5])
 def test_cut_files_are_named(photo, tmp_path, form, kept):
-    photo.save(data := io.BytesIO(), form)
-    (tmp_path / "cut.jpg").write_bytes(data.getvalue()[: int(kept * len(data.getvalue()))])
+    path = tmp_path / "cut.jpg"
+    photo.save(path, form)
+    os.truncate(path, int(kept * path.stat().st_size))
     with pytest.raises(DamagedImage, match=r"cut\.jpg"):
-        read_crop(tmp_path / "cut.jpg", (8, 8), whole)
+        read_crop(path, (8, 8), whole)
 
 
 def test_the_pixel_limit_is_read_from_the_header_and_spares_real_cameras(tmp_path):
-    Image.new("L", (1, 1)).save(data := io.BytesIO(), "PNG")
-    header = b"IHDR" + struct.pack(">II", 30_000, 30_000) + data.getvalue()[24:29]
-    content = (
-        data.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + data.getvalue()[33:]
-    )
-    (tmp_path / "huge.png").write_bytes(content)
+    Image.new("L", (1, 1)).save(tmp_path / "tiny.png")
+    tiny = (tmp_path / "tiny.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 30_000, 30_000) + tiny[24:29]
+    checksum = struct.pack(">I", zlib.crc32(header))
+    (tmp_path / "huge.png").write_bytes(tiny[:12] + header + checksum + tiny[33:])
     with pytest.raises(DamagedImage, match="more than 420,000,000 pixels"):
         read_image(tmp_path / "huge.png")
     Image.new("L", (16320, 12240), 77).save(tmp_path / "phone.jpg")  # 200 megapixels

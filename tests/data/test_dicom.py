@@ -17,9 +17,12 @@ from cmtmae_mm.image_options import ImageOptions
 pydicom = pytest.importorskip("pydicom")
 pixels = pytest.importorskip("pydicom.pixels")
 
+LEVELS = np.random.default_rng(0).permutation(256).reshape(16, 16)
+
 
 def sample(name):
-    if not (path := pydicom.data.get_testdata_file(name, download=False)):
+    path = pydicom.data.get_testdata_file(name, download=False)
+    if not path:
         pytest.skip("pydicom-data is not installed")
     return Path(path), pydicom.dcmread(path)
 
@@ -31,14 +34,16 @@ def grey(path, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        *("CT_small.dcm", "MR_small.dcm", "MR_small_RLE.dcm", "693_UNCR.dcm", "RG1_UNCR.dcm"),
-        *(
-            "MR2_UNCR.dcm",
-            "vlut_04.dcm",
-            "mlut_18.dcm",
-            "emri_small.dcm",
-            "MR_small_jp2klossless.dcm",
-        ),
+        "CT_small.dcm",
+        "MR_small.dcm",
+        "MR_small_RLE.dcm",
+        "693_UNCR.dcm",
+        "RG1_UNCR.dcm",
+        "MR2_UNCR.dcm",
+        "vlut_04.dcm",
+        "mlut_18.dcm",
+        "emri_small.dcm",
+        "MR_small_jp2klossless.dcm",
     ],
 )
 def test_grey_files(name):
@@ -59,10 +64,9 @@ def test_grey_files(name):
 @pytest.mark.parametrize("name", ["SC_rgb.dcm", "SC_ybr_full_uncompressed.dcm", "OBXXXX1A.dcm"])
 def test_colour_files(name):
     path, data = sample(name)
-    is_indexed = data.PhotometricInterpretation == "PALETTE COLOR"
-    expected = (
-        pixels.apply_color_lut(data.pixel_array, data) / 257 if is_indexed else data.pixel_array
-    )
+    expected = data.pixel_array
+    if data.PhotometricInterpretation == "PALETTE COLOR":
+        expected = pixels.apply_color_lut(expected, data) / 257
     assert np.array_equal(read_image(path), np.round(expected))
 
 
@@ -85,29 +89,21 @@ def test_a_window_may_be_narrower_than_one(tmp_path):
 def test_a_window_follows_the_standard_and_a_range_wins(tmp_path):
     _, data = sample("CT_small.dcm")
     units = data.pixel_array * float(data.RescaleSlope) + float(data.RescaleIntercept)
-    data.WindowCenter, data.WindowWidth, data.PhotometricInterpretation = (
-        [40, 0],
-        [400, 9],
-        "MONOCHROME1",
-    )
-    data.save_as(path := tmp_path / "a.DCM")
-    assert np.abs(255 - grey(path) - 255 * ((units - 39.5) / 399 + 0.5).clip(0, 1)).max() <= 0.501
-    assert (
-        np.abs(
-            255 - grey(path, range=(-1000, 1000)) - 255 * ((units + 1000) / 2000).clip(0, 1)
-        ).max()
-        <= 0.501
-    )
+    data.WindowCenter, data.WindowWidth = [40, 0], [400, 9]
+    data.PhotometricInterpretation = "MONOCHROME1"
+    path = tmp_path / "a.DCM"
+    data.save_as(path)
+    by_window = 255 * ((units - 39.5) / 399 + 0.5).clip(0, 1)
+    assert np.abs(255 - grey(path) - by_window).max() <= 0.501
+    by_range = 255 * ((units + 1000) / 2000).clip(0, 1)
+    assert np.abs(255 - grey(path, range=(-1000, 1000)) - by_range).max() <= 0.501
     assert list(find_images(tmp_path)) == ["a.DCM"]
     with pytest.raises(DamagedImage, match="holds no image"):
         read_image(sample("rtplan.dcm")[0])
 
 
-LEVELS = np.random.default_rng(0).permutation(256).reshape(16, 16)
-
-
 def scan(path, stored, kind="MONOCHROME2", signed=True, **tags):
-    """A tag's value may be a pair of its representation and its value."""
+    """Writes a scan. A tag's value may be a pair of its representation and its value."""
     data = pydicom.Dataset()
     data.SOPClassUID = pydicom.uid.MRImageStorage
     data.set_pixel_data(stored.astype("i2" if signed else "u2"), kind, 16)
@@ -121,7 +117,8 @@ def scan(path, stored, kind="MONOCHROME2", signed=True, **tags):
 
 
 def test_a_scan_is_found_under_any_name(tmp_path):
-    (folder := tmp_path / "study").mkdir()
+    folder = tmp_path / "study"
+    folder.mkdir()
     names = ["1.2.840.55", "IM0001", "a.IMA"]
     for name in names:
         scan(folder / name, LEVELS)

@@ -1,3 +1,9 @@
+"""A large photo is decoded once, and then cropped from its reduced copy."""
+
+import os
+import shutil
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -11,12 +17,18 @@ from cmtmae_mm.data.sources.samples import sample_photos
 DRAWS = [Draw(image, visit) for visit in range(3) for image in range(4)]
 
 
-@pytest.fixture
-def large(tmp_path):
-    (folder := tmp_path / "photos").mkdir()
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
     for index in range(4):
         read_image(sample_photos().path(index)).resize((400, 300)).save(folder / f"{index}.png")
     return folder
+
+
+@pytest.fixture
+def large(originals, tmp_path):
+    """Four photos that are large beside crops of 32 pixels, and that a test may change."""
+    return shutil.copytree(originals, tmp_path / "photos")
 
 
 def cropping(folder, gib=1):
@@ -28,7 +40,8 @@ def cropping(folder, gib=1):
 def test_a_large_photo_is_decoded_once_and_gives_the_originals_crops(large, monkeypatch):
     original = cropping(large)
     original.files.has_simple_crops = True  # which takes no copies
-    expected, first = original[DRAWS]["inputs"], cropping(large)[DRAWS]["inputs"]
+    expected = original[DRAWS]["inputs"]
+    first = cropping(large)[DRAWS]["inputs"]
     assert (first.float() - expected).abs().mean() < 5  # a crop's edges move by under a pixel
     monkeypatch.setattr(Image, "open", None)
     assert torch.equal(cropping(large)[DRAWS]["inputs"], first)
@@ -36,15 +49,16 @@ def test_a_large_photo_is_decoded_once_and_gives_the_originals_crops(large, monk
 
 @pytest.mark.parametrize(("budget", "kept"), [(0, 0), (80_000, 2)])
 def test_the_budget_holds_and_changes_no_crop(large, budget, kept):
-    found = cropping(large, budget / 2**30)[DRAWS]["inputs"]
+    pixels = cropping(large, budget / 2**30)[DRAWS]["inputs"]
     sizes = [file.stat().st_size for file in large.parent.glob("copies/*")]
-    assert (len(sizes), sum(sizes) <= budget) == (kept, True)
-    assert torch.equal(found, cropping(large)[DRAWS]["inputs"])
+    assert len(sizes) == kept
+    assert sum(sizes) <= budget
+    assert torch.equal(pixels, cropping(large)[DRAWS]["inputs"])
 
 
 def test_a_cut_copy_or_an_edited_photo_is_read_again(large):
     before = cropping(large)[DRAWS[:2]]["inputs"]
-    (copy := large.parent / "copies/0.safetensors").write_bytes(copy.read_bytes()[:500])
+    os.truncate(large.parent / "copies/0.safetensors", 500)
     Image.fromarray(255 - np.array(Image.open(large / "1.png"))).save(large / "1.png")
     after = cropping(large)[DRAWS[:2]]["inputs"]
     assert torch.equal(after[0], before[0])
@@ -52,19 +66,20 @@ def test_a_cut_copy_or_an_edited_photo_is_read_again(large):
 
 
 def test_an_ordinary_photo_is_opened_once_and_no_copy_is_sought(tmp_path, monkeypatch):
-    (folder := tmp_path / "photos").mkdir()
+    folder = tmp_path / "photos"
+    folder.mkdir()
     noise = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
     Image.fromarray(noise).save(folder / "coco.jpg")
     assert (folder / "coco.jpg").stat().st_size > 125_000
-    crops, opened = ImageCrops(str(folder), (224, 224)), []
+    crops = ImageCrops(str(folder), (224, 224))
     crops.keep_copies_in(tmp_path / "copies")
     monkeypatch.setattr("cmtmae_mm.data.reduced.safe_open", None)
-    counted = lambda *args: opened.append(args[0]) or open(*args)  # noqa: E731, SIM115
-    monkeypatch.setattr("cmtmae_mm.data.decode.open", counted, raising=False)
-    found = crops.crop(Draw(0, 0))
-    assert opened == [folder / "coco.jpg"]
+    counted_open = Mock(wraps=open)
+    monkeypatch.setattr("cmtmae_mm.data.decode.open", counted_open, raising=False)
+    pixels = crops.crop(Draw(0, 0))
+    counted_open.assert_called_once_with(folder / "coco.jpg", "rb")
     crops.copies.size = 10_000, 10_000  # beside which the file is too light to be looked into
-    assert torch.equal(found, crops.crop(Draw(0, 0)))
+    assert torch.equal(pixels, crops.crop(Draw(0, 0)))
 
 
 def test_a_light_file_of_a_large_photo_is_decoded_once_too(large, monkeypatch):

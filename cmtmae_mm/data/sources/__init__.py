@@ -1,1 +1,1 @@
-"""Where images are."""
+"""Where images are: folders, lists of paths and tar shards, which all become `ImageFiles`."""

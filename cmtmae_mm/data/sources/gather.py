@@ -1,250 +1,230 @@
-"""IMAGES: folders, files, lists of paths and tar shards, as one source."""
+"""Gathers a command's IMAGES, which are folders, files, lists of paths and tar shards."""
 
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from fnmatch import translate
-from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from cmtmae_mm.data.decode import Member
-from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles, Span
-from cmtmae_mm.data.sources.folders import (
-    SUFFIXES,
-    check_found,
-    is_image_file,
-    readable_suffixes,
-    suffix_of,
-    walk,
-)
-from cmtmae_mm.data.sources.shards import members
-from cmtmae_mm.data.text_files import listed_root, path_in, read_lines
+from cmtmae_mm.data.sources.files import ImageFiles, Span
+from cmtmae_mm.data.sources.folders import SUFFIXES, check_found, readable_suffixes, suffix_of, walk
+from cmtmae_mm.data.sources.path_lists import listed_files
+from cmtmae_mm.data.sources.shards import SHARD_SUFFIX, is_shard_name, members
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.files import is_hidden
 
+Images = str | Path | Sequence[str | Path]
 
-class Excluded:
-    """A pattern matches any run of a name's folders and file, or is a path into the root."""
-
-    def __init__(self, patterns: Sequence[str], root: Path) -> None:
-        self.unused = [patterns] if isinstance(patterns, str) else list(patterns)
-        self.root, self.rules = root, {}
-        for pattern in self.unused:
-            plain = os.path.expanduser(pattern).rstrip("/")
-            below = os.path.relpath(plain, root) if "/" in plain else plain
-            self.rules[pattern] = _rule(plain), _rule(below)
-
-    def __call__(self, name: str) -> bool:
-        if not self.rules:
-            return False
-        parts = name.split("/")
-        paths = ["/".join(parts[: end + 1]) for end in range(len(parts))]
-        runs = ["/".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)]
-        matching = [
-            pattern
-            for pattern, (anywhere, from_root) in self.rules.items()
-            if any(map(anywhere.match, runs)) or any(map(from_root.match, paths))
-        ]
-        self.unused = [pattern for pattern in self.unused if pattern not in matching]
-        return bool(matching)
-
-    def file(self, path: Path) -> bool:
-        return self(os.path.relpath(path, self.root))
-
-    def warn_of_unused(self) -> None:
-        for pattern in self.unused:
-            warn(f"--exclude {pattern} matches no image in {self.root}.")
+COMPRESSED_SUFFIXES = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")
+CAMERA_RAW_SUFFIXES = (".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".raw")
+UNREAD_SUFFIXES = (*CAMERA_RAW_SUFFIXES, ".psd", ".jp2", ".jxl", ".exr", ".svg", ".nii")
 
 
-def _rule(glob: str) -> re.Pattern[str]:
-    """`**/` may stand for no folder at all."""
-    return re.compile(f"{translate(glob)}|{translate(glob.replace('**/', ''))}")
+def gather(images: Images, exclude: Sequence[str] | None = None) -> ImageFiles:
+    """Returns each image once, in the order given, named from the folder that holds them all."""
+    arguments = as_paths(images)
+    places = []
+    for argument in arguments:
+        places += _places(argument)
+    root = _common_root(arguments, places)
+    gatherer = _Gatherer(root, Excluded(exclude or (), root))
+
+    # Only a folder can hold what is also named otherwise, and remembering names takes memory.
+    may_overlap = len(places) > 1 and any(argument.is_dir() for argument in arguments)
+    added: set[str] = set()
+    for place in dict.fromkeys(os.path.relpath(place, root) for place in places):
+        for name in gatherer.files_at(place):
+            if name not in added:
+                gatherer.add(name)
+            if may_overlap:
+                added.add(name)
+    gatherer.excluded.warn_of_unused()
+    check_found(gatherer.files)
+    return gatherer.files
+
+
+def as_paths(images: Images) -> list[Path]:
+    """Returns IMAGES as a list of paths, and refuses anything else."""
+    paths = [images] if isinstance(images, str | os.PathLike) else images
+    are_paths = isinstance(paths, Sequence) and all(
+        isinstance(path, str | os.PathLike) for path in paths
+    )
+    if not are_paths:
+        raise UserError("This takes paths. For arrays and PIL images, use `load_model` or `embed`.")
+    if not paths:
+        raise UserError("Give at least one folder, image, list of paths or shard.")
+    return [Path(path).expanduser() for path in paths]
 
 
 def as_line(path: str) -> str:
-    """The path as a list holds it: a JSON string if a plain line would be read as another path."""
+    """Returns a path as a line of a list: a JSON string, if the plain line would be misread."""
     is_plain = path.isprintable() and "\\" not in path and path == path.strip(" \"'")
     return path if is_plain else json.dumps(path)
 
 
-def listed_files(listing: Path) -> list[Path]:
-    """The images and shards that a text file names. A label after a path is left aside."""
-    lines, files = read_lines(listing), []
-    first_line = next((line for line in lines.values() if not line.startswith("#")), "")
-    folder = _folder_of(listing, first_line)
-    for number, line in lines.items():
-        file = _file_in(folder, line)
-        if file is not None:
-            files.append(file)
-        elif not line.startswith("#"):
-            named = _path_of(line, folder)
-            raise UserError(
-                f"Line {number} of {listing} names {named}, which is no image file or shard."
-            )
-    if not files:
-        raise UserError(f"{listing} lists no images.")
-    return files
-
-
-def _folder_of(listing: Path, line: str) -> Path:
-    """The folder that the paths start from, which may be a split's beside mmpretrain's meta/."""
-    folders = (
-        listing.parent,
-        listed_root(listing, line),
-        listed_root(listing, line.rpartition(" ")[0]),
-    )
-    return next((folder for folder in folders if _file_in(folder, line)), listing.parent)
-
-
-def _file_in(folder: Path, line: str) -> Path | None:
-    return next(filter(_is_image_or_shard, _meanings(line, folder)), None)
-
-
-def _meanings(line: str, folder: Path) -> Iterator[Path]:
-    """The paths that a line may stand for, the most literal first."""
-    yield _path_of(line, folder)
-    if line.startswith('"'):
-        with suppress(ValueError):
-            yield folder / json.loads(line)
-    if os.path.splitext(line)[1].lower() not in SUFFIXES:  # a second image is no label
-        for gap in reversed(list(re.finditer(r"\s+", line))):
-            yield _path_of(line[: gap.start()], folder)
-
-
-def _path_of(text: str, folder: Path) -> Path:
-    written = os.fsdecode(text.strip("\"'").encode())  # the same bytes in any locale
-    path = path_in(folder, written)
-    if ".." in written and os.path.isfile(path):
-        # `..` from a linked folder leads to the parent of the link's target.
-        return path.parent.resolve() / path.name
-    return path
-
-
-def _is_image_or_shard(path: Path) -> bool:
-    return os.path.isfile(path) and (path.suffix.lower() == ".tar" or is_image_file(path))
-
-
-Images = str | Path | Sequence[str | Path]
-COMPRESSED = (".gz", ".tgz", ".zip", ".bz2", ".xz", ".zst")
-UNREAD = (
-    *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".raw"),
-    *(".psd", ".jp2", ".jxl", ".exr", ".svg", ".nii"),
-)
-
-
-def as_paths(images: Images) -> list[Path]:
-    several = [images] if isinstance(images, str | os.PathLike) else images
-    if not isinstance(several, Sequence) or not all(
-        isinstance(p, str | os.PathLike) for p in several
-    ):
-        raise UserError("This takes paths. For arrays and PIL images, use `load_model` or `embed`.")
-    if not several:
-        raise UserError("Give at least one folder, image, list of paths or shard.")
-    return [Path(each).expanduser() for each in several]
-
-
-def gather(images: Images, exclude: Sequence[str] | None = None) -> ImageFiles:
-    """In the order given, and each image once. Names are relative to the folder that has all."""
-    given = as_paths(images)
-    places = [place for path in given for place in _places(path)]
-    bases = {path if path.is_dir() else path.parent for path in given}
-    bases |= {place.parent for place in places if place not in bases}
-    root = bases.pop() if len(bases) == 1 else Path(os.path.commonpath(map(os.path.abspath, bases)))
-    files, excluded = ImageFiles(root), Excluded(exclude or (), root)
-    overlap = len(places) > 1 and any(path.is_dir() for path in given)
-    seen: set[str] = set()
-    for place in dict.fromkeys(os.path.relpath(place, root) for place in places):
-        for name in _files_in(place, files, excluded):
-            if name not in seen:
-                seen.update([name] * overlap)
-                for image, span in _images_in(name, files, excluded):
-                    files.append(image, span)
-    excluded.warn_of_unused()
-    return check_found(files)
-
-
-def in_folder_order(files: ImageFiles) -> ImageFiles:
-    """As if they lay in one folder tree, so that the form of a source does not change a run."""
-
-    def key(index: int) -> str:
-        cut = files.span(index)[0]
-        folder, _, name = files[index][cut + bool(cut) :].rpartition("/")
-        return folder.replace("/", "\1") + "\0" + name
-
-    if all(first < second for first, second in pairwise(map(key, range(len(files))))):
-        return files
-    keys = list(map(key, range(len(files))))
-    order = sorted(range(len(files)), key=keys.__getitem__)
-    repeats = any(keys[first] == keys[second] for first, second in pairwise(order))
-    del keys
-    return files if repeats else files.taken(order)  # each shard may count from zero
-
-
-def _places(path: Path) -> list[Path]:
-    """A list stands for its lines."""
-    if not path.exists():
+def _places(argument: Path) -> list[Path]:
+    """Returns the folders, images and shards that an argument stands for."""
+    if not argument.exists():
         raise UserError(
-            f"There is no folder or file {path}. Give the folder that holds the images."
+            f"There is no folder or file {argument}. Give the folder that holds the images."
         )
-    if path.is_dir() or suffix_of(path) in (*SUFFIXES, ".tar"):
-        return [path]
-    if path.suffix.lower() in COMPRESSED:
-        raise UserError(f"{path} is compressed, and cannot be read in place. Unpack it.")
-    if path.suffix.lower() in UNREAD:
+    if argument.is_dir():
+        return [argument]
+    suffix = suffix_of(argument)
+    if suffix in SUFFIXES or suffix == SHARD_SUFFIX:
+        return [argument]
+    if suffix in COMPRESSED_SUFFIXES:
+        raise UserError(f"{argument} is compressed, and cannot be read in place. Unpack it.")
+    if suffix in UNREAD_SUFFIXES:
         raise UserError(
-            f"{path} is in an image format that is not read. Convert it to TIFF or PNG."
+            f"{argument} is in an image format that is not read. Convert it to TIFF or PNG."
         )
-    return listed_files(path)
+    return listed_files(argument)
 
 
-def _files_in(place: str, files: ImageFiles, excluded: Excluded) -> Iterator[str]:
-    """The image files that are not excluded. A folder that has none stands for its shards."""
-    path, prefix = files.root / place, "" if place == "." else f"{place}/"
-    if not path.is_dir():
+def _common_root(arguments: list[Path], places: list[Path]) -> Path:
+    folders = {argument if argument.is_dir() else argument.parent for argument in arguments}
+    folders |= {place.parent for place in places if place not in folders}
+    if len(folders) == 1:
+        return folders.pop()  # as the user wrote it
+    return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
+
+
+class _Gatherer:
+    """Fills an `ImageFiles`, and counts what it passes over. Names are relative to the root."""
+
+    def __init__(self, root: Path, excluded: "Excluded") -> None:
+        self.files = ImageFiles(root)
+        self.excluded = excluded
+        self._suffixes = readable_suffixes()
+
+    def files_at(self, place: str) -> Iterator[str]:
+        """Yields the images and shards at a place that are readable and not excluded."""
+        path = self.files.root / place
+        if path.is_dir():
+            yield from self._files_in_folder(place)
+            return
         suffix = suffix_of(path)
-        if suffix in SUFFIXES and suffix not in readable_suffixes():
-            files.passed_over[suffix] += 1
-        elif _kept(place, files, excluded):
+        if suffix in SUFFIXES and suffix not in self._suffixes:
+            self.files.passed_over[suffix] += 1
+        elif self._keeps(place):
             yield place
-        return
-    others: Counter[str] = Counter()
-    name, found = None, False
-    for name in walk(path, others, readable_suffixes()):
-        if _kept(prefix + name, files, excluded):
-            found = True
-            yield prefix + name
-    if others[".tar"] and not found:
-        del others[".tar"]
-        shards = (prefix + shard for shard in walk(path, Counter(), {".tar"}))
-        yield from (shard for shard in shards if _kept(shard, files, excluded))
-    elif others[".tar"]:
-        warn(f"{path} has image files, so its tar files are passed over. Name them to read them.")
-    elif name is None and place != ".":
-        warn(f"There are no images in {path}.")
-    files.passed_over += others
+
+    def add(self, name: str) -> None:
+        """Adds an image, or those in a shard."""
+        if not is_shard_name(name):
+            self.files.append(name)
+            return
+        for member in members(self.files.root / name):
+            self._add_member(name, member)
+
+    def _files_in_folder(self, place: str) -> Iterator[str]:
+        """Yields a folder's images, or its shards if it has no image to yield."""
+        folder = self.files.root / place
+        prefix = "" if place == "." else f"{place}/"
+        others: Counter[str] = Counter()
+        has_images = False
+        has_kept_images = False
+        for name in walk(folder, others, self._suffixes):
+            has_images = True
+            if self._keeps(prefix + name):
+                has_kept_images = True
+                yield prefix + name
+
+        has_shards = others[SHARD_SUFFIX] > 0
+        if has_shards and has_kept_images:
+            warn(
+                f"{folder} has image files, so its tar files are passed over. "
+                "Name them to read them."
+            )
+        elif has_shards:
+            del others[SHARD_SUFFIX]
+            for name in walk(folder, Counter(), {SHARD_SUFFIX}):
+                if self._keeps(prefix + name):
+                    yield prefix + name
+        elif not has_images and place != ".":
+            warn(f"There are no images in {folder}.")
+        self.files.passed_over += others
+
+    def _add_member(self, shard_name: str, member: Member) -> None:
+        suffix = suffix_of(member)
+        name = f"{shard_name}/{member.name.lstrip('/')}"
+        if suffix not in self._suffixes:
+            self.files.passed_over[suffix or "without a suffix"] += 1
+        elif any(map(is_hidden, member.name.split("/"))):
+            self.files.passed_over["hidden"] += 1
+        elif self._keeps(name):
+            self.files.append(name, Span(len(shard_name), member.offset, member.size))
+
+    def _keeps(self, name: str) -> bool:
+        if self.excluded(name):
+            self.files.passed_over["excluded"] += 1
+            return False
+        return True
 
 
-def _images_in(file: str, files: ImageFiles, excluded: Excluded) -> Iterator[tuple[str, Span]]:
-    if not file.lower().endswith(".tar"):
-        yield file, NO_SPAN
-        return
-    shard, suffixes = files.root / file, readable_suffixes()
-    for member, offset, size in members(shard):
-        suffix = suffix_of(Member(shard, member, offset, size))
-        name = f"{file}/{member.lstrip('/')}"
-        if suffix not in suffixes:
-            files.passed_over[suffix or "without a suffix"] += 1
-        elif any(map(is_hidden, member.split("/"))):
-            files.passed_over["hidden"] += 1
-        elif _kept(name, files, excluded):
-            yield name, (len(file), offset, size)
+class Excluded:
+    """Tells which names the patterns of --exclude leave out.
+
+    A pattern matches any run of a name's folders and file, or is a path that leads into the root.
+    """
+
+    def __init__(self, patterns: Sequence[str], root: Path) -> None:
+        if isinstance(patterns, str):
+            patterns = [patterns]
+        self.root = root
+        self._rules = {pattern: _Rule.of(pattern, root) for pattern in patterns}
+        self._used: set[str] = set()
+
+    def __call__(self, name: str) -> bool:
+        """Whether a name, relative to the root, is left out."""
+        if not self._rules:
+            return False
+        parts = name.split("/")
+        runs_from_root = []
+        all_runs = []
+        for end in range(1, len(parts) + 1):
+            runs = ["/".join(parts[start:end]) for start in range(end)]
+            runs_from_root.append(runs[0])
+            all_runs += runs
+
+        is_excluded = False
+        for pattern, rule in self._rules.items():
+            matches_a_run = any(map(rule.anywhere.match, all_runs))
+            if matches_a_run or any(map(rule.from_root.match, runs_from_root)):
+                self._used.add(pattern)
+                is_excluded = True
+        return is_excluded
+
+    def file(self, path: Path) -> bool:
+        """Whether the file at this path is left out."""
+        return self(os.path.relpath(path, self.root))
+
+    def warn_of_unused(self) -> None:
+        for pattern in self._rules:
+            if pattern not in self._used:
+                warn(f"--exclude {pattern} matches no image in {self.root}.")
 
 
-def _kept(name: str, files: ImageFiles, excluded: Excluded) -> bool:
-    if left_out := excluded(name):
-        files.passed_over["excluded"] += 1
-    return not left_out
+class _Rule(NamedTuple):
+    """The two meanings of a pattern."""
+
+    anywhere: re.Pattern[str]
+    from_root: re.Pattern[str]
+
+    @classmethod
+    def of(cls, pattern: str, root: Path) -> "_Rule":
+        glob = os.path.expanduser(pattern).rstrip("/")
+        relative_glob = os.path.relpath(glob, root) if "/" in glob else glob
+        return cls(anywhere=_compile_glob(glob), from_root=_compile_glob(relative_glob))
+
+
+def _compile_glob(glob: str) -> re.Pattern[str]:
+    """Compiles a glob in which `**/` may also stand for no folder at all."""
+    without_folders = glob.replace("**/", "")
+    return re.compile(f"{translate(glob)}|{translate(without_folders)}")

@@ -8,17 +8,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from cmtmae_mm.data.decode import Member
 from cmtmae_mm.data.ranges import with_reading
-from cmtmae_mm.data.sources.files import ImageFiles
-from cmtmae_mm.data.sources.folders import DICOM_SUFFIXES, HEIF_SUFFIXES, SUFFIXES
-from cmtmae_mm.data.sources.gather import Images, as_paths, gather, in_folder_order
+from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles
+from cmtmae_mm.data.sources.folders import BUILT_IN_SUFFIXES
+from cmtmae_mm.data.sources.gather import Images, as_paths, gather
 from cmtmae_mm.data.sources.photos import in_mask_folders, without_mask_folders, without_masks
-from cmtmae_mm.data.sources.shards import checksum, members
+from cmtmae_mm.data.sources.shards import checksum, is_shard_name, members
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.image_options import BY_TYPE, ImageOptions
 from cmtmae_mm.runtime.console import warn
@@ -26,85 +29,84 @@ from cmtmae_mm.runtime.files import atomic_write
 
 LISTING_FILE = "images.npz"
 SIMPLE_LISTING = "simple"  # in that file's place: every image by its suffix, with simple crops
+NO_STAMP = -1  # that of a path which is gone
 
 
 class Listing(NamedTuple):
+    """A run's images, and what is needed to notice that they have changed."""
+
     files: ImageFiles
-    asked: list  # the sources and the options that made it
+    request: list  # the sources and the options that made it, as JSON holds them
     stamps: dict[str, int]  # when each source, folder and shard was last written
     checksums: dict[str, int]  # of each shard
 
     def save(self, path: Path) -> None:
         files = self.files
-        facts: dict[str, Any] = {
+        header = {
             "root": os.path.abspath(files.root),
             "passed_over": files.passed_over,
-        }
-        facts |= {
             "reading": asdict(files.reading),
             "note": files.note,
             "old": files.has_simple_crops,
+            "asked": self.request,
+            "stamps": self.stamps,
+            "checksums": self.checksums,
         }
-        facts |= {"asked": self.asked, "stamps": self.stamps, "checksums": self.checksums}
-        header = json.dumps(facts).encode()
-        parts: dict[str, Any] = {
-            "header": header,
-            "text": files.text,
-            "ends": files.ends,
-            "spans": files.spans,
-        }
-        with atomic_write(path) as partial, partial.open("wb") as file:
-            arrays: Any = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}
-            np.savez(file, **arrays)
+        with atomic_write(path) as partial_file, partial_file.open("wb") as file:
+            np.savez(
+                file,
+                header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+                text=np.frombuffer(files.packed_names, np.uint8),
+                ends=np.frombuffer(files.name_ends, np.uint8),
+                spans=np.frombuffer(files.spans, np.uint8),
+            )
 
-    def note_changes(self, images: Images, exclude: Sequence[str] | None) -> None:
-        """It lists again only if a folder has changed. Missing files will show as damaged."""
-        if not self.files.root.is_dir():
-            raise UserError(f"There is no folder {self.files.root}. Bring it back to resume.")
-        changed = [path for path, stamp in self.stamps.items() if _stamp(path) not in (stamp, -1)]
-        if shards := self._rewritten({*changed} & {*self.checksums}):
-            raise UserError(f"{some(shards)} changed during the run. Restore it, or start anew.")
-        with suppress(UserError):
-            if {*changed} - {*self.checksums} and (
-                new := {*without_masks(without_mask_folders(gather(images, exclude)))}
-                - {*self.files}
-            ):
-                warn(f"The run keeps its own list of images, and ignores the new {some(new)}.")
-
-    def _rewritten(self, shards: set[str]) -> list[str]:
-        """Those that are no longer the same. A shard that was only copied again is."""
-        if not shards:
-            return []
-        files, indices = self.files, defaultdict(list)
-        for index, name in enumerate(files):
-            indices[name[: files.span(index)[0]]].append(index)
-
-        def is_same(shard: str) -> bool:
-            place = os.path.relpath(shard, files.root)
-            now = {(f"{place}/{name.lstrip('/')}", *span) for name, *span in members(Path(shard))}
-            return all((files[i], *files.span(i)[1:]) in now for i in indices[place])
-
-        return [s for s in shards if checksum(s) != self.checksums[s] or not is_same(s)]
+    @classmethod
+    def load(cls, path: Path) -> "Listing | None":
+        """Returns the saved listing, or None if its file is absent or damaged."""
+        if not path.is_file():
+            return None
+        try:
+            with np.load(path) as arrays:
+                header = json.loads(arrays["header"].tobytes())
+                files = ImageFiles(
+                    Path(header["root"]),
+                    reading=ImageOptions.of(header["reading"]),
+                    note=header["note"],
+                    has_simple_crops=header["old"],
+                )
+                files.packed_names = bytearray(arrays["text"])
+                files.name_ends = array("q", arrays["ends"].tobytes())
+                files.spans = array("q", arrays["spans"].tobytes())
+            files.passed_over.update(header["passed_over"])
+            return cls(files, header["asked"], header["stamps"], header["checksums"])
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            warn(f"{path} is damaged, so the images are listed again.")
+            return None
 
 
-def own_listing(
-    images: Images, exclude: Sequence[str] | None, given: ImageOptions, saved: str | None
+def listing_for_run(
+    images: Images, exclude: Sequence[str] | None, given: ImageOptions, saved_file: str | None
 ) -> Listing:
-    """The `saved` one, if it is of these images. Moved ones are listed again, and read alike."""
-    if saved == SIMPLE_LISTING:
+    """Returns the saved listing if it is of these images, and else a new one.
+
+    Images that have moved are listed again by the same rules as before.
+    """
+    if saved_file == SIMPLE_LISTING:
         return list_images(images, exclude, given, is_simple=True)
-    if not saved or not (before := read_listing(Path(saved))):
+    saved = Listing.load(Path(saved_file)) if saved_file else None
+    if saved is None:
         return list_images(images, exclude, given)
-    if before.asked == asked_for(images, exclude, given):
-        before.note_changes(images, exclude)
-        return before
-    had_mask_folders = bool(in_mask_folders(before.files))
-    return list_images(images, exclude, given, before.files.has_simple_crops, had_mask_folders)
-
-
-def asked_for(images: Images, exclude: Sequence[str] | None, given: ImageOptions) -> list:
-    sources = [os.path.realpath(path) for path in as_paths(images)]
-    return json.loads(json.dumps([sources, exclude or None, given.bands, given.range]))
+    if saved.request == _request(images, exclude, given):
+        _check_for_changes(saved, images, exclude)
+        return saved
+    return list_images(
+        images,
+        exclude,
+        given,
+        is_simple=saved.files.has_simple_crops,
+        keeps_mask_folders=bool(in_mask_folders(saved.files)),
+    )
 
 
 def list_images(
@@ -114,45 +116,125 @@ def list_images(
     is_simple: bool = False,
     keeps_mask_folders: bool = False,
 ) -> Listing:
-    """`is_simple` is for `SIMPLE_LISTING`."""
+    """Lists the photos to pre-train on, and chooses how they are read.
+
+    `is_simple` gives the listing that `SIMPLE_LISTING` describes.
+    """
     files = gather(images, exclude)
     if is_simple:
-        known = tuple(SUFFIXES.difference(HEIF_SUFFIXES, DICOM_SUFFIXES))
-        files = files.taken(i for i, name in enumerate(files) if name.lower().endswith(known))
-        files = files.read_with(ImageOptions(range=BY_TYPE).overridden(given))
-        files.has_simple_crops = True
+        files = _simply_listed(files, given)
     else:
-        files = files if keeps_mask_folders else without_mask_folders(files)
-        files = with_reading(without_masks(in_folder_order(files)), ImageOptions(), given)
-    places = {name[: files.span(i)[0] or max(0, name.rfind("/"))] for i, name in enumerate(files)}
-    paths = map(os.path.abspath, (*as_paths(images), *(files.root / place for place in places)))
-    stamps = {path: _stamp(path) for path in paths}
-    shards = (path for path in stamps if path.lower().endswith(".tar") and os.path.isfile(path))
+        if not keeps_mask_folders:
+            files = without_mask_folders(files)
+        files = without_masks(_in_folder_order(files))
+        files = with_reading(files, ImageOptions(), given)
+
+    watched = [os.path.abspath(path) for path in as_paths(images) + _folders_and_shards(files)]
+    stamps = {path: _stamp(path) for path in watched}
+    shards = [path for path in stamps if is_shard_name(path) and os.path.isfile(path)]
     checksums = {shard: checksum(shard) for shard in shards}
-    return Listing(files, asked_for(images, exclude, given), stamps, checksums)
+    return Listing(files, _request(images, exclude, given), stamps, checksums)
 
 
-def read_listing(path: Path) -> Listing | None:
-    if not path.is_file():
-        return None
-    try:
-        with np.load(path) as parts:
-            facts = json.loads(parts["header"].tobytes())
-            reading = ImageOptions.of(facts["reading"])
-            files = ImageFiles(Path(facts["root"]), (), reading, facts["note"], facts["old"])
-            files.text = bytearray(parts["text"])
-            files.ends, files.spans = (
-                array("q", parts[name].tobytes()) for name in ("ends", "spans")
-            )
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        warn(f"{path} is damaged, so the images are listed again.")
-        return None
-    files.passed_over.update(facts["passed_over"])
-    return Listing(files, facts["asked"], facts["stamps"], facts.get("checksums", {}))
+def _simply_listed(files: ImageFiles, given: ImageOptions) -> ImageFiles:
+    kept = (index for index, name in enumerate(files) if name.lower().endswith(BUILT_IN_SUFFIXES))
+    files = files.taken(kept).read_with(ImageOptions(range=BY_TYPE).overridden(given))
+    files.has_simple_crops = True
+    return files
+
+
+def _in_folder_order(files: ImageFiles) -> ImageFiles:
+    """Sorts the images as if they lay in one folder tree, so that a source's form changes no run.
+
+    They keep their order if two would have one name, as when each shard counts from zero.
+    """
+    indices = range(len(files))
+    key_of = partial(_folder_order_key, files)
+    if all(first < second for first, second in pairwise(map(key_of, indices))):
+        return files
+    keys = [key_of(index) for index in indices]
+    order = sorted(indices, key=keys.__getitem__)
+    has_namesakes = any(keys[first] == keys[second] for first, second in pairwise(order))
+    del keys  # they take much memory
+    return files if has_namesakes else files.taken(order)
+
+
+def _folder_order_key(files: ImageFiles, index: int) -> str:
+    name = files[index]
+    span = files.span(index)
+    if span != NO_SPAN:
+        name = name[span.shard_length + 1 :]
+    folder, _, file = name.rpartition("/")
+    # These separators sort a folder's files first, then its subfolders, then its siblings.
+    return folder.replace("/", "\1") + "\0" + file
+
+
+def _folders_and_shards(files: ImageFiles) -> list[Path]:
+    """Returns those that hold an image directly."""
+    names = set()
+    for index, name in enumerate(files):
+        span = files.span(index)
+        names.add(name.rpartition("/")[0] if span == NO_SPAN else name[: span.shard_length])
+    return [files.root / name for name in names]
+
+
+def _request(images: Images, exclude: Sequence[str] | None, given: ImageOptions) -> list:
+    sources = [os.path.realpath(path) for path in as_paths(images)]
+    request = [sources, exclude or None, given.bands, given.range]
+    return json.loads(json.dumps(request))  # so that it equals one that was saved
 
 
 def _stamp(path: str) -> int:
     try:
         return os.stat(path).st_mtime_ns
     except OSError:
-        return -1
+        return NO_STAMP
+
+
+# Noticing changes.
+
+
+def _check_for_changes(listing: Listing, images: Images, exclude: Sequence[str] | None) -> None:
+    """Refuses a rewritten shard, and warns of new images. Missing ones will show as damaged."""
+    root = listing.files.root
+    if not root.is_dir():
+        raise UserError(f"There is no folder {root}. Bring it back to resume.")
+    touched = {
+        path for path, stamp in listing.stamps.items() if _stamp(path) not in (stamp, NO_STAMP)
+    }
+    touched_shards = touched & listing.checksums.keys()
+    if touched_shards:
+        _check_shards_are_the_same(listing, touched_shards)
+    if touched - touched_shards:
+        _warn_of_new_images(listing.files, images, exclude)
+
+
+def _check_shards_are_the_same(listing: Listing, shards: set[str]) -> None:
+    """Refuses those of the shards that differ. One that was only copied again passes."""
+    files = listing.files
+    indices_by_shard = defaultdict(list)
+    for index, name in enumerate(files):
+        indices_by_shard[name[: files.span(index).shard_length]].append(index)
+
+    def is_the_same(shard: str) -> bool:
+        if checksum(shard) != listing.checksums[shard]:
+            return False
+        shard_name = os.path.relpath(shard, files.root)
+        present = {_as_listed(member) for member in members(files.root / shard_name)}
+        return all(files.source(index) in present for index in indices_by_shard[shard_name])
+
+    rewritten = [shard for shard in shards if not is_the_same(shard)]
+    if rewritten:
+        raise UserError(f"{some(rewritten)} changed during the run. Restore it, or start anew.")
+
+
+def _as_listed(member: Member) -> Member:
+    return member._replace(name=member.name.lstrip("/"))
+
+
+def _warn_of_new_images(files: ImageFiles, images: Images, exclude: Sequence[str] | None) -> None:
+    with suppress(UserError):  # the run does not need the new list
+        present = without_masks(without_mask_folders(gather(images, exclude)))
+        new_names = set(present) - set(files)
+        if new_names:
+            warn(f"The run keeps its own list of images, and ignores the new {some(new_names)}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cmtmae_mm.data.sources.files import ImageFiles
 
-PHOTOS = (
+SAMPLE_PHOTOS = (
     "astronaut.png",
     "chelsea.png",
     "coffee.png",
@@ -24,4 +24,4 @@ PHOTOS = (
 
 
 def sample_photos() -> ImageFiles:
-    return ImageFiles(Path(str(files("skimage") / "data")), PHOTOS)
+    return ImageFiles(Path(str(files("skimage") / "data")), SAMPLE_PHOTOS)

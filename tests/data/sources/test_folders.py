@@ -1,3 +1,5 @@
+"""Finding the images in a folder tree."""
+
 import os
 from pathlib import Path
 
@@ -6,15 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.sources.folders import WORK_FOLDER_MARK, ImageFiles, find_images
+from cmtmae_mm.data.sources.files import ImageFiles
+from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.labels.class_folders import shared_classes
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
+from cmtmae_mm.runtime.locks import WORK_FOLDER_MARK
+from tests.data.examples import touch
 
 
 def test_an_untidy_folder(tmp_path):
