@@ -153,6 +153,15 @@ def test_true_transparency_lies_over_white(tmp_path, name, alpha):
     assert np.abs(picture(tmp_path) - (RGB * cover + 255 * (1 - cover))).max() <= 1
 
 
+@pytest.mark.parametrize("kind", ["unassalpha", "assocalpha"], ids=["plain", "premultiplied"])
+def test_a_deep_fade_lies_over_white(tmp_path, kind):
+    opacity = TRANSPARENCY["a fade"][..., None] / 255
+    colours = RGB * opacity if kind == "assocalpha" else RGB
+    values = (np.dstack([colours, 255 * opacity]) * 257).round().astype("u2")
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[kind])
+    assert np.abs(picture(tmp_path) - (RGB * opacity + 255 * (1 - opacity))).max() <= 1
+
+
 @pytest.mark.parametrize("bands", [None, "all"])
 def test_a_mask_page_is_no_band_and_marks_no_data(tmp_path, bands):
     valid = RADIUS > 9
