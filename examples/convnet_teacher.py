@@ -12,16 +12,20 @@ from cmtmae_mm.models import Teacher, TeacherOutput
 
 @MODELS.register_module()
 class ConvNetTeacher(Teacher):
-    """It has no attention, so the strength of its features stands in for that."""
+    """A ConvNet has no attention, so the strength of its features stands in for that."""
 
     def __init__(self, grid: tuple[int, int], name: str = "resnet18.a1_in1k") -> None:
         network = timm.create_model(name, pretrained=True, features_only=True, out_indices=[-2])
-        (width,), (stride,) = network.feature_info.channels(), network.feature_info.reduction()
-        super().__init__(name, network, width, (stride * grid[0], stride * grid[1]))
-        self.mean, self.std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
+        (width,) = network.feature_info.channels()
+        (stride,) = network.feature_info.reduction()
+        super().__init__(name, network, width, img_size=(stride * grid[0], stride * grid[1]))
+        self.mean = network.pretrained_cfg["mean"]
+        self.std = network.pretrained_cfg["std"]
 
     def forward(self, images: Tensor) -> TeacherOutput:
         images = F.interpolate(images, self.img_size, mode="bicubic", antialias=True)
-        patches = self.tower(normalize(images, self.mean, self.std))[0].flatten(2).mT
-        tokens = torch.cat([patches.mean(1, keepdim=True), patches], dim=1)
-        return TeacherOutput.of(patches.float().norm(dim=-1)[:, None], tokens)
+        (feature_map,) = self.tower(normalize(images, self.mean, self.std))
+        patches = feature_map.flatten(2).mT  # (B, N, D)
+        class_token = patches.mean(1, keepdim=True)
+        attention = patches.float().norm(dim=-1)[:, None]  # (B, 1, N), as if from one head
+        return TeacherOutput.of(attention, torch.cat([class_token, patches], dim=1))

@@ -19,7 +19,9 @@ class EdgeMasker(Masker):
         self.power = power
 
     def scores(self, images: Tensor, attention_map: Tensor) -> Tensor:
-        down, across = torch.gradient(images.mean(1), dim=(1, 2))
-        edges = F.adaptive_avg_pool2d(down.hypot(across), self.grid).flatten(1)
+        grey = images.mean(1)
+        slope_y, slope_x = torch.gradient(grey, dim=(1, 2))
+        edges = F.adaptive_avg_pool2d(slope_y.hypot(slope_x), self.grid).flatten(1)  # (B, N)
         weights = attention_map * (edges + 1e-3) ** self.power
+        # The top of weights over exponential noise is a draw without replacement.
         return weights / torch.empty_like(weights).exponential_()

@@ -9,11 +9,14 @@ from cmtmae_mm.models import LossTerm, Step
 
 @MODELS.register_module()
 class EdgeTerm(LossTerm):
+    """Its target is the slope of the grey image at each pixel, down and across."""
+
     name = "edges"
 
     def width(self, patch_size: int, channels: int, features: int) -> int:
         return 2 * patch_size**2
 
     def target(self, step: Step) -> Tensor:
-        slopes = torch.gradient(step.images.mean(1), dim=(1, 2))
-        return step.hidden_patches(torch.stack(slopes, dim=1))
+        grey = step.images.mean(1)
+        slopes = torch.stack(torch.gradient(grey, dim=(1, 2)), dim=1)  # (B, 2, height, width)
+        return step.hidden_patches(slopes)

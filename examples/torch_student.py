@@ -22,31 +22,40 @@ class TorchStudent(Student):
         init_cfg: dict | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        self.img_size, self.patch_size, self.embed_dims = to_2tuple(img_size), patch_size, width
+        self.img_size = to_2tuple(img_size)
+        self.patch_size = patch_size
+        self.embed_dims = width
+        rows, columns = self.grid
         self.patch_embed = nn.Conv2d(3, width, patch_size, stride=patch_size)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.grid[0] * self.grid[1], width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, rows * columns, width))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, heads, 4 * width, 0, batch_first=True, norm_first=True
+                width, heads, 4 * width, dropout=0, batch_first=True, norm_first=True
             )
             for _ in range(depth)
         )
         self.ln1 = nn.LayerNorm(width)
 
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        return self.ln1(self.layers[-1](self._up_to_last_block(images, visible)))
+        x = self._embed(images, visible)
+        for block in self.layers:
+            x = block(x)
+        return self.ln1(x)
 
     def forward_with_attention(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
-        x, last = self._up_to_last_block(images), self.layers[-1]
-        normed = last.norm1(x)
-        _, weights = last.self_attn(normed[:, :1], normed, normed, average_attn_weights=False)
-        return TeacherOutput.of(weights[:, :, 0, 1:].float(), head(last(x)))
-
-    def _up_to_last_block(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
-        x = self.patch_embed(images).flatten(2).mT + self.pos_embed
-        x = x if visible is None else take(x, visible)
-        x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], dim=1)
-        for block in self.layers[:-1]:
+        *earlier_blocks, last_block = self.layers
+        x = self._embed(images)
+        for block in earlier_blocks:
             x = block(x)
-        return x
+        normed = last_block.norm1(x)
+        class_token = normed[:, :1]
+        _, weights = last_block.self_attn(class_token, normed, normed, average_attn_weights=False)
+        attention = weights[:, :, 0, 1:].float()  # (B, H, N), the class token's on the patches
+        return TeacherOutput.of(attention, head(last_block(x)))
+
+    def _embed(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
+        patches = self.patch_embed(images).flatten(2).mT + self.pos_embed
+        if visible is not None:
+            patches = take(patches, visible)
+        return torch.cat([self.cls_token.expand(len(patches), -1, -1), patches], dim=1)

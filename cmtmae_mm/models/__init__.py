@@ -1,7 +1,15 @@
-"""The networks, registered in mmpretrain's `MODELS`.
+"""The networks and the method, registered in mmpretrain's `MODELS`.
 
-Shapes: B batch, C channels, N patches, V visible, M masked, T tokens, H heads, D width,
-R masks an image.
+Start with `CMTMAE.predict_masked` in cmtmae.py, which is the paper's figure. Its steps are in:
+
+    teachers/, momentum.py    the frozen networks, which see the whole image
+    masker.py                 choosing the mask from their attention
+    backbone.py               the student, which sees the visible patches
+    decoder.py                predicting the hidden ones
+    loss.py                   the targets and the terms of the loss
+
+Shapes: B images, C channels, N patches, V visible, M masked, T tokens, K picked tokens, H heads,
+D width, R masks for each image.
 In pre-training, token 0 is the class token and token 1 + i is patch i. Registers are dropped, and
 the patches' mean stands in for a missing class token.
 """

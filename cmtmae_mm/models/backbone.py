@@ -1,4 +1,4 @@
-"""The standard student."""
+"""The standard student, a ViT that runs on the visible patches or on a whole image."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -6,26 +6,24 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from mmengine.utils import to_2tuple
 from mmpretrain.models import MAEViT
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.architecture import ARCHITECTURES, choose_architecture, grid_of
+from cmtmae_mm.models.architecture import ARCH_ZOO, apply_variant, choose_architecture, grid_of
 from cmtmae_mm.models.blocks import adopt_blocks, as_stream, init_like_mae, run_blocks
 from cmtmae_mm.models.masker import Mask
-from cmtmae_mm.models.sources import TeacherOutput, class_attention, last_block_output
+from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.student import Student
-from cmtmae_mm.models.tokens import patchify, take, without_registers
-from cmtmae_mm.models.variant import apply_variant
+from cmtmae_mm.models.tokens import patchify, plain_layer_norm, take, without_registers
 from cmtmae_mm.runtime.compiling import compilable
-from cmtmae_mm.runtime.kernels import linear
+from cmtmae_mm.runtime.kernels import attend, linear
 from cmtmae_mm.weights.checkpoints import Record
 from cmtmae_mm.weights.encoder_file import without_task_parts
 from cmtmae_mm.weights.positions import Grid, resize_positions
-from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
+from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, Variant
 from cmtmae_mm.weights.starts import widened
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -48,10 +46,19 @@ class CMTMAEViT(Student, MAEViT):
         with_cp: Recompute activations in the backward pass to save memory.
     """
 
-    arch_zoo: ClassVar[dict] = ARCHITECTURES
+    arch_zoo: ClassVar[dict] = ARCH_ZOO
     _UNRECORDED = (
-        *(*Student._UNRECORDED, "arch", "out_indices", "out_type", "final_norm", "with_cp"),
-        *("drop_path_rate", "frozen", "frozen_blocks", "frozen_stages", "learn_positions"),
+        *Student._UNRECORDED,
+        "arch",
+        "out_indices",
+        "out_type",
+        "final_norm",
+        "drop_path_rate",
+        "with_cp",
+        "frozen",
+        "frozen_blocks",
+        "frozen_stages",
+        "learn_positions",
     )
 
     def __init__(
@@ -71,47 +78,54 @@ class CMTMAEViT(Student, MAEViT):
         in_channels: int | None = None,
         frozen_stages: int = -1,
     ) -> None:
-        chosen = choose_architecture(arch, patch_size, in_channels, init_cfg)
-        sizes, variant, patch_size, in_channels = chosen
-        grid_of(img_size := tuple(to_2tuple(img_size)), patch_size)
+        architecture = choose_architecture(arch, patch_size, in_channels, init_cfg)
+        img_size = tuple(to_2tuple(img_size))
+        grid_of(img_size, architecture.patch_size)  # refuses a size that the patches do not fill
         super().__init__(
-            arch=sizes,
+            arch=architecture.sizes,
             img_size=img_size,
-            patch_size=patch_size,
+            patch_size=architecture.patch_size,
             out_indices=out_indices if isinstance(out_indices, int) else list(out_indices),
             out_type=out_type,
             final_norm=final_norm,
             drop_path_rate=drop_path_rate,
-            patch_cfg={"in_channels": in_channels},
+            patch_cfg={"in_channels": architecture.channels},
             init_cfg=init_cfg,
         )
+        self.patch_size = architecture.patch_size
+        self.in_channels = architecture.channels
+        self.with_cp = with_cp
+        self._arch_from_checkpoint: dict[str, Any] = {}  # what loading added to the config's
+
         adopt_blocks(self.layers)
-        self.patch_size, self.in_channels, self.with_cp = patch_size, in_channels, with_cp
-        self._late_options: dict[str, Any] = {}
         for module in self.modules():  # the parent's NumPy rates would break compiled graphs
             if hasattr(module, "drop_prob"):
                 module.drop_prob = float(module.drop_prob)
         init_like_mae(self)
         nn.init.normal_(self.cls_token, std=0.02)
         self.pos_embed.requires_grad = learn_positions
-        apply_variant(self, variant)
-        if frozen or frozen_stages == self.num_layers:
+        apply_variant(self, architecture.variant)
+        self._freeze(frozen, frozen_blocks, frozen_stages)
+
+    def _freeze(self, everything: bool, frozen_blocks: int, frozen_stages: int) -> None:
+        depth = self.num_layers
+        if not -1 <= frozen_stages <= depth:
+            raise UserError(f"frozen_stages is {frozen_stages}; there are {depth} blocks.")
+        if not 0 <= frozen_blocks <= depth:
+            raise UserError(f"frozen_blocks is {frozen_blocks}; there are {depth} blocks.")
+        frozen_depth = max(frozen_blocks, frozen_stages)
+        if everything or frozen_stages == depth:
             self.requires_grad_(False)
-        if not -1 <= frozen_stages <= self.num_layers:
-            raise UserError(
-                f"frozen_stages is {frozen_stages}; there are {self.num_layers} blocks."
-            )
-        if not 0 <= frozen_blocks <= self.num_layers:
-            raise UserError(
-                f"frozen_blocks is {frozen_blocks}; there are {self.num_layers} blocks."
-            )
-        frozen_blocks = max(frozen_blocks, frozen_stages)
-        for name, parameter in self.named_parameters():
-            if frozen_blocks and self.get_layer_depth(name)[0] <= frozen_blocks:
-                parameter.requires_grad = False
+        elif frozen_depth:
+            for name, parameter in self.named_parameters():
+                parameter_depth, _ = self.get_layer_depth(name)
+                if parameter_depth <= frozen_depth:
+                    parameter.requires_grad = False
+
+    # Downstream: a whole image of any size
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of the `out_indices` blocks, for any size that the patch size divides."""
+        """Returns the `out_indices` blocks' outputs, for any size that the patch size divides."""
         grid = grid_of(images.shape[-2:], self.patch_size)
         patches = self.patch_embed.projection(images).flatten(2).transpose(1, 2)
         x = self._with_prefix(patches + self._patch_positions(grid))
@@ -124,93 +138,142 @@ class CMTMAEViT(Student, MAEViT):
                 outputs.append(self._format_output(x, grid))
         return tuple(outputs)
 
+    def _run_block(self, block: nn.Module, x: Tensor, grid: Grid) -> Tensor:
+        """`WindowedViT` overrides this, and needs the grid."""
+        return run_blocks([block], x, self.with_cp)
+
+    # Pre-training: the visible patches as the student, and the whole image as a source
+
     def encode_visible(self, images: Tensor, visible: Tensor) -> Tensor:
-        x = run_blocks(self.layers, self._embed(images, visible), self.with_cp)
-        return without_registers(self.ln1(x), self.variant)
+        return self._encode(self._embed(images, visible))
 
     def encode_with_placeholders(self, images: Tensor, mask: Mask, token: Tensor) -> Tensor:
         placeholders = token + take(self._patch_positions(self.grid), mask.hidden)
-        x = torch.cat([self._embed(images, mask.visible), self.pre_norm(placeholders)], dim=1)
-        return without_registers(self.ln1(run_blocks(self.layers, x, self.with_cp)), self.variant)
+        visible = self._embed(images, mask.visible)
+        return self._encode(torch.cat([visible, self.pre_norm(placeholders)], dim=1))
+
+    def _encode(self, x: Tensor) -> Tensor:
+        x = run_blocks(self.layers, x, self.with_cp)
+        return without_registers(self.ln1(x), self.variant)
 
     def forward_with_attention(self, images: Tensor, head: Callable = lambda x: x) -> TeacherOutput:
-        *blocks, last = self.layers
-        x = run_blocks(blocks, self._embed(images), self.with_cp)
+        """Finishes the last block only when features are asked for, and only for those tokens."""
+        *earlier_blocks, last_block = self.layers
+        x = run_blocks(earlier_blocks, self._embed(images), self.with_cp)
+        q, k, v = last_block.begin(x)
+        batch, length, _ = x.shape
 
-        def finish(rows: Tensor, mixed: Tensor) -> Tensor:
-            return head(last.finish(rows, mixed))
+        def features(rows: Tensor) -> Tensor:
+            # Without a class token, the mean of all patches stands in for one.
+            if rows.numel() >= batch * length or not self.variant.class_token:
+                tokens = head(last_block.finish(x, attend(q, k, v)))
+                return take(without_registers(tokens, self.variant), rows)
+            rows_in_x = torch.where(rows > 0, rows + self.variant.registers, rows)
+            rows_in_x = rows_in_x.reshape(batch, -1)  # an image's masks share its keys
+            queries = take(q.flatten(2), rows_in_x).unflatten(-1, q.shape[2:])
+            tokens = head(last_block.finish(take(x, rows_in_x), attend(queries, k, v)))
+            return tokens.view(*rows.shape, -1)
 
-        return last_block_output(x, last.begin(x), finish, self.variant)
+        return TeacherOutput(self._class_attention(q, k), features)
 
     def average_of_blocks(
         self, images: Tensor, indices: Collection[int], head: Callable
     ) -> TeacherOutput:
-        """As `forward_with_attention`, from the mean of these blocks' layer-normed outputs."""
-        x, outputs = self._embed(images), []
+        """Is `forward_with_attention` for the mean of these blocks' layer-normed outputs."""
+        x = self._embed(images)
+        outputs = []
         for index, block in enumerate(self.layers):
             if index == self.num_layers - 1:
-                attention = class_attention(block.begin(x), self.variant)
+                q, k, _ = block.begin(x)
+                attention = self._class_attention(q, k)
             x = block(x)
             if index in indices:
-                outputs.append(F.layer_norm(x, x.shape[-1:], eps=1e-6))
+                outputs.append(plain_layer_norm(x))
         mean = without_registers(torch.stack(outputs).mean(0), self.variant)
         return TeacherOutput.of(attention, head(mean))
 
-    def _patch_positions(self, grid: Grid) -> Tensor:
-        table = self.pos_embed[:, int(self.variant.class_token) :]
-        own = self.variant.position_grid or self.grid
-        return resize_positions(table, own, grid, self.variant.antialias)
+    def _class_attention(self, q: Tensor, k: Tensor) -> Tensor:
+        """Returns the weights on the patches, (B, H, N), of the class token or their mean query."""
+        prefix_tokens = self.variant.prefix_tokens
+        query = q[:, :1] if self.variant.class_token else q[:, prefix_tokens:].mean(1, keepdim=True)
+        logits = (query.detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
+        return logits.transpose(1, 2).softmax(-1)[..., prefix_tokens:]
 
     @compilable
     def _embed(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
-        """The first block's input, for the `visible` patches or for all."""
-        patches, positions = patchify(images, self.patch_size), self._patch_positions(self.grid)
+        """Returns the first block's input, for the `visible` patches or for all."""
+        patches = patchify(images, self.patch_size)
+        positions = self._patch_positions(self.grid)
         if visible is not None:
-            patches, positions = take(patches, visible), take(positions, visible)
+            patches = take(patches, visible)
+            positions = take(positions, visible)
+        # As a linear layer, the convolution can skip the hidden patches.
         conv = self.patch_embed.projection
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
         return as_stream(self._with_prefix(linear(patches, weight, conv.bias) + positions))
 
-    def _with_prefix(self, x: Tensor) -> Tensor:
-        prefix = [self.cls_token + self.pos_embed[:, :1]] if self.variant.class_token else []
-        prefix += [self.reg_token] if self.variant.registers else []
-        prefix = [tokens.expand(x.shape[0], -1, -1) for tokens in prefix]
-        return self.pre_norm(torch.cat([*prefix, x], dim=1))
+    def _patch_positions(self, grid: Grid) -> Tensor:
+        table = self.pos_embed[:, 1:] if self.variant.class_token else self.pos_embed
+        return resize_positions(table, self._table_grid, grid, self.variant.antialias)
 
-    def _run_block(self, block: nn.Module, x: Tensor, grid: Grid) -> Tensor:
-        return run_blocks([block], x, self.with_cp)
+    @property
+    def _table_grid(self) -> Grid:
+        return self.variant.position_grid or self.grid
 
-    def train(self, mode: bool = True) -> "CMTMAEViT":
-        if mode and self._late_options:
-            raise UserError(
-                "The checkpoint has parts that the config lacks, and that the optimiser would "
-                f"miss. Add {self._late_options} to the backbone's arch."
-            )
-        super().train(mode)  # the parent returns None
-        return self
+    def _with_prefix(self, patches: Tensor) -> Tensor:
+        """Puts the class token and the registers first, and applies any norm before the blocks."""
+        prefix = []
+        if self.variant.class_token:
+            prefix.append(self.cls_token + self.pos_embed[:, :1])
+        if self.variant.registers:
+            prefix.append(self.reg_token)
+        prefix = [tokens.expand(patches.shape[0], -1, -1) for tokens in prefix]
+        return self.pre_norm(torch.cat([*prefix, patches], dim=1))
+
+    # Saving and loading
+
+    def spec(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> EncoderSpec:
+        sizes: dict[str, Any] = self.arch_settings
+        family = self.variant.family
+        if not family and self.loaded_spec:
+            family = self.loaded_spec.variant.family
+        return replace(
+            super().spec(mean, std),
+            heads=sizes["num_heads"],
+            mlp_width=sizes["feedforward_channels"],
+            variant=replace(self.variant, family=family),
+        )
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
-        """With the positions resized to this grid, and an RGB start widened to more channels."""
-        if not weights.state.keys() <= self.state_dict().keys():
+        """Also resizes the positions to this grid, and widens an RGB start to more channels."""
+        has_other_tensors = weights.state.keys() - self.state_dict().keys()
+        if has_other_tensors:
             weights = without_task_parts(weights, source)
-        if self.in_channels > weights.spec.channels == 3:
+        if weights.spec.channels == 3 and self.in_channels > 3:
             weights = widened(weights, self.in_channels)
-        spec, state = weights.spec, dict(weights.state)
-        self.accept(spec, source)
+        self.accept(weights.spec, source)
+
+        state = dict(weights.state)
         if "pos_embed" in state:
-            state["pos_embed"] = self.fitted_positions(state["pos_embed"], spec)
+            state["pos_embed"] = self.fitted_positions(state["pos_embed"], weights.spec)
         if self.final_norm and "ln2.weight" in state and "ln1.weight" not in state:
             raise UserError(
                 f"The only final norm of {source} follows the mean of the patches, as timm's "
                 "fc_norm does. Give the backbone final_norm=False."
             )
-        return load_strictly(self, state, source, self._not_pretrained())
+        return load_strictly(self, state, source, optional=self._not_pretrained())
+
+    def _not_pretrained(self) -> tuple[str, ...]:
+        """Returns the prefixes of the tensors that an encoder need not supply.
+
+        They are the norm after pooling, and the final norm where that one takes its place.
+        """
+        return ("ln2.",) if self.final_norm else ("ln1.", "ln2.")
 
     def fitted_positions(self, table: Tensor, spec: EncoderSpec) -> Tensor:
         """Resizes the position table of the encoder `spec` to the grid of this one's."""
         saved_grid = spec.table_grid(self.grid, self.variant.position_grid)
-        new_grid = self.variant.position_grid or self.grid
-        return resize_positions(table.float(), saved_grid, new_grid, spec.variant.antialias)
+        return resize_positions(table.float(), saved_grid, self._table_grid, spec.variant.antialias)
 
     def accept(self, spec: EncoderSpec, source: str | Path) -> None:
         heads = self.arch_settings["num_heads"]
@@ -227,48 +290,46 @@ class CMTMAEViT(Student, MAEViT):
             )
         super().accept(spec, source)
 
-    def _not_pretrained(self) -> tuple[str, ...]:
-        """The fresh norm after pooling, and the final norm where it takes that one's place."""
-        return ("ln2.",) if self.final_norm else ("ln1.", "ln2.")
-
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
-        """OpenMMLab's inferencers drop `init_cfg`, so the checkpoint must supply the variant."""
         if "cmtmae" in metadata:
             spec = Record.of(metadata["cmtmae"], "The checkpoint").encoder
-            saved = spec.variant
-            if saved.differences(self.variant):
-                self._late_options = saved.options()
-                apply_variant(self, saved)
-            if saved.position_grid == self.variant.position_grid:
-                self.variant = saved
+            self._adopt_variant(spec.variant)
             # mmpretrain would take the table for a square. `load_encoder_into` passes our own.
             table = state.get(f"{prefix}pos_embed")
             if table is not None and table.data_ptr() != self.pos_embed.data_ptr():
                 state[f"{prefix}pos_embed"] = self.fitted_positions(table, spec)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
-    def spec(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> EncoderSpec:
-        arch: dict[str, Any] = self.arch_settings
-        family = self.variant.family or (self.loaded_spec or self).variant.family
-        return replace(
-            super().spec(mean, std),
-            heads=arch["num_heads"],
-            mlp_width=arch["feedforward_channels"],
-            variant=replace(self.variant, family=family),
-        )
+    def _adopt_variant(self, saved: Variant) -> None:
+        """OpenMMLab's inferencers drop `init_cfg`, so the checkpoint must supply the variant."""
+        if saved.differences(self.variant):
+            self._arch_from_checkpoint = saved.options()
+            apply_variant(self, saved)
+        if saved.position_grid == self.variant.position_grid:
+            self.variant = saved
+
+    def train(self, mode: bool = True) -> "CMTMAEViT":
+        if mode and self._arch_from_checkpoint:
+            raise UserError(
+                "The checkpoint has parts that the config lacks, and that the optimiser would "
+                f"miss. Add {self._arch_from_checkpoint} to the backbone's arch."
+            )
+        super().train(mode)  # the parent returns None
+        return self
 
 
-def block_indices(owner: str, given: Sequence[int] | None, network: object) -> tuple[int, ...]:
-    """Checks a source's `from_blocks`, in which -1 is the last block."""
-    if given is None:
+def block_indices(
+    owner: str, from_blocks: Sequence[int] | None, network: object
+) -> tuple[int, ...]:
+    """Returns a source's `from_blocks`, in which -1 is the last block, counted from 0."""
+    if from_blocks is None:
         return ()
     if not isinstance(network, CMTMAEViT):
         raise UserError(f"from_blocks needs a plain ViT, which {owner} is not. Leave it out.")
     depth = network.num_layers
-    if (
-        not isinstance(given, list | tuple)
-        or not given
-        or not set(given) <= {*range(-depth, depth)}
-    ):
-        raise UserError(f"from_blocks of {owner} is {given}; give a list from 0 to {depth - 1}.")
-    return tuple(sorted({index % depth for index in given}))
+    is_list = isinstance(from_blocks, list | tuple) and len(from_blocks) > 0
+    if not is_list or not all(index in range(-depth, depth) for index in from_blocks):
+        raise UserError(
+            f"from_blocks of {owner} is {from_blocks}; give a list from 0 to {depth - 1}."
+        )
+    return tuple(sorted({index % depth for index in from_blocks}))

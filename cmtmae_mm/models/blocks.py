@@ -17,53 +17,11 @@ from cmtmae_mm.runtime.kernels import (
 )
 
 
-class Attention(nn.Module):
-    """Self-attention with the layers of mmpretrain's, under its names."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.num_heads, self.head_dims = stock.num_heads, stock.head_dims
-        self.qkv, self.proj = stock.qkv, stock.proj
-        self.out_drop, self.gamma1 = stock.out_drop, stock.gamma1
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.split_heads(x)
-        return self.merge_heads(attend(q, k, v))
-
-    def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        """From tokens (B, T, D) to queries, keys and values, each (B, T, H, D / H)."""
-        return self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
-
-    def merge_heads(self, mixed: Tensor) -> Tensor:
-        """From the heads' outputs (B, T, H, D / H) to what the block adds to its tokens."""
-        return self.out_drop(self.gamma1(self.proj(mixed.flatten(2))))
-
-
-class FeedForward(nn.Module):
-    """The MLP with the layers of mmcv's `FFN`, under its names and with its arguments."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.layers, self.dropout_layer = stock.layers, stock.dropout_layer
-        self.gamma2 = stock.gamma2
-
-    def forward(self, x: Tensor, identity: Tensor | None = None) -> Tensor:
-        change = self.dropout_layer(self.gamma2(self._mlp(x)))
-        return (x if identity is None else identity) + change
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        """Without gradients, GELU needs no tensor of its own."""
-        # jit.trace runs with gradients and then without, and compares the two graphs.
-        if self.training or torch.is_grad_enabled() or torch.jit.is_tracing():
-            return self.layers(x)
-        (widen, activation, _), narrow, _ = self.layers
-        if type(widen) is not Linear or type(activation) is not nn.GELU:
-            return self.layers(x)
-        return narrow(linear_gelu(x, widen.weight, widen.bias, activation.approximate))
-
-
 class Block(nn.Module):
-    """Takes over the layers of mmpretrain's `TransformerEncoderLayer`, so checkpoints fit both."""
+    """Takes over the layers of mmpretrain's `TransformerEncoderLayer`, so checkpoints fit both.
+
+    `begin`, attention and `finish` make up `forward`, for callers that need only some tokens.
+    """
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -79,20 +37,71 @@ class Block(nn.Module):
 
     @compilable
     def begin(self, x: Tensor) -> tuple[Tensor, ...]:
-        """The queries, keys and values of all tokens."""
+        """Returns the queries, keys and values of all tokens."""
         return self.attn.split_heads(self.ln1(x))
 
     @compilable
-    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
-        """The rest of the block for any tokens `x`, given their attention output."""
-        x = x + self.attn.merge_heads(mixed)
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Runs the rest of the block for any tokens `x`, given their attention output."""
+        x = x + self.attn.merge_heads(attended)
         return self.ffn(self.ln2(x), identity=x)
 
     @compilable
     def prompted(self, x: Tensor, prompt: Tensor) -> Tensor:
-        """The block for `x` alone. The `prompt` tokens are further keys and values, as they are."""
+        """Runs the block for `x` alone. The `prompt`, not normed, gives further keys and values."""
         q, k, v = self.attn.split_heads(torch.cat([prompt, self.ln1(x)], dim=1))
-        return self.finish(x, attend(q[:, prompt.shape[1] :], k, v))
+        queries_of_x = q[:, prompt.shape[1] :]
+        return self.finish(x, attend(queries_of_x, k, v))
+
+
+class Attention(nn.Module):
+    """Self-attention with the layers of mmpretrain's, under its names."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.num_heads = stock.num_heads
+        self.head_dims = stock.head_dims
+        self.qkv = stock.qkv
+        self.proj = stock.proj
+        self.out_drop = stock.out_drop
+        self.gamma1 = stock.gamma1
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.split_heads(x)
+        return self.merge_heads(attend(q, k, v))
+
+    def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Turns tokens (B, T, D) into queries, keys and values, each (B, T, H, D / H)."""
+        return self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
+
+    def merge_heads(self, attended: Tensor) -> Tensor:
+        """Turns the heads' outputs (B, T, H, D / H) into what the block adds to its tokens."""
+        return self.out_drop(self.gamma1(self.proj(attended.flatten(2))))
+
+
+class FeedForward(nn.Module):
+    """The MLP with the layers of mmcv's `FFN`, under its names and with its arguments."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.layers = stock.layers
+        self.dropout_layer = stock.dropout_layer
+        self.gamma2 = stock.gamma2
+
+    def forward(self, x: Tensor, identity: Tensor | None = None) -> Tensor:
+        if identity is None:
+            identity = x
+        return identity + self.dropout_layer(self.gamma2(self._mlp(x)))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        """Without gradients, the first layer and GELU are one kernel."""
+        # jit.trace runs with gradients and then without, and compares the two graphs.
+        if self.training or torch.is_grad_enabled() or torch.jit.is_tracing():
+            return self.layers(x)
+        (widen, activation, _), narrow, _ = self.layers  # the other two are dropouts
+        if type(widen) is not Linear or type(activation) is not nn.GELU:
+            return self.layers(x)
+        return narrow(linear_gelu(x, widen.weight, widen.bias, activation.approximate))
 
 
 def adopt_blocks(layers: nn.ModuleList) -> None:
@@ -102,11 +111,12 @@ def adopt_blocks(layers: nn.ModuleList) -> None:
 
 
 def as_stream(x: Tensor) -> Tensor:
-    """The first block's input in pre-training. In bf16, the residual sums move half the bytes."""
+    """Casts the first block's input under bf16 autocast, so residual sums move half the bytes."""
     return x.bfloat16() if autocasts_to_bf16(x) else x
 
 
 def run_blocks(blocks: Iterable[Callable[[Tensor], Tensor]], x: Tensor, with_cp: bool) -> Tensor:
+    """Runs them in turn. `with_cp` recomputes their activations in the backward pass."""
     for block in blocks:
         recompute = with_cp and x.requires_grad
         x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
@@ -114,6 +124,7 @@ def run_blocks(blocks: Iterable[Callable[[Tensor], Tensor]], x: Tensor, with_cp:
 
 
 def init_like_mae(module: nn.Module) -> None:
+    """Gives Xavier weights and zero biases, taking a convolution as a linear layer."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))

@@ -14,25 +14,15 @@ from torch import Tensor, nn
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.models.parts import build_part, student_options
-from cmtmae_mm.models.preprocessor import Normalise, normalisation_mismatch
+from cmtmae_mm.models.preprocessor import Normalise, adopt_statistics, normalisation_mismatch
 from cmtmae_mm.models.student import Student
 from cmtmae_mm.weights.checkpoints import Checkpoint
 from cmtmae_mm.weights.encoder_file import encoder_in, read_encoder
-from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
-
-
-class CheckedNormalise(Normalise):
-    """Floats from 0 to 1 would give a black picture."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if images.is_floating_point() and images.numel() and not traced and 0 < images.max() < 1.5:
-            raise UserError("`normalise` takes values from 0 to 255. Multiply these by 255.")
-        return super().forward(images)
+from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec, EncoderWeights
 
 
 class Encoder(nn.Module):
-    """From normalised images (B, C, height, width) to normed tokens (B, T, D).
+    """Turns normalised images (B, C, height, width) into normed tokens (B, T, D).
 
     The class token and any registers come first, and the patches last. `spec` describes the
     encoder, and `normalise` prepares uint8 RGB images for it.
@@ -59,8 +49,19 @@ class Encoder(nn.Module):
 
 
 def load_encoder(path: str | Path, image_size: int | Sequence[int] | None = None) -> Encoder:
-    """Any ENCODER, on the CPU in eval mode. `image_size` replaces its own in `spec`."""
+    """Loads any ENCODER, on the CPU in eval mode. `image_size` replaces its own in `spec`."""
     return Encoder(read_encoder(path), path, image_size)
+
+
+class CheckedNormalise(Normalise):
+    """Refuses floats from 0 to 1, which would give a black picture."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        can_check = images.is_floating_point() and images.numel() and not is_traced
+        if can_check and 0 < images.max() < 1.5:
+            raise UserError("`normalise` takes values from 0 to 255. Multiply these by 255.")
+        return super().forward(images)
 
 
 @MODELS.register_module()
@@ -68,8 +69,9 @@ class EncoderClassifier(ImageClassifier):
     """An `ImageClassifier` whose `pretrained` may be an encoder file or any checkpoint."""
 
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
-        whole = self.with_head and {"backbone", "head"} <= {n.partition(".")[0] for n in state}
-        if not prefix and not whole:
+        parts = {name.partition(".")[0] for name in state}
+        is_whole_model = self.with_head and {"backbone", "head"} <= parts
+        if not prefix and not is_whole_model:
             load_encoder_into(self, state, metadata)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
@@ -77,23 +79,23 @@ class EncoderClassifier(ImageClassifier):
 def load_encoder_into(model: Any, state: dict, metadata: dict) -> None:
     """Loads the encoder in `state` strictly, and leaves the whole model's tensors there.
 
-    mmengine would only warn of what does not fit. The default normalisation gives way to the
-    encoder's, and any other must equal it.
+    mmengine would only warn of what does not fit.
     """
     source = Path("The pretrained file")
     weights = encoder_in(Checkpoint(source, {"state_dict": dict(state), "meta": metadata}))
     model.backbone.load_pretrained(weights, source)
-    spec, preprocessor = weights.spec, model.data_preprocessor
-    if mismatch := normalisation_mismatch(spec, preprocessor):
-        if normalisation_mismatch(
-            replace(spec, mean=IMAGENET_MEAN, std=IMAGENET_STD), preprocessor
-        ):
-            raise UserError(mismatch)
-        if hasattr(preprocessor, "set_statistics"):
-            preprocessor.set_statistics(spec.mean, spec.std)
-        if hasattr(stock := getattr(preprocessor, "stock", preprocessor), "mean"):
-            stock.mean, stock.std = (
-                255 * torch.tensor([spec.mean, spec.std]).to(stock.mean.device)
-            ).view(2, -1, 1, 1)
+    _match_normalisation(model.data_preprocessor, weights.spec)
     state.clear()
     state.update(model.state_dict())
+
+
+def _match_normalisation(preprocessor: Any, spec: EncoderSpec) -> None:
+    """The default normalisation gives way to the encoder's, and any other must equal it."""
+    mismatch = normalisation_mismatch(spec, preprocessor)
+    if not mismatch:
+        return
+    default_spec = replace(spec, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    was_chosen = normalisation_mismatch(default_spec, preprocessor) is not None
+    if was_chosen:
+        raise UserError(mismatch)
+    adopt_statistics(preprocessor, spec)

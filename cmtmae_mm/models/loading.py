@@ -1,11 +1,11 @@
 """Loads a checkpoint into a whole model, as `load_from` and resuming do."""
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.backbone import CMTMAEViT
 from cmtmae_mm.models.student import Student
+from cmtmae_mm.models.vitdet import resize_offsets
 from cmtmae_mm.weights.checkpoints import Checkpoint
 from cmtmae_mm.weights.encoder_file import encoder_in
 from cmtmae_mm.weights.keys import State
@@ -22,7 +22,8 @@ def load_whole_model(model: nn.Module, checkpoint: Checkpoint, is_resuming: bool
     A new run may have another input size than the checkpoint. A resumed one may not, since its
     optimiser has a state for each position.
     """
-    state, backbone = checkpoint.state, getattr(model, "backbone", None)
+    state = checkpoint.state
+    backbone = getattr(model, "backbone", None)
     if "pos_embed" in state:
         raise UserError(f"{checkpoint.path} holds only an encoder. To start from it, {AS_ENCODER}.")
     if checkpoint.stored_record and isinstance(backbone, Student):
@@ -53,10 +54,5 @@ def _on_new_grid(state: State, spec: EncoderSpec, backbone: CMTMAEViT) -> State:
     fitted = {POSITIONS: backbone.fitted_positions(state[POSITIONS], spec)}
     for name, table in backbone.named_parameters(prefix="backbone"):
         if ".rel_pos_" in name and name in state and spec.grid != backbone.grid:
-            fitted[name] = _with_rows(state[name], len(table))
+            fitted[name] = resize_offsets(state[name].float(), len(table))
     return state | fitted
-
-
-def _with_rows(table: Tensor, rows: int) -> Tensor:
-    """Resizes a table of relative positions as the attention does for another input."""
-    return F.interpolate(table.T[None].float(), rows, mode="linear")[0].T

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.masker import Mask, Tokens
+from cmtmae_mm.models.parts import class_in
 from cmtmae_mm.models.sources import MOMENTUM, TEACHER
 from cmtmae_mm.models.tokens import patchify, take
 from cmtmae_mm.runtime.compiling import compilable
 
-SHORTEST = 1e-12  # the length that stands in for a zero vector's
-TEMPERATURE = 0.1  # of the cosines that `PooledTerm` contrasts
+LEAST_LENGTH = 1e-12  # stands in for a zero vector's
+CONTRAST_TEMPERATURE = 0.1  # of the cosines that `PooledTerm` contrasts
+DISTANCES = ("unit", "mse")
 
 
 class Step(NamedTuple):
@@ -27,12 +29,12 @@ class Step(NamedTuple):
     features: Any  # of the term's `source` at its `tokens`, (B * R, K, D); None without a source
 
     def hidden_patches(self, images: Tensor) -> Tensor:
-        """Of any pictures of the input's size: (B * R, M, pixels * their channels)."""
+        """Cuts them from any pictures of the input's size: (B * R, M, pixels * channels)."""
         return take(patchify(images, self.patch_size), self.mask.hidden)
 
 
 class LossTerm(nn.Module):
-    """The model gives each term a linear head, and logs it as `loss_NAME`.
+    """One term of the loss. The model gives it a linear head, and logs it as `loss_NAME`.
 
     As it is, a term predicts its source's features at the hidden patches.
 
@@ -47,31 +49,32 @@ class LossTerm(nn.Module):
 
     def __init__(self, weight: float = 1.0, distance: str = "unit") -> None:
         super().__init__()
-        own = type(self).__name__
-        check_choice(f"{own}'s distance", distance, ("unit", "mse"))
-        check_choice(f"{own}.tokens", self.tokens, get_args(Tokens))
+        class_name = type(self).__name__
+        check_choice(f"{class_name}'s distance", distance, DISTANCES)
+        check_choice(f"{class_name}.tokens", self.tokens, get_args(Tokens))
         if not weight >= 0:
-            raise UserError(f"{own}'s weight is {weight}; it must be 0 or more.")
-        self.weight, self.distance = weight, distance
+            raise UserError(f"{class_name}'s weight is {weight}; it must be 0 or more.")
+        self.weight = weight
+        self.distance = distance
 
     def share(self, alpha: float) -> float:
-        """Multiplies the weight. `alpha` is 0 in stage 1. A term without weight gets no head."""
+        """Returns a factor of the weight. `alpha` is 0 in stage 1."""
         return 1.0
 
     def width(self, patch_size: int, channels: int, features: int) -> int:
-        """Of the target. `features` is the source's width."""
+        """Returns the target's width. `features` is the source's width."""
         return features
 
     def head_input(self, tokens: Tensor) -> Tensor:
-        """What the head reads, of the term's tokens (B * R, K, D)."""
+        """Returns what the head reads of the term's tokens (B * R, K, D)."""
         return tokens
 
     def target(self, step: Step) -> Tensor:
-        """(B * R, K, width), computed without gradients."""
+        """Returns the target, (B * R, K, width). It runs without gradients."""
         return step.features
 
     def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Of each token, (B * R, K). Both arguments are in fp32."""
+        """Returns each token's error, (B * R, K). Both arguments are in fp32."""
         if self.distance == "mse":
             return (prediction - target).square().mean(-1)
         return unit_distance(prediction, target)
@@ -81,14 +84,15 @@ class LossTerm(nn.Module):
 
 
 def unit_distance(prediction: Tensor, target: Tensor) -> Tensor:
-    """|p / |p| - t / |t||^2, which is 2 - 2 cos. That form reads each tensor less often."""
-    lengths = [each.norm(dim=-1).clamp_min(SHORTEST) for each in (prediction, target)]
-    return 2 - 2 * (prediction * target).sum(-1) / lengths[0] / lengths[1]
+    """Returns |p / |p| - t / |t||^2 as 2 - 2 cos, which reads each tensor less often."""
+    prediction_length = prediction.norm(dim=-1).clamp_min(LEAST_LENGTH)
+    target_length = target.norm(dim=-1).clamp_min(LEAST_LENGTH)
+    return 2 - 2 * (prediction * target).sum(-1) / prediction_length / target_length
 
 
 @MODELS.register_module()
 class FeatureTerm(LossTerm):
-    """The paper's: alpha * d(f_s, pred_s) for the momentum encoder, and the rest for a teacher.
+    """The paper's term, weighted by alpha for the momentum encoder and 1 - alpha for a teacher.
 
     Args:
         name: By default the source's.
@@ -102,7 +106,9 @@ class FeatureTerm(LossTerm):
         weight: float = 1.0,
         distance: str = "unit",
     ) -> None:
-        self.name, self.source, self.tokens = name or source, source, tokens
+        self.name = name or source
+        self.source = source
+        self.tokens = tokens
         super().__init__(weight, distance)
 
     def share(self, alpha: float) -> float:
@@ -110,9 +116,11 @@ class FeatureTerm(LossTerm):
 
 
 class VisibleTerm(LossTerm):
-    """The teacher's features at the tokens that the encoder gives. Ours, beyond the paper."""
+    """Predicts the teacher's features at the visible tokens. It is ours, and not in the paper."""
 
-    name, source, tokens = "visible", TEACHER, "visible"
+    name = "visible"
+    source = TEACHER
+    tokens = "visible"
 
     def reduce(self, errors: Tensor) -> Tensor:
         """The class token counts as much as all the patches."""
@@ -121,14 +129,16 @@ class VisibleTerm(LossTerm):
 
 @MODELS.register_module()
 class PooledTerm(LossTerm):
-    """The teacher's class token from the mean of the visible patches, which is what probes read.
+    """Predicts the teacher's class token from the visible patches' mean, which probes read.
 
     Args:
         contrast: The weight of a cross-entropy that asks the prediction to be as similar to each
             target in the micro-batch as its own target is.
     """
 
-    name, source, tokens = "pooled", TEACHER, "visible"
+    name = "pooled"
+    source = TEACHER
+    tokens = "visible"
 
     def __init__(self, weight: float = 1.0, distance: str = "unit", contrast: float = 0.0) -> None:
         super().__init__(weight, distance)
@@ -146,15 +156,17 @@ class PooledTerm(LossTerm):
         distances = super().errors(prediction, target)
         if not self.contrast:
             return distances
-        predicted, true = (F.normalize(each[:, 0], dim=-1) for each in (prediction, target))
+        predicted = F.normalize(prediction[:, 0], dim=-1)
+        true = F.normalize(target[:, 0], dim=-1)
         with torch.autocast(true.device.type, enabled=False):
-            wanted = (true @ true.T / TEMPERATURE).softmax(1)
-            entropies = F.cross_entropy(predicted @ true.T / TEMPERATURE, wanted, reduction="none")
-        return distances + self.contrast * entropies[:, None]
+            true_similarities = (true @ true.T / CONTRAST_TEMPERATURE).softmax(1)
+            logits = predicted @ true.T / CONTRAST_TEMPERATURE
+            cross_entropies = F.cross_entropy(logits, true_similarities, reduction="none")
+        return distances + self.contrast * cross_entropies[:, None]
 
 
 class PixelTerm(LossTerm):
-    """MAE's."""
+    """Predicts the pixels of the hidden patches, as MAE does."""
 
     name = "pixel"
 
@@ -170,14 +182,16 @@ class PixelTerm(LossTerm):
 
     def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
         if self.norm_pix:
-            mean, spread = patch_statistics(target)
-            target = (target - mean) / spread
+            mean, deviation = patch_statistics(target)
+            target = (target - mean) / deviation
         return super().errors(prediction, target)
 
 
 def patch_statistics(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's mean and standard deviation, as MAE takes them."""
-    return pixels.mean(-1, keepdim=True), (pixels.var(-1, keepdim=True) + 1e-6).sqrt()
+    """Returns each patch's mean and standard deviation, as MAE takes them."""
+    mean = pixels.mean(-1, keepdim=True)
+    variance = pixels.var(-1, keepdim=True)
+    return mean, (variance + 1e-6).sqrt()
 
 
 @MODELS.register_module()
@@ -204,37 +218,44 @@ class CMTMAEHead(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("head.target", target, ("features", "pixels", None))
-        check_choice("head.distance", distance, ("unit", "mse"))
+        check_choice("head.distance", distance, DISTANCES)
         check_choice("head.tokens", tokens, ("hidden", "all"))
         if tokens == "all" and target != "features":
             raise UserError("head.tokens='all' is for head.target='features'. Leave it out.")
         if not isinstance(terms, list | tuple):
             raise UserError("head.terms is a list of configs, such as [dict(type='MyTerm')].")
-        self.target, self.distance = target, distance
-        self.norm_pix, self.visible_weight = norm_pix, visible_weight
+        self.target = target
+        self.distance = distance
+        self.norm_pix = norm_pix
+        self.visible_weight = visible_weight
+
+        feature_weight = 1.0 if target == "features" else 0.0
+        pixel_weight = 1.0 if target == "pixels" else 0.0
         self.terms: Any = nn.ModuleDict()
-        for term in (
-            FeatureTerm(TEACHER, "teacher", tokens, float(target == "features"), distance),
-            FeatureTerm(MOMENTUM, "student", tokens, float(target == "features"), distance),
-            PixelTerm(float(target == "pixels"), norm_pix),
-            VisibleTerm(visible_weight, distance),
-            *map(_build_term, terms),
-        ):
-            name = getattr(term, "name", "")
-            if not name.isidentifier() or hasattr(self.terms, name) or name == "decoder":
-                raise UserError(
-                    f"{type(term).__name__} needs a `name` of its own, of one word. {name!r} is "
-                    "none, or is taken by another term or by torch."
-                )
-            self.terms[name] = term
+        self._add(FeatureTerm(TEACHER, "teacher", tokens, feature_weight, distance))
+        self._add(FeatureTerm(MOMENTUM, "student", tokens, feature_weight, distance))
+        self._add(PixelTerm(pixel_weight, norm_pix))
+        self._add(VisibleTerm(visible_weight, distance))
+        for config in terms:
+            self._add(_build_term(config))
+
+    def _add(self, term: LossTerm) -> None:
+        name = getattr(term, "name", "")
+        is_taken = hasattr(self.terms, name) or name == "decoder"  # `decoder_pred` is for pixels
+        if not name.isidentifier() or is_taken:
+            raise UserError(
+                f"{type(term).__name__} needs a `name` of its own, of one word. {name!r} is "
+                "none, or is taken by another term or by torch."
+            )
+        self.terms[name] = term
 
     def weights(self, alpha: float) -> dict[str, float]:
-        """Of the terms that have any at this alpha."""
+        """Returns the weights of the terms that have any at this alpha."""
         weights = {name: term.weight * term.share(alpha) for name, term in self.terms.items()}
         return {name: weight for name, weight in weights.items() if weight > 0}
 
     def forward(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
-        """The error of each token, in fp32."""
+        """Returns a term's error at each token, in fp32."""
         if prediction.shape != target.shape:
             raise UserError(
                 f"The {name} term's target is {tuple(target.shape)}, and its prediction "
@@ -244,11 +265,13 @@ class CMTMAEHead(nn.Module):
 
     @compilable
     def term(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
-        return self.terms[name].reduce(self(name, prediction, target))
+        """Returns a term's value, before its weight."""
+        errors = self(name, prediction, target)
+        return self.terms[name].reduce(errors)
 
 
 def _build_term(config: dict) -> LossTerm:
-    kind = MODELS.get(config["type"]) if isinstance(config["type"], str) else config["type"]
-    if kind and not issubclass(kind, LossTerm):
-        raise UserError(f"head.terms has {kind.__name__}, which must be a LossTerm.")
+    term_class = class_in(config)
+    if term_class and not issubclass(term_class, LossTerm):
+        raise UserError(f"head.terms has {term_class.__name__}, which must be a LossTerm.")
     return MODELS.build(config)

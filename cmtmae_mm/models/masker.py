@@ -1,4 +1,8 @@
-"""Masking: from attention maps to visible and hidden patches."""
+"""Where the mask is chosen.
+
+`Masker.mix` makes one map of the teacher's and the momentum encoder's attention,
+`CollaborativeMasker.scores` scores the patches by it, and `Masker.forward` keeps the best visible.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +13,15 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.models.schedules import Schedule, Scheduled
-from cmtmae_mm.models.sources import TEACHER
+from cmtmae_mm.models.schedules import HasSchedules, Schedule, Scheduled, ScheduledValue
+from cmtmae_mm.models.sources import MOMENTUM, TEACHER
 from cmtmae_mm.models.tokens import with_class_token
 from cmtmae_mm.weights.positions import Grid
 
 GUIDED = ("keep_sampled", "hide_sampled", "keep_top", "hide_top")
 UNGUIDED = ("random", "block", "grid")
-BLOCKS_PER_MASK = 4
+RECTANGLES_PER_MASK = 4  # of the `block` strategy
+LEAST_WEIGHT = 1e-30  # stands in for zero in a logarithm or a divisor
 
 # `visible` has the class token first, and `all` is `visible` followed by `hidden`.
 Tokens = Literal["visible", "hidden", "all"]
@@ -29,25 +34,28 @@ class Mask(NamedTuple):
     hidden: Tensor  # (B, M), those that the decoder predicts
 
     def rows(self, tokens: Tokens) -> Tensor:
-        """Where these tokens are among a whole image's, (B, K)."""
+        """Returns where these tokens are among a whole image's, (B, K)."""
         if tokens == "hidden":
             return self.hidden + 1
-        patches = self.visible if tokens == "visible" else torch.cat([self.visible, self.hidden], 1)
-        return with_class_token(patches)
+        if tokens == "visible":
+            return with_class_token(self.visible)
+        return with_class_token(torch.cat([self.visible, self.hidden], dim=1))
 
     def length(self, tokens: Tokens) -> int:
-        visible, hidden = 1 + self.visible.shape[1], self.hidden.shape[1]
+        """Returns how many of these tokens each mask has."""
+        visible = 1 + self.visible.shape[1]
+        hidden = self.hidden.shape[1]
         return {"visible": visible, "hidden": hidden, "all": visible + hidden}[tokens]
 
     def select(self, values: Tensor, tokens: Tokens) -> Tensor:
-        """Those for `tokens`, from `values` (B, K, ...) that are for the same tokens or for all."""
+        """Picks these tokens from `values` (B, K, ...), which holds either just them or `all`."""
         count = self.length(tokens)
         if values.shape[1] == count:
             return values
         return values[:, :count] if tokens == "visible" else values[:, -count:]
 
 
-class Masker(nn.Module):
+class Masker(HasSchedules, nn.Module):
     """Keeps the patches with the highest `scores` visible. A subclass gives the scores.
 
     Args:
@@ -60,7 +68,7 @@ class Masker(nn.Module):
     """
 
     is_guided = True  # False if `scores` reads no attention, which may spare the teacher
-    progress = 0.0  # the share of the stage that is done
+    ratio = ScheduledValue("masker.ratio")
 
     def __init__(
         self,
@@ -74,29 +82,69 @@ class Masker(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("masker.heads", heads, ("mean", "max"))
-        self.grid, self.patches = grid, grid[0] * grid[1]
         if masks_per_image < 1 or not 0 < predicted <= 1:
             raise UserError("masker.masks_per_image must be 1 or more, and predicted in (0, 1].")
-        self.heads, self.rescale, self.masks_per_image = heads, rescale, masks_per_image
-        self.predicted, self.source = predicted, source
+        self.grid = grid
+        self.patches = grid[0] * grid[1]
         self.ratio = ratio
+        self.heads = heads
+        self.rescale = rescale
+        self.masks_per_image = masks_per_image
+        self.predicted = predicted
+        self.source = source
 
-    @property
-    def ratio(self) -> Any:
-        """Its value at this step. A hook may set a number or a schedule."""
-        return self.ratio_schedule.at(self.progress)
+    def forward(self, images: Tensor, attention_map: Tensor | None) -> Mask:
+        """Chooses the mask."""
+        if self.is_guided and attention_map is None:
+            raise UserError(f"This {type(self).__name__} needs an attention map.")
+        if self.masks_per_image > 1:
+            images = images.repeat_interleave(self.masks_per_image, 0)
+            if attention_map is not None:
+                attention_map = attention_map.repeat_interleave(self.masks_per_image, 0)
 
-    @ratio.setter
-    def ratio(self, given: Scheduled) -> None:
-        schedule = Schedule("masker.ratio", given)
-        for ratio in schedule.values:
-            visible = self._visible_at(ratio)
-            if not 0 < visible < self.patches:
-                raise UserError(
-                    f"masker.ratio {ratio} leaves {visible} of {self.patches} patches visible; "
-                    "some must be visible and some hidden. Change it or the image size."
-                )
-        self.ratio_schedule = schedule
+        scores = self.scores(images, attention_map)
+        if scores.shape != (len(images), self.patches):
+            raise UserError(
+                f"{type(self).__name__}'s scores are {tuple(scores.shape)}; they must be "
+                f"(images, {self.patches})."
+            )
+        ranking = scores.argsort(dim=1, descending=True)
+        visible = ranking[:, : self.visible]
+        hidden = ranking[:, self.visible :]
+        if self.hidden < hidden.shape[1]:  # the decoder predicts a random part of them
+            shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)
+            hidden = hidden.gather(1, shuffle[:, : self.hidden])
+        return Mask(visible, hidden)
+
+    def scores(self, images: Tensor, attention_map: Any) -> Tensor:
+        """Returns scores (B, N) from normalised images and, if `is_guided`, the mixed map (B, N).
+
+        Draw from torch's global generator, which is seeded at each step.
+        """
+        raise NotImplementedError
+
+    def mix(self, teacher: Tensor | None, student: Tensor | None, alpha: float) -> Tensor | None:
+        """Returns A_c = alpha * A_s + (1 - alpha) * A_t. A source with no weight may be None."""
+        maps = []
+        if student is not None:
+            maps.append(alpha * self.to_map(student))
+        if teacher is not None:
+            maps.append((1 - alpha) * self.to_map(teacher))
+        return sum(maps[1:], start=maps[0]) if maps else None
+
+    def to_map(self, attention: Tensor) -> Tensor:
+        """Merges the heads' attention (B, H, N) into one map (B, N)."""
+        merged = attention.mean(1) if self.heads == "mean" else attention.amax(1)
+        if not self.rescale:
+            return merged
+        return merged / merged.sum(-1, keepdim=True).clamp_min(LEAST_WEIGHT)
+
+    def guides(self, alpha: float) -> list[str]:
+        """Returns the names of the sources whose maps have a weight in the mask at this alpha."""
+        if not self.is_guided:
+            return []
+        weights = {self.source: 1 - alpha, MOMENTUM: alpha}
+        return [name for name, weight in weights.items() if weight > 0]
 
     @property
     def visible(self) -> int:
@@ -108,54 +156,33 @@ class Masker(nn.Module):
         """How many patches the decoder predicts."""
         return max(1, round((self.patches - self.visible) * self.predicted))
 
-    def _visible_at(self, ratio: float) -> int:
-        return int(round(self.patches * (1 - ratio), 6))
-
-    def scores(self, images: Tensor, attention_map: Any) -> Tensor:
-        """(B, N), from normalised images and, if `is_guided`, the mixed map (B, N).
-
-        Draw from torch's global generator, which is seeded at each step.
-        """
-        raise NotImplementedError
-
     @contextmanager
     def predicting_all(self) -> Iterator[None]:
         """Lifts `predicted`, for a picture of every hidden patch."""
-        usual, self.predicted = self.predicted, 1.0
+        predicted = self.predicted
+        self.predicted = 1.0
         try:
             yield
         finally:
-            self.predicted = usual
+            self.predicted = predicted
 
-    def to_map(self, attention: Tensor) -> Tensor:
-        """Per-head attention (B, H, N) as one map (B, N)."""
-        merged = attention.mean(1) if self.heads == "mean" else attention.amax(1)
-        return merged / merged.sum(-1, keepdim=True).clamp_min(1e-30) if self.rescale else merged
+    def set_schedule(self, name: str, schedule: Schedule) -> None:
+        if name == "ratio":
+            for ratio in schedule.values:
+                self._check_ratio(ratio)
+        super().set_schedule(name, schedule)
 
-    def mix(self, teacher: Tensor | None, student: Tensor | None, alpha: float) -> Tensor | None:
-        """A_c = alpha * A_s + (1 - alpha) * A_t. A source with no weight may be None."""
-        sources = ((student, alpha), (teacher, 1 - alpha))
-        maps = [weight * self.to_map(source) for source, weight in sources if source is not None]
-        return sum(maps[1:], maps[0]) if maps else None
-
-    def forward(self, images: Tensor, attention_map: Tensor | None) -> Mask:
-        if self.is_guided and attention_map is None:
-            raise UserError(f"This {type(self).__name__} needs an attention map.")
-        if (count := self.masks_per_image) > 1:
-            images = images.repeat_interleave(count, 0)
-            if attention_map is not None:
-                attention_map = attention_map.repeat_interleave(count, 0)
-        if (scores := self.scores(images, attention_map)).shape != (len(images), self.patches):
+    def _check_ratio(self, ratio: float) -> None:
+        visible = self._visible_at(ratio)
+        if not 0 < visible < self.patches:
             raise UserError(
-                f"{type(self).__name__}'s scores are {tuple(scores.shape)}; they must be "
-                f"(images, {self.patches})."
+                f"masker.ratio {ratio} leaves {visible} of {self.patches} patches visible; "
+                "some must be visible and some hidden. Change it or the image size."
             )
-        order = scores.argsort(dim=1, descending=True)
-        visible, hidden = order[:, : self.visible], order[:, self.visible :]
-        if self.hidden < hidden.shape[1]:
-            shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)
-            hidden = hidden.gather(1, shuffle[:, : self.hidden])
-        return Mask(visible, hidden)
+
+    def _visible_at(self, ratio: float) -> int:
+        """Rounds down, as MAE does, but not for a float's error such as 19.999999999999996."""
+        return int(round(self.patches * (1 - ratio), 6))
 
 
 @MODELS.register_module()
@@ -169,40 +196,52 @@ class CollaborativeMasker(Masker):
     """
 
     def __init__(
-        self,
-        grid: Grid,
-        ratio: Scheduled = 0.75,
-        strategy: str = "keep_sampled",
-        *args: Any,
-        **options: Any,
+        self, grid: Grid, ratio: Scheduled = 0.75, strategy: str = "keep_sampled", **options: Any
     ) -> None:
-        super().__init__(grid, ratio, *args, **options)
+        super().__init__(grid, ratio, **options)
         check_choice("masker.strategy", strategy, GUIDED + UNGUIDED)
-        self.strategy, self.is_guided = strategy, strategy in GUIDED
+        self.strategy = strategy
+        self.is_guided = strategy in GUIDED
 
     def scores(self, images: Tensor, attention_map: Any) -> Tensor:
         noise = torch.rand(len(images), self.patches, device=images.device)
-        return self._guided(attention_map, noise) if self.is_guided else self._unguided(noise)
+        if self.is_guided:
+            return self._guided_scores(attention_map, noise)
+        if self.strategy == "grid":
+            return self._grid_scores(noise)
+        if self.strategy == "block":
+            return self._block_scores(len(images), images.device)
+        return noise
 
-    def _guided(self, attention_map: Tensor, noise: Tensor) -> Tensor:
+    def _guided_scores(self, attention_map: Tensor, noise: Tensor) -> Tensor:
         scores = attention_map
-        if self.strategy.endswith("sampled"):  # Gumbel top-k draws without replacement
-            scores = scores.clamp_min(1e-30).log() - (-noise.clamp_min(1e-30).log()).log()
+        if self.strategy.endswith("sampled"):
+            # The top of log p plus Gumbel noise is a draw from p without replacement.
+            gumbel = -torch.log(-torch.log(noise.clamp_min(LEAST_WEIGHT)))
+            scores = attention_map.clamp_min(LEAST_WEIGHT).log() + gumbel
         return scores if self.strategy.startswith("keep") else -scores
 
-    def _unguided(self, noise: Tensor) -> Tensor:
-        if self.strategy == "random":
-            return noise
+    def _grid_scores(self, noise: Tensor) -> Tensor:
+        """Ranks one corner of every 2 x 2 cell first, then the opposite one, and then the rest."""
+        y, x = self._coordinates(noise.device)
+        shift_y, shift_x = torch.randint(2, (2, len(noise), 1), device=noise.device)
+        cell_y = (y + shift_y) % 2
+        cell_x = (x + shift_x) % 2
+        is_off_diagonal = cell_y != cell_x
+        return noise - 2 * is_off_diagonal - cell_y
+
+    def _block_scores(self, masks: int, device: torch.device) -> Tensor:
+        """Scores by the distance to random centres, so that rectangles around them are hidden."""
         rows, columns = self.grid
-        index = torch.arange(self.patches, device=noise.device)
-        y, x = index // columns, index % columns
-        if self.strategy == "grid":  # one patch of each 2 x 2 cell, then the opposite one, ...
-            shift = torch.randint(2, (2, len(noise), 1), device=noise.device)
-            y, x = (y + shift[0]) % 2, (x + shift[1]) % 2
-            return noise - 2 * (y != x) - y
-        # Rectangles grow around random centres until they cover the hidden share.
-        draw = torch.rand(3, len(noise), BLOCKS_PER_MASK, 1, device=noise.device)
-        stretch = (draw[2] - 0.5).exp()
-        height = (y + 0.5 - draw[0] * rows).abs() * stretch
-        width = (x + 0.5 - draw[1] * columns).abs() / stretch
-        return torch.maximum(height, width).amin(1)
+        y, x = self._coordinates(device)
+        centre_y, centre_x, shape = torch.rand(3, masks, RECTANGLES_PER_MASK, 1, device=device)
+        stretch = (shape - 0.5).exp()
+        distance_y = (y + 0.5 - centre_y * rows).abs() * stretch
+        distance_x = (x + 0.5 - centre_x * columns).abs() / stretch
+        return torch.maximum(distance_y, distance_x).amin(1)
+
+    def _coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Returns the row and the column of each patch."""
+        columns = self.grid[1]
+        index = torch.arange(self.patches, device=device)
+        return index // columns, index % columns

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,15 @@ from cmtmae_mm.weights.spec import IMAGENET_MEAN, EncoderWeights
 
 LEVELS = 4  # at strides 4, 8, 16 and 32
 PIXELS_A_PATCH = 16
-STEM_WIDTH, WIDEST_STAGE = 32, 256
+TAPPED_DEPTHS = (1 / 2, 3 / 4, 1)  # of the blocks whose outputs are used, as shares of the ViT
+STEM_WIDTH = 32
+WIDEST_STAGE = 256
 STOCK_WEIGHTS = ("open-mmlab://", "torchvision://")
 
 
 @MODELS.register_module()
 class CMTMAEPyramid(CMTMAEViT):
-    """Maps of the sizes that a ResNet gives, for any input size and any patch size.
+    """Gives maps of the sizes that a ResNet gives, for any input size and any patch size.
 
     The ViT sees the input resized to one patch for every 16 pixels. A small ConvNet sees it whole,
     and each of its stages adds the ViT's features. As in a ResNet, each stage feeds the next, so a
@@ -44,7 +47,7 @@ class CMTMAEPyramid(CMTMAEViT):
 
     Args:
         encoder: Any ENCODER. It gives the weights, and the architecture unless `arch` does.
-        out_channels: Of the maps at strides 4, 8, 16 and 32.
+        out_channels: The widths of the maps at strides 4, 8, 16 and 32.
         out_indices: Which of them are returned.
         pretrained: mmseg hands its base config's ResNet to the backbone. That is not fetched.
         vit: `CMTMAEViT`'s options, such as `drop_path_rate`, `frozen_blocks` and `with_cp`.
@@ -72,42 +75,43 @@ class CMTMAEPyramid(CMTMAEViT):
         if encoder and "arch" not in vit:
             vit = read_encoder(encoder).spec.as_standard(channels=None).backbone_options() | vit
         super().__init__(out_type="featmap", **vit)
-        blocks = {math.ceil(share * self.num_layers) - 1 for share in (1 / 2, 3 / 4, 1)}
-        self.out_indices = sorted(blocks)
+        self.out_indices = sorted({math.ceil(at * self.num_layers) - 1 for at in TAPPED_DEPTHS})
+        token_width = len(self.out_indices) * self.embed_dims
         widths = out_channels[: max(out_indices) + 1]
-        token_width = len(blocks) * self.embed_dims
         self.pyramid = Pyramid(self.in_channels, token_width, widths, out_indices)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         images = self.pyramid.inputs(images).contiguous(memory_format=torch.channels_last)
-        return self.pyramid(images, *self.token_maps(images))
+        (token_map,) = self.token_maps(images)
+        return self.pyramid(images, token_map)
 
     def token_maps(self, images: Tensor) -> tuple[Tensor]:
-        """One map of the ViT's tokens, with three blocks' outputs side by side."""
-        grid = grid_for(images.shape[-2:])
-        resized = F.interpolate(images, [self.patch_size * side for side in grid], mode="bilinear")
-        *earlier, last = (each.permute(0, 2, 3, 1) for each in super().forward(resized))
-        normed = [F.layer_norm(each, [self.embed_dims]) for each in earlier]
+        """Returns one map of the ViT's tokens, with three blocks' outputs side by side."""
+        size = [self.patch_size * patches for patches in grid_for(images.shape[-2:])]
+        maps = super().forward(F.interpolate(images, size, mode="bilinear"))
+        *earlier, last = [block_map.permute(0, 2, 3, 1) for block_map in maps]  # channels last
+        normed = [F.layer_norm(tokens, [self.embed_dims]) for tokens in earlier]
         return (torch.cat([*normed, last], dim=-1).permute(0, 3, 1, 2),)
 
     def load_pretrained(self, weights: EncoderWeights, source: str | Path) -> str:
-        line = super().load_pretrained(without_task_parts(weights, source), source)
-        self.take_inputs(default_statistics(self.in_channels), is_bgr=False)
-        return line
+        summary = super().load_pretrained(without_task_parts(weights, source), source)
+        self.expect_inputs(default_statistics(self.in_channels), is_bgr=False)
+        return summary
 
-    def take_inputs(self, statistics: Statistics, is_bgr: bool) -> None:
-        """Says how the images that it is given were normalised, and in which order of colours."""
+    def expect_inputs(self, statistics: Statistics, is_bgr: bool) -> None:
+        """Sets how the images that it is given were normalised, and in which order of colours."""
         spec = self.spec()
-        self.pyramid.inputs.set(statistics, is_bgr, wanted=(spec.mean, spec.std))
+        self.pyramid.inputs.set(statistics, is_bgr, Statistics(spec.mean, spec.std))
 
     def join_runner(self, runner: Runner) -> None:
         """The saved config gets the architecture, so that a checkpoint needs no encoder file."""
         for section in sections(runner.cfg.get("model")):
             if type_name(section) == type(self).__name__:
                 section.update(self.spec().backbone_options())
-        if type_name((runner.cfg.get("optim_wrapper") or {}).get("optimizer")) == "SGD":
+        optim_wrapper = runner.cfg.get("optim_wrapper") or {}
+        if type_name(optim_wrapper.get("optimizer")) == "SGD":
             warn("A ViT learns poorly under SGD. docs/downstream.md has an optimiser for it.")
-        runner.register_hook(_InputsHook(self))
+        runner.register_hook(PyramidInputsHook(self))
         runner.register_hook(StridesHook())
 
     def _not_pretrained(self) -> tuple[str, ...]:
@@ -115,15 +119,16 @@ class CMTMAEPyramid(CMTMAEViT):
 
 
 def grid_for(size: Sequence[int]) -> tuple[int, int]:
-    """The ViT's patches in an input of this height and width. An exporter can trace it."""
-    rows, columns = ((side + PIXELS_A_PATCH - 1) // PIXELS_A_PATCH for side in size)
+    """Returns the ViT's grid for an input of this height and width. An exporter can trace it."""
+    rows, columns = [(side + PIXELS_A_PATCH - 1) // PIXELS_A_PATCH for side in size]
     return rows, columns
 
 
 def _check_levels(channels: Sequence[int], indices: Sequence[int]) -> None:
     if not isinstance(channels, list | tuple) or len(channels) != LEVELS:
         raise UserError(f"out_channels is {channels}; give one for each of the {LEVELS} strides.")
-    if not isinstance(indices, list | tuple) or not indices or {*indices} - {*range(LEVELS)}:
+    is_list = isinstance(indices, list | tuple) and len(indices) > 0
+    if not is_list or not all(index in range(LEVELS) for index in indices):
         raise UserError(f"out_indices is {indices}; give a list from 0 to {LEVELS - 1}.")
 
 
@@ -137,27 +142,31 @@ class Pyramid(nn.Module):
         self.levels = tuple(levels)
         self.inputs = Renormalise(in_channels)
         self.stem = _normed_conv(in_channels, STEM_WIDTH, size=3, stride=2)
-        inner = [min(width, WIDEST_STAGE) for width in widths]
-        pairs = zip([STEM_WIDTH, *inner], inner, strict=False)
-        self.stages = nn.ModuleList(Stage(finer, width, token_width) for finer, width in pairs)
-        self.widen = nn.ModuleList(
-            _normed_conv(inner[level], widths[level], size=1)
-            if inner[level] < widths[level]
-            else nn.Identity()
-            for level in levels
-        )
+
+        stage_widths = [min(width, WIDEST_STAGE) for width in widths]
+        self.stages = nn.ModuleList()
+        for finer_width, width in pairwise([STEM_WIDTH, *stage_widths]):
+            self.stages.append(ConvStage(finer_width, width, token_width))
+
+        self.widen = nn.ModuleList()
+        for level in levels:
+            if stage_widths[level] < widths[level]:
+                self.widen.append(_normed_conv(stage_widths[level], widths[level], size=1))
+            else:
+                self.widen.append(nn.Identity())
 
     def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-        maps, finer = [], self.stem(images)
+        x = self.stem(images)
+        maps = []
         for stage in self.stages:
-            finer = stage(finer, tokens)
-            maps.append(finer)
-        pairs = zip(self.widen, self.levels, strict=True)
-        return tuple(widen(maps[level]) for widen, level in pairs)
+            x = stage(x, tokens)
+            maps.append(x)
+        outputs = zip(self.widen, self.levels, strict=True)
+        return tuple(widen(maps[level]) for widen, level in outputs)
 
 
-class Stage(nn.Module):
-    """The finer map, halved, plus the ViT's tokens at that size."""
+class ConvStage(nn.Module):
+    """Halves the finer map, and adds the ViT's tokens at that size."""
 
     def __init__(self, finer_width: int, width: int, token_width: int) -> None:
         super().__init__()
@@ -172,16 +181,18 @@ class Stage(nn.Module):
 
 
 def _normed_conv(in_channels: int, width: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(in_channels, width, size, stride, size // 2), _group_norm(width))
+    conv = nn.Conv2d(in_channels, width, size, stride, padding=size // 2)
+    return nn.Sequential(conv, _group_norm(width))
 
 
 def _group_norm(width: int) -> nn.Module:
     """Each group has two channels or more, so that a map of one pixel can be normalised."""
-    return nn.GroupNorm(math.gcd(8, width // 2) if width % 2 == 0 else 1, width)
+    groups = math.gcd(8, width // 2) if width % 2 == 0 else 1
+    return nn.GroupNorm(groups, width)
 
 
 class Renormalise(nn.Module):
-    """From a preprocessor's colours and normalisation to the encoder's. Checkpoints hold both."""
+    """Turns a preprocessor's colours and normalisation into the encoder's. It is saved too."""
 
     order: Tensor
     scale: Tensor
@@ -193,20 +204,21 @@ class Renormalise(nn.Module):
         self.register_buffer("scale", torch.ones(channels, 1, 1))
         self.register_buffer("shift", torch.zeros(channels, 1, 1))
 
-    def set(self, given: Statistics, is_bgr: bool, wanted: Statistics) -> None:
+    def set(self, preprocessor: Statistics, is_bgr: bool, encoder: Statistics) -> None:
         order = torch.arange(len(self.order))
-        order = order.flip(0) if is_bgr and len(order) == 3 else order
-        mean, std = torch.tensor(given)[:, order]
-        wanted_mean, wanted_std = torch.tensor(wanted)
+        if is_bgr and len(order) == 3:
+            order = order.flip(0)
+        mean, std = torch.tensor(preprocessor)[:, order]
+        encoder_mean, encoder_std = torch.tensor(encoder)
         self.order.copy_(order)
-        self.scale.copy_((std / wanted_std).view(-1, 1, 1))
-        self.shift.copy_(((mean - wanted_mean) / wanted_std).view(-1, 1, 1))
+        self.scale.copy_((std / encoder_std).view(-1, 1, 1))
+        self.shift.copy_(((mean - encoder_mean) / encoder_std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.addcmul(self.shift, images[:, self.order], self.scale)
 
 
-class _InputsHook(Hook):
+class PyramidInputsHook(Hook):
     """Tells the backbone what the run's pipelines and preprocessor make of an image."""
 
     priority = "HIGHEST"
@@ -225,9 +237,9 @@ class _InputsHook(Hook):
 
     def _follow(self, runner: Runner, splits: Sequence[str]) -> None:
         model = unwrapped(runner.model)
-        preprocessor = (
-            model.module if isinstance(model, BaseTTAModel) else model
-        ).data_preprocessor
+        if isinstance(model, BaseTTAModel):
+            model = model.module
+        preprocessor = model.data_preprocessor
         swaps = swaps_colours(preprocessor)
         if swaps is None:
             raise UserError(
@@ -238,17 +250,23 @@ class _InputsHook(Hook):
         check_orders_agree(orders)
         statistics = statistics_of(preprocessor, self.backbone.in_channels)
         if orders == {"unknown"} and not swaps and self.backbone.in_channels == 3:
-            is_bgr = _is_bgr_mean(statistics[0])
+            is_bgr = _is_bgr_mean(statistics.mean)
         else:
-            is_bgr = ("RGB" not in orders) != swaps
-        self.backbone.take_inputs(statistics, is_bgr)
+            pipeline_gives_bgr = "RGB" not in orders
+            is_bgr = pipeline_gives_bgr != swaps
+        self.backbone.expect_inputs(statistics, is_bgr)
 
 
 def _is_bgr_mean(mean: Sequence[float]) -> bool:
     """Where the pipeline does not show the order of the colours, ImageNet's mean may."""
-    for is_bgr, usual in ((False, IMAGENET_MEAN), (True, IMAGENET_MEAN[::-1])):
-        if all(abs(given - value) < 0.01 for given, value in zip(mean, usual, strict=True)):
-            return is_bgr
+
+    def is_near(other: Sequence[float]) -> bool:
+        return all(abs(a - b) < 0.01 for a, b in zip(mean, other, strict=True))
+
+    if is_near(IMAGENET_MEAN):
+        return False
+    if is_near(IMAGENET_MEAN[::-1]):
+        return True
     raise UserError(
         "CMTMAEPyramid cannot tell whether the pipeline gives RGB or BGR. Give the data "
         "preprocessor ImageNet's mean in the pipeline's order; the backbone converts from there."

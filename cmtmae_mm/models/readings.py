@@ -9,14 +9,14 @@ PAPER_ALPHA = 0.3
 
 
 class Readings(NamedTuple):
-    """A config's own values win over these."""
+    """One way to read the paper. A config's own values win over it."""
 
     teacher: dict[str, Any]
     momentum_encoder: dict[str, Any]
     alpha: Scheduled
 
 
-LITERAL = Readings({}, {}, PAPER_ALPHA)
+LITERAL = Readings(teacher={}, momentum_encoder={}, alpha=PAPER_ALPHA)
 # Four blocks cannot learn CLIP's last features in a short run. docs/study.md has the evidence.
 MINI_UNDER_CLIP = Readings(
     teacher={"features": "middle_if_plain"},
@@ -26,6 +26,7 @@ MINI_UNDER_CLIP = Readings(
 
 
 def readings_for(backbone: dict, teacher: dict | None, suit_mini: bool) -> Readings:
-    """From the configs of these parts."""
-    is_clip = teacher is not None and type_name(teacher) in ("", "CLIPTeacher")
-    return MINI_UNDER_CLIP if suit_mini and is_clip and backbone.get("arch") == "mini" else LITERAL
+    """Returns the defaults for the student and the teacher that these configs describe."""
+    is_mini = backbone.get("arch") == "mini"
+    is_clip = teacher is not None and type_name(teacher) in ("", "CLIPTeacher")  # the default type
+    return MINI_UNDER_CLIP if suit_mini and is_mini and is_clip else LITERAL

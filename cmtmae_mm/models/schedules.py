@@ -1,6 +1,7 @@
 """Settings that may change in the course of a stage."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -16,11 +17,12 @@ Scheduled = float | Sequence[Sequence[float]]
 class Schedule:
     """A value from 0 to 1. It is level before its first point and after its last."""
 
-    def __init__(self, name: str, given: Scheduled | None) -> None:
-        points: Any = [(0, given)] if isinstance(given, Real) else given
-        if not _is_list_of_points(points):
+    def __init__(self, name: str, setting: Scheduled | None) -> None:
+        points: Any = [(0, setting)] if isinstance(setting, Real) else setting
+        is_list = isinstance(points, list | tuple) and len(points) > 0
+        if not is_list or not all(map(_is_point, points)):
             raise UserError(
-                f"{name} is {given!r}. Give a number, or points such as [(0, 0.0), (0.5, 0.3)], "
+                f"{name} is {setting!r}. Give a number, or points such as [(0, 0.0), (0.5, 0.3)], "
                 "each a share of the stage and a value."
             )
         self.shares = [float(share) for share, _ in points]
@@ -32,50 +34,65 @@ class Schedule:
             raise UserError(f"The shares of the stage in {name} must rise, and are {self.shares}.")
 
     def at(self, progress: float) -> float:
-        """The value after this share of the stage."""
+        """Returns the value after this share of the stage."""
         return float(np.interp(progress, self.shares, self.values))
 
     @property
     def varies(self) -> bool:
         return min(self.values) < max(self.values)
 
-
-def _is_list_of_points(points: Any) -> bool:
-    def is_point(point: Any) -> bool:
-        is_pair = isinstance(point, list | tuple) and len(point) == 2
-        return is_pair and all(isinstance(number, Real) for number in point)
-
-    return isinstance(points, list | tuple) and len(points) > 0 and all(map(is_point, points))
+    def sample_values(self) -> list[float]:
+        """Returns the values at the points, and one that lies between them."""
+        midway = (min(self.values) + max(self.values)) / 2
+        return [*self.values, midway]
 
 
-class _Alpha:
-    """Reads as its value at this step, and takes a number or a schedule, from a hook too."""
+def _is_point(point: Any) -> bool:
+    is_pair = isinstance(point, list | tuple) and len(point) == 2
+    return is_pair and all(isinstance(number, Real) for number in point)
+
+
+class HasSchedules:
+    """The base of a part with `ScheduledValue` attributes."""
+
+    progress = 0.0  # the share of the stage that is done
+
+    @cached_property
+    def schedules(self) -> dict[str, Schedule]:
+        """The schedules that were set, by the attributes' names."""
+        return {}
+
+    def schedule_of(self, name: str) -> Schedule:
+        """Returns the schedule that this attribute follows."""
+        return self.schedules[name]
+
+    def set_schedule(self, name: str, schedule: Schedule) -> None:
+        """A part overrides this to refuse values that it cannot take."""
+        self.schedules[name] = schedule
+
+
+class ScheduledValue:
+    """An attribute that reads as its value at this step, and is set to a number or a schedule.
+
+    Args:
+        config_key: Its name in messages.
+        optional: None unsets it, and the part's `schedule_of` then supplies a schedule.
+    """
+
+    def __init__(self, config_key: str, optional: bool = False) -> None:
+        self.config_key = config_key
+        self.optional = optional
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, model: "Alphas", owner: type) -> Any:
-        return self if model is None else model.schedule_of(self.name).at(model.progress)
+    def __get__(self, part: HasSchedules | None, owner: type) -> Any:
+        if part is None:  # read from the class
+            return self
+        return part.schedule_of(self.name).at(part.progress)
 
-    def __set__(self, model: "Alphas", given: Scheduled | None) -> None:
-        follows_alpha = given is None and self.name != "alpha"
-        schedule = None if follows_alpha else Schedule(f"model.{self.name}", given)
-        vars(model)[f"_{self.name}"] = schedule
-
-
-class Alphas:
-    """The momentum encoder's shares. Those of the mask and of the targets are 0 in stage 1."""
-
-    stage: int
-    progress = 0.0  # the share of the stage that is done
-    alpha, mask_alpha, target_alpha = _Alpha(), _Alpha(), _Alpha()
-
-    def schedule_of(self, name: str) -> Schedule:
-        if self.stage == 1 and name != "alpha":
-            return Schedule(name, 0.0)
-        return vars(self)[f"_{name}"] or vars(self)["_alpha"]
-
-    def planned(self, name: str) -> list[float]:
-        """The values at that alpha's points, and one between them."""
-        values = self.schedule_of(name).values
-        return [*values, (min(values) + max(values)) / 2]
+    def __set__(self, part: HasSchedules, setting: Scheduled | None) -> None:
+        if setting is None and self.optional:
+            part.schedules.pop(self.name, None)
+        else:
+            part.set_schedule(self.name, Schedule(self.config_key, setting))

@@ -9,11 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.models.preprocessor import Normalise
-from cmtmae_mm.models.tokens import resize, take, without_registers
+from cmtmae_mm.models.preprocessor import STORED_SUFFIX, Normalise
+from cmtmae_mm.models.tokens import resize, take
 from cmtmae_mm.runtime.compiling import compilable
-from cmtmae_mm.runtime.kernels import attend
-from cmtmae_mm.weights.spec import Variant
+
+# The names of the paper's two sources.
+TEACHER = "teacher"
+MOMENTUM = "momentum"
+
+# In times the median channel's deviation. CLIP's and DINOv2's largest is 3 to 7, and MAE's is 75.
+OUTLIER_DEVIATION = 10
+LEAST_DEVIATION = 0.1
 
 
 class TeacherOutput(NamedTuple):
@@ -24,7 +30,7 @@ class TeacherOutput(NamedTuple):
 
     @classmethod
     def of(cls, attention: Tensor, features: Tensor) -> "TeacherOutput":
-        """From the features of all tokens, (B, 1 + N, D)."""
+        """Makes one from the features of all tokens, (B, 1 + N, D)."""
         if features.shape[1] != 1 + attention.shape[-1]:
             raise UserError(
                 f"There are {features.shape[1]} tokens for attention on {attention.shape[-1]} "
@@ -33,44 +39,10 @@ class TeacherOutput(NamedTuple):
         return cls(attention, lambda rows: take(features, rows))
 
     def all_features(self) -> Tensor:
+        """Returns the features of the class token and of every patch, (B, 1 + N, D)."""
         batch, _, patches = self.attention.shape
         rows = torch.arange(1 + patches, device=self.attention.device)
         return self.features(rows.expand(batch, -1))
-
-
-def stored_key(source: str) -> str:
-    """Under this key, a batch may hold that source's attention and all its features."""
-    return f"{source}_outputs"
-
-
-def class_attention(qkv: tuple[Tensor, ...], variant: Variant) -> Tensor:
-    """The class token's weights on the patches, (B, H, N), or else those of their mean query."""
-    q, k, _ = qkv
-    query = q[:, :1] if variant.class_token else q[:, variant.registers :].mean(1, keepdim=True)
-    logits = (query.detach().float() * k.detach()).sum(-1) * q.shape[-1] ** -0.5
-    return logits.transpose(1, 2).softmax(-1)[..., variant.prefix_tokens :]
-
-
-def last_block_output(
-    x: Tensor, qkv: tuple[Tensor, ...], finish: Callable[[Tensor, Tensor], Tensor], variant: Variant
-) -> TeacherOutput:
-    """From a last block's input `x`, which is finished only for the tokens asked for.
-
-    `finish` maps some rows of `x` and their attention output to features.
-    """
-    q, k, v = qkv
-
-    def features(rows: Tensor) -> Tensor:
-        if rows.numel() >= x.shape[0] * x.shape[1] or not variant.class_token:
-            return take(without_registers(finish(x, attend(q, k, v)), variant), rows)
-        per_image = (rows + variant.registers * (rows > 0)).reshape(len(x), -1)
-        queries = take(q.flatten(2), per_image).unflatten(-1, q.shape[2:])
-        return finish(take(x, per_image), attend(queries, k, v)).view(*rows.shape, -1)
-
-    return TeacherOutput(class_attention(qkv, variant), features)
-
-
-TEACHER, MOMENTUM = "teacher", "momentum"  # the names of the paper's two sources
 
 
 @dataclass
@@ -87,7 +59,7 @@ class Crops:
 
     @cached_property
     def pixels(self) -> Tensor:
-        """From 0 to 1, at the size of the crops."""
+        """The crops at their own size, with values from 0 to 1."""
         return self.normalise.undo(self.inputs)
 
 
@@ -100,8 +72,9 @@ class TargetSource(nn.Module):
         raise NotImplementedError
 
 
-# In times the median channel's deviation. CLIP's and DINOv2's largest is 3 to 7, and MAE's is 75.
-OUTLIER, LEAST_DEVIATION = 10, 0.1
+def stored_key(source: str) -> str:
+    """Returns the key under which a batch may hold a source's attention and all its features."""
+    return source + STORED_SUFFIX
 
 
 class TeacherCentre(nn.Module):
@@ -119,26 +92,39 @@ class TeacherCentre(nn.Module):
         super().__init__()
         self.register_buffer("means", torch.zeros(2, width))
         self.register_buffer("deviations", torch.ones(width), persistent=bool(scale))
-        self.scale, self.is_measured = scale, False
+        self.scale = scale
+        self.is_measured = False
+
+    @compilable
+    def forward(self, features: Tensor, rows: Tensor) -> Tensor:
+        """Centres and scales `features` (B, K, D), which are those of the token rows (B, K)."""
+        means = self.means[rows.clamp_max(1)]  # row 0 is the class token
+        return (features - means) / self.deviations
 
     def measure(self, features: Tensor) -> None:
-        """From all tokens of some images, (B, 1 + N, D)."""
-        by_token = features.float().mean(0)
-        self.means.copy_(torch.stack([by_token[0], by_token[1:].mean(0)]))
+        """Sets the means and the deviations from all tokens of some images, (B, 1 + N, D)."""
+        token_means = features.float().mean(0)
+        self.means.copy_(torch.stack([token_means[0], token_means[1:].mean(0)]))
+
         deviations = features[:, 1:].float().std((0, 1), correction=0)
-        usual = deviations.median()
-        is_wanted = deviations.max() > OUTLIER * usual if self.scale == "auto" else self.scale
-        if is_wanted and usual > 0:
-            self.deviations.copy_(deviations.clamp_min(LEAST_DEVIATION * usual))
+        median = deviations.median()
+        has_outlier = deviations.max() > OUTLIER_DEVIATION * median
+        should_scale = has_outlier if self.scale == "auto" else self.scale
+        if should_scale and median > 0:
+            self.deviations.copy_(deviations.clamp_min(LEAST_DEVIATION * median))
         else:
             self.deviations.fill_(1)
         self.is_measured = True
 
-    @compilable
-    def forward(self, features: Tensor, rows: Tensor) -> Tensor:
-        """`features` (B, K, D) are those of the token rows (B, K)."""
-        return (features - self.means[rows.clamp_max(1)]) / self.deviations
+    def neutral_state(self) -> dict[str, Tensor]:
+        """Returns a state under which the features stay as they are."""
+        state = {"means": torch.zeros_like(self.means)}
+        if self.scale:
+            state["deviations"] = torch.ones_like(self.deviations)
+        return state
 
     def _load_from_state_dict(self, state: dict, prefix: str, *args: Any) -> None:
-        self.is_measured |= f"{prefix}means" in state and bool(state[f"{prefix}means"].any())
+        means = state.get(f"{prefix}means")
+        if means is not None and means.any():
+            self.is_measured = True
         super()._load_from_state_dict(state, prefix, *args)

@@ -19,7 +19,8 @@ from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.starts import first_layers, read_start, widened
 from cmtmae_mm.weights.strict import load_strictly
 
-MAPS = 4
+LAST_STAGES = 4  # how many give a map
+ANOTHER_START = "Start from another network, such as timm/resnet18.a1_in1k."
 
 
 class UnfitSize(UserError):
@@ -28,7 +29,7 @@ class UnfitSize(UserError):
 
 @MODELS.register_module()
 class TimmBackbone(BaseBackbone):
-    """BatchNorm keeps its statistics, which small batches of a few photos would spoil.
+    """A ConvNet or a Swin. BatchNorm keeps its statistics, which small batches would spoil.
 
     Args:
         spec: An `EncoderSpec` as plain data. It names the architecture.
@@ -39,17 +40,19 @@ class TimmBackbone(BaseBackbone):
         import timm
 
         super().__init__(init_cfg)
-        self.spec, self.out_type = EncoderSpec.of(plain(spec)), out_type
+        self.spec = EncoderSpec.of(plain(spec))
+        self.out_type = out_type
         options = (self.spec.student or {})["options"]
-        self.model_name = name = options["model_name"]
+        name = options["model_name"]
         if not timm.is_model(name) or not name.isidentifier():
             raise UserError(f"{name} is no architecture of timm {timm.__version__}.")
+        self.model_name = name
         self.model_arguments = {"in_chans": self.spec.channels, **options.get("model_args", {})}
-        if name.startswith("swin") and "_cr_" not in name:
+        if name.startswith("swin") and "_cr_" not in name:  # Swin V2 CR lacks this option
             self.model_arguments["strict_img_size"] = False
         self.timm_model = self.build_network(classes=0)
         use_fast_linears(self)
-        self.register_state_dict_post_hook(_describe_state)
+        self.register_state_dict_post_hook(_record_backbone)
 
     def build_network(self, classes: int) -> Any:
         """Unlike `create_model`, an entry point has no argument that names a file to load."""
@@ -81,8 +84,10 @@ class TimmBackbone(BaseBackbone):
         try:
             if self.out_type == "pooled":
                 return (self.timm_model(images),)
-            options = {"indices": MAPS, "intermediates_only": True}
-            return tuple(self.timm_model.forward_intermediates(images, **options))
+            maps = self.timm_model.forward_intermediates(
+                images, indices=LAST_STAGES, intermediates_only=True
+            )
+            return tuple(maps)
         except (RuntimeError, AssertionError) as error:
             height, width = images.shape[-2:]
             was_tried = (height, width) == self.spec.image_size  # by `try_out`, before training
@@ -105,14 +110,13 @@ class TimmBackbone(BaseBackbone):
         return 0, 1
 
 
-def _describe_state(backbone: TimmBackbone, state: dict, prefix: str, metadata: dict) -> None:
+def _record_backbone(backbone: TimmBackbone, state: dict, prefix: str, metadata: dict) -> None:
     metadata["cmtmae"] = new_record(backbone.spec)
 
 
-ANOTHER_START = "Start from another network, such as timm/resnet18.a1_in1k."
+class Measurements(NamedTuple):
+    """What a trial run shows of a network."""
 
-
-class Trial(NamedTuple):
     maps: tuple[tuple[int, int], ...]  # the channels and the stride of each
     work: float  # in multiply-adds for one image
 
@@ -121,13 +125,13 @@ def choose_size(
     start: EncoderSpec, task: str, size: tuple[int, int], is_given: bool
 ) -> EncoderSpec:
     """Returns the start at `size`, or at its own if it takes no other and the user gave none."""
-    backbone = _build(start)
+    backbone = _untrained(start)
     if task == "detect":
         _check_takes_any_size(backbone)
     try:
-        _run(backbone, size)
+        _run_on_blank(backbone, size)
     except UnfitSize as error:
-        _run(backbone, start.image_size)  # so that the advice below holds
+        _run_on_blank(backbone, start.image_size)  # so that the advice below holds
         if not is_given:
             return start
         height, width = start.image_size
@@ -135,29 +139,36 @@ def choose_size(
     return replace(start, grid=size)
 
 
-def try_out(spec: EncoderSpec) -> Trial:
-    backbone = _build(spec)
+def try_out(spec: EncoderSpec) -> Measurements:
+    """Runs the network once, on a blank image of its input size."""
+    backbone = _untrained(spec)
     with FlopCounterMode(display=False, custom_mapping=flop_formulas()) as counter:
-        maps = _run(backbone, spec.image_size)
+        maps = _run_on_blank(backbone, spec.image_size)
+    channels = [level.shape[1] for level in maps]
     strides = [stage["reduction"] for stage in backbone.timm_model.feature_info][-len(maps) :]
-    channels = [each.shape[1] for each in maps]
-    return Trial(tuple(zip(channels, strides, strict=True)), counter.get_total_flops() / 2)
+    return Measurements(
+        maps=tuple(zip(channels, strides, strict=True)), work=counter.get_total_flops() / 2
+    )
 
 
-def _build(spec: EncoderSpec) -> TimmBackbone:
+def _untrained(spec: EncoderSpec) -> TimmBackbone:
     backbone = TimmBackbone(asdict(spec), "maps").eval()
-    if spec.channels != 3:
-        weights = backbone.state_dict()
-        inputs = [weights[name].shape[1] if name in weights else 0 for name in first_layers(spec)]
-        if set(inputs) != {spec.channels}:
-            raise UserError(
-                f"{backbone.model_name} does not begin with a convolution over the bands, so it "
-                f"cannot take {spec.channels}.\nChoose three with --bands, or start from a ResNet."
-            )
+    if spec.channels != 3 and not _begins_with_convolution(backbone):
+        raise UserError(
+            f"{backbone.model_name} does not begin with a convolution over the bands, so it "
+            f"cannot take {spec.channels}.\nChoose three with --bands, or start from a ResNet."
+        )
     return backbone
 
 
-def _run(backbone: TimmBackbone, size: tuple[int, int]) -> tuple[Tensor, ...]:
+def _begins_with_convolution(backbone: TimmBackbone) -> bool:
+    """Returns whether the first layers' weights have one input for each band."""
+    state = backbone.state_dict()
+    inputs = {state[name].shape[1] if name in state else 0 for name in first_layers(backbone.spec)}
+    return inputs == {backbone.spec.channels}
+
+
+def _run_on_blank(backbone: TimmBackbone, size: tuple[int, int]) -> tuple[Tensor, ...]:
     try:
         with torch.no_grad():
             return backbone(torch.zeros(1, backbone.spec.channels, *size))
@@ -172,7 +183,7 @@ def _check_takes_any_size(backbone: TimmBackbone) -> None:
     """A detector keeps each photo's shape, and pads it only to the coarsest stride."""
     stride = backbone.timm_model.feature_info[-1]["reduction"]
     try:
-        _run(backbone, (3 * stride, 5 * stride))
+        _run_on_blank(backbone, (3 * stride, 5 * stride))
     except UnfitSize as error:
         raise UserError(
             f"{backbone.model_name} takes only certain input sizes, and a detector's follow the "

@@ -14,28 +14,38 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def patchify(images: Tensor, patch_size: int) -> Tensor:
-    """(B, C, height, width) to (B, N, patch_size * patch_size * C), in MAE's order."""
-    tiles = images.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
-    return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+    """Turns (B, C, height, width) into (B, N, patch_size * patch_size * C), in MAE's order."""
+    cut = images.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
+    patches = cut.permute(0, 2, 4, 3, 5, 1)  # (B, rows, columns, patch_size, patch_size, C)
+    return patches.flatten(3).flatten(1, 2)
 
 
 def take(tokens: Tensor, rows: Tensor) -> Tensor:
-    """Rows (B * R, K) of tokens (B, T, D), as (B * R, K, D). An image's R masks are adjacent."""
-    images, length, width = tokens.shape
-    first_rows = length * torch.arange(images, device=rows.device)
-    index = rows.reshape(images, -1) + first_rows[:, None]
-    return tokens.flatten(0, 1).index_select(0, index.flatten()).view(*rows.shape, width)
+    """Picks rows (B * R, K) of tokens (B, T, D), as (B * R, K, D).
+
+    An image's R masks are adjacent.
+    """
+    batch, length, width = tokens.shape
+    first_rows = length * torch.arange(batch, device=rows.device)
+    flat_rows = rows.reshape(batch, -1) + first_rows[:, None]
+    picked = tokens.flatten(0, 1).index_select(0, flat_rows.flatten())
+    return picked.view(*rows.shape, width)
 
 
 def with_class_token(patches: Tensor) -> Tensor:
-    """The token rows of the class token and these patches."""
+    """Returns the token rows of the class token and these patches."""
     return F.pad(patches + 1, (1, 0))
 
 
 def without_registers(tokens: Tensor, variant: Variant) -> Tensor:
-    """The class token, for which the patches' mean may stand in, and the patches."""
+    """Returns the class token, for which the patches' mean may stand in, and the patches."""
     if variant.class_token and not variant.registers:
         return tokens
     patches = tokens[:, variant.prefix_tokens :]
-    first = tokens[:, :1] if variant.class_token else patches.mean(1, keepdim=True)
-    return torch.cat([first, patches], dim=1)
+    class_token = tokens[:, :1] if variant.class_token else patches.mean(1, keepdim=True)
+    return torch.cat([class_token, patches], dim=1)
+
+
+def plain_layer_norm(tokens: Tensor) -> Tensor:
+    """Layer-norms each token, without a learnt scale or shift."""
+    return F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6)

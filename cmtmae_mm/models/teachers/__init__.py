@@ -1,7 +1,6 @@
 """Frozen teachers. A plain ViT runs on our backbone, and any other through its own forward."""
 
 from cmtmae_mm.models.teachers.base import Teacher
-from cmtmae_mm.models.teachers.clip import CLIPTeacher
-from cmtmae_mm.models.teachers.vit import ViTTeacher
+from cmtmae_mm.models.teachers.pretrained import CLIPTeacher, ViTTeacher
 
 __all__ = ["CLIPTeacher", "Teacher", "ViTTeacher"]

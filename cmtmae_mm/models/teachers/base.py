@@ -12,12 +12,14 @@ from cmtmae_mm.weights.keys import State
 
 
 class Teacher(KeepsArguments, TargetSource):
-    """A subclass takes the student's `grid` and its own options, and writes `forward`.
+    """A frozen network that guides the mask and gives targets.
+
+    A subclass takes the student's `grid` and its own options, and writes `forward`.
 
     Args:
         tower: Its network. That is frozen and kept out of the module tree, so it is never
             initialised, trained, broadcast or saved with the model.
-        width: Of its features.
+        width: The width of its features.
         img_size: The height and width at which it sees best. Crops are at least this large.
         fingerprint: Checkpoints and cached outputs know it by this. By default it is a hash of
             its class, its arguments and the tower's weights.
@@ -35,15 +37,17 @@ class Teacher(KeepsArguments, TargetSource):
         fingerprint: str | None = None,
     ) -> None:
         super().__init__()
-        self.name, self.width, self.in_channels = name, width, in_channels
+        self.name = name
+        self.width = width
         self.img_size = img_size[0], img_size[1]
-        self.__dict__["tower"] = tower.requires_grad_(False).eval()
+        self.in_channels = in_channels
+        vars(self)["tower"] = tower.requires_grad_(False).eval()  # not registered as a child
         options = sorted((key, value) for key, value in self.arguments.items() if key != "grid")
         facts = [type(self).__name__, *options]
         self.fingerprint = fingerprint or fingerprint_of(tower.state_dict(), facts)
 
     def forward(self, images: Tensor) -> TeacherOutput:
-        """From images in [0, 1], of any size, to attention and features on the student's grid."""
+        """Returns attention and features on the student's grid, for any images in [0, 1]."""
         raise NotImplementedError
 
     def look_at(self, crops: Crops) -> TeacherOutput:
@@ -51,16 +55,16 @@ class Teacher(KeepsArguments, TargetSource):
 
     @property
     def output_options(self) -> tuple:
-        """What changes its outputs without changing its fingerprint."""
+        """The settings that change its outputs without changing its fingerprint."""
         return (self.img_size,)
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
-        """Those that `compile_blocks` compiles."""
+        """The modules that `compile_blocks` compiles."""
         return ()
 
     def hold_in_bf16(self) -> None:
-        """Called in a bf16 run. It may convert the tower, to spare autocast that at each step."""
+        """May convert the tower in a bf16 run, to spare autocast that at each step."""
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Teacher":
         """Lets `.to()` reach the tower."""
@@ -69,7 +73,7 @@ class Teacher(KeepsArguments, TargetSource):
 
 
 def fingerprint_of(state: State, facts: list) -> str:
-    """Checkpoints hold it, so it must not change."""
+    """Returns a hash of weights and other facts. Checkpoints hold it, so it must not change."""
     digest = hashlib.sha256(repr(facts).encode())
     for _, tensor in sorted(state.items()):
         digest.update(tensor.float().contiguous().numpy().data)

@@ -1,12 +1,13 @@
-"""A teacher from a public model or an encoder file."""
+"""The standard teachers: CLIP's vision tower, any other public ViT, or an encoder file."""
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from cmtmae_mm.errors import UserError, check_choice
@@ -15,25 +16,29 @@ from cmtmae_mm.models.parts import is_ours
 from cmtmae_mm.models.preprocessor import Normalise
 from cmtmae_mm.models.sources import TeacherOutput
 from cmtmae_mm.models.teachers.base import Teacher, fingerprint_of
-from cmtmae_mm.models.teachers.general import GeneralTower
-from cmtmae_mm.models.teachers.plain import PlainTower, with_slope_in_mlp
+from cmtmae_mm.models.teachers.towers import (
+    GeneralTower,
+    PlainTower,
+    pools_by_attention,
+    with_slope_in_mlp,
+)
 from cmtmae_mm.models.tokens import resize
+from cmtmae_mm.weights.downloads import repository_file
+from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.positions import Grid
+from cmtmae_mm.weights.public import public_name, read_public, reading
 from cmtmae_mm.weights.public.model import PublicModel, Unsupported
+from cmtmae_mm.weights.public.open_clip_form import OPEN_CLIP_CONFIG, SCHEMES, read_open_clip
 from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
-FEATURES = ("projection", "norm", "block", "middle", "middle_if_plain")
-
-
-class _PlainViT(NamedTuple):
-    weights: EncoderWeights
-    projection: nn.Module | None
+FEATURE_CHOICES = ("projection", "norm", "block", "middle", "middle_if_plain")
 
 
 class PretrainedTeacher(Teacher):
-    """
+    """A ViT whose weights have been read.
+
     Args:
         features: The tokens after the `projection` (CLIP has one), after the final `norm`, or
             straight from the last `block`. `middle` is the mean of a plain ViT's blocks from a
@@ -48,44 +53,70 @@ class PretrainedTeacher(Teacher):
     def __init__(
         self,
         name: str,
-        source: PublicModel | EncoderWeights,
+        model: PublicModel | EncoderWeights,
         grid: Grid,
         features: str,
         scale: float,
         from_blocks: Sequence[int] | None = None,
     ) -> None:
-        check_choice("target_generator.features", features, FEATURES)
+        check_choice("target_generator.features", features, FEATURE_CHOICES)
         if features == "middle" and from_blocks is not None:
             raise UserError("With from_blocks, set target_generator.features='block'.")
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise UserError(f"target_generator.scale is {scale}; it must be a number above 0.")
-        self.own_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
-        inputs = source if isinstance(source, PublicModel) else source.spec
-        fingerprint = fingerprint_of(_state_of(source), [*inputs.mean, *inputs.std])
-        held = _as_plain_vit(source)
+        inputs = model if isinstance(model, PublicModel) else model.spec
+        # Before the tower is built, which changes the network.
+        fingerprint = fingerprint_of(_identifying_state(model), [*inputs.mean, *inputs.std])
+
+        plain_vit = _as_plain_vit(model)
         if features == "middle_if_plain":
-            features = "middle" if held and from_blocks is None else "projection"
-        kind = "block" if features == "middle" else features
-        if held:
-            tower: Any = PlainTower(held.weights, name, self.own_grid, kind, held.projection)
+            features = "middle" if plain_vit and from_blocks is None else "projection"
+        tower_features = "block" if features == "middle" else features
+        tower_grid = max(1, round(scale * grid[0])), max(1, round(scale * grid[1]))
+        tower: PlainTower | GeneralTower
+        if plain_vit:
+            weights, projection = plain_vit
+            tower = PlainTower(weights, name, tower_grid, tower_features, projection)
         else:
-            assert isinstance(source, PublicModel)
-            tower = GeneralTower(source, self.own_grid, kind)
-        from_blocks = _middle_blocks(name, tower) if features == "middle" else from_blocks
+            assert isinstance(model, PublicModel)
+            tower = GeneralTower(model, tower_grid, tower_features)
+        if features == "middle":
+            from_blocks = _middle_blocks(name, tower)
         tower.from_blocks = block_indices(name, from_blocks, tower)
+
         super().__init__(name, tower, tower.width, tower.img_size, len(inputs.mean), fingerprint)
-        self.features, self.grid, self.scale = features, grid, scale
+        self.features = features
+        self.grid = grid
+        self.tower_grid = tower_grid
+        self.scale = scale
         self.normalise = Normalise(inputs.mean, inputs.std, peak=1)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> TeacherOutput:
+        output = self.tower(self.normalise(resize(images, self.img_size)))
+        if self.tower_grid == tuple(self.grid):
+            return output
+        tokens = output.all_features()
+        patches = self._to_student_grid(tokens[:, 1:].mT).mT
+        features = torch.cat([tokens[:, :1], patches], dim=1)
+        patches_under_each = math.prod(self.tower_grid) / math.prod(self.grid)
+        attention = self._to_student_grid(output.attention) * patches_under_each
+        return TeacherOutput.of(attention, features)
+
+    def _to_student_grid(self, values: Tensor) -> Tensor:
+        """Resamples (B, any, the tower's patches) to (B, any, N)."""
+        maps = values.unflatten(2, self.tower_grid)
+        if self.scale < 1:
+            return F.interpolate(maps, tuple(self.grid), mode="bilinear").flatten(2)
+        return F.adaptive_avg_pool2d(maps, self.grid).flatten(2)
 
     @property
     def output_options(self) -> tuple:
         size = self.img_size if self.scale == 1 else (self.img_size, self.scale)
-        return (
-            size,
-            self.features,
-            *self.tower.from_blocks,
-            *(() if is_ours(self) else (type(self).__name__, self.arguments)),
-        )
+        options = (size, self.features, *self.tower.from_blocks)
+        if is_ours(self):
+            return options
+        return (*options, type(self).__name__, self.arguments)
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
@@ -94,45 +125,115 @@ class PretrainedTeacher(Teacher):
     def hold_in_bf16(self) -> None:
         self.tower.hold_in_bf16()
 
-    @torch.no_grad()
-    def forward(self, images: Tensor) -> TeacherOutput:
-        output = self.tower(self.normalise(resize(images, self.img_size)))
-        if self.own_grid == tuple(self.grid):
-            return output
-        tokens = output.all_features()
-        features = torch.cat([tokens[:, :1], self._on_grid(tokens[:, 1:].mT).mT], dim=1)
-        area = math.prod(self.own_grid) / math.prod(self.grid)
-        return TeacherOutput.of(self._on_grid(output.attention) * area, features)
 
-    def _on_grid(self, values: Tensor) -> Tensor:
-        maps = values.unflatten(2, self.own_grid)
-        if self.scale < 1:
-            return F.interpolate(maps, tuple(self.grid), mode="bilinear").flatten(2)
-        return F.adaptive_avg_pool2d(maps, self.grid).flatten(2)
+def _identifying_state(model: PublicModel | EncoderWeights) -> State:
+    """Returns the tensors that identify a teacher. Checkpoints hold their hash, so it is fixed."""
+    if isinstance(model, EncoderWeights):
+        return model.state
+    state = model.network.state_dict()
+    if model.form == "open_clip" and activation_of(model.network) == "quick_gelu":
+        return with_slope_in_mlp(state)
+    return state
 
 
-def _as_plain_vit(source: PublicModel | EncoderWeights) -> _PlainViT | None:
-    """None for a network that our backbone cannot hold."""
-    if isinstance(source, EncoderWeights):
-        return _PlainViT(source, None)
-    network = source.network
-    pools = getattr(network, "attn_pool", None) is not None and network.cls_token is None
-    if not pools:
-        with suppress(Unsupported):
-            return _PlainViT(to_encoder(source), network.head)
-    return None
+class _PlainViT(NamedTuple):
+    weights: EncoderWeights
+    projection: nn.Module | None
 
 
-def _middle_blocks(name: str, tower: Any) -> list[int]:
+def _as_plain_vit(model: PublicModel | EncoderWeights) -> _PlainViT | None:
+    """Returns None for a network that our backbone cannot hold."""
+    if isinstance(model, EncoderWeights):
+        return _PlainViT(model, projection=None)
+    if pools_by_attention(model.network):
+        return None
+    try:
+        return _PlainViT(to_encoder(model), projection=model.network.head)
+    except Unsupported:
+        return None
+
+
+def _middle_blocks(name: str, tower: PlainTower | GeneralTower) -> list[int]:
     if not isinstance(tower, PlainTower):
         raise UserError(f"features='middle' needs a plain ViT, which {name} is not. Leave it out.")
-    return list(range(tower.num_layers // 3, math.ceil(5 * tower.num_layers / 6)))
+    depth = tower.num_layers
+    return list(range(depth // 3, math.ceil(5 * depth / 6)))
 
 
-def _state_of(source: PublicModel | EncoderWeights) -> State:
-    """The tensors that identify a teacher. Checkpoints hold their hash, so this must not change."""
-    if isinstance(source, EncoderWeights):
-        return source.state
-    state = source.network.state_dict()
-    quick = source.form == "open_clip" and activation_of(source.network) == "quick_gelu"
-    return with_slope_in_mlp(state) if quick else state
+@MODELS.register_module()
+class ViTTeacher(PretrainedTeacher):
+    """Any ViT as a teacher. `PretrainedTeacher` documents the other arguments.
+
+    Args:
+        name: A timm model (`vit_small_patch16_224.dino`), a hub repository or a folder
+            (`facebook/dinov2-small`), or any other ENCODER.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        name: str,
+        features: str = "norm",
+        scale: float = 1,
+        from_blocks: Sequence[int] | None = None,
+    ) -> None:
+        public = public_name(name)
+        model = read_public(public) if public else read_encoder(name)
+        super().__init__(name, model, grid, features, scale, from_blocks)
+
+
+@MODELS.register_module()
+class CLIPTeacher(PretrainedTeacher):
+    """CLIP's vision tower as a teacher. `PretrainedTeacher` documents the other arguments.
+
+    Args:
+        model_name: open_clip's architecture, for a tag or a file.
+        pretrained: A tag, a hub repository, a folder or a file.
+        quick_gelu: The activation. None follows the tag, the folder's config or a `-quickgelu`
+            architecture; a bare file does not say, so it needs one of the two.
+        mean, std: The normalisation of RGB in [0, 1], for a bare file.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        model_name: str = "ViT-B-16",
+        pretrained: str = "openai",
+        quick_gelu: bool | None = None,
+        features: str = "projection",
+        scale: float = 1,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        from_blocks: Sequence[int] | None = None,
+    ) -> None:
+        if (mean is None) != (std is None):
+            raise UserError("Give both target_generator.mean and .std, or neither.")
+        pretrained = _with_scheme(pretrained)
+        is_repository = pretrained.startswith(SCHEMES)
+        name = pretrained if is_repository else f"{model_name}:{pretrained}"
+        place = pretrained.partition(":")[2] if is_repository else pretrained
+        with reading(f"the CLIP teacher {name}", online=not Path(place).exists()):
+            if is_repository and _is_in_transformers_form(place):
+                if quick_gelu is not None or mean:
+                    raise UserError(f"{name} describes itself. Leave out quick_gelu, mean and std.")
+                model = read_public(place)
+            else:
+                statistics = (mean, std) if mean and std else None
+                model = read_open_clip(model_name, pretrained, quick_gelu, statistics)
+        super().__init__(name, model, grid, features, scale, from_blocks)
+
+
+def _with_scheme(pretrained: str) -> str:
+    """Marks a folder or a hub repository as open_clip does. A tag or a file stays as it is."""
+    path = Path(pretrained)
+    if path.is_dir():
+        return f"local-dir:{pretrained}"
+    if "/" in pretrained and ":" not in pretrained and not path.parent.exists():
+        return f"hf-hub:{pretrained}"
+    return pretrained
+
+
+def _is_in_transformers_form(repository: str) -> bool:
+    if repository_file(repository, OPEN_CLIP_CONFIG):
+        return False
+    return bool(repository_file(repository, "config.json"))
