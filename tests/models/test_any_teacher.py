@@ -8,9 +8,9 @@ from torch.testing import assert_close
 from cmtmae_mm import load_encoder
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CLIPTeacher, ViTTeacher
-from cmtmae_mm.models.teachers.general import GeneralTower
 from cmtmae_mm.models.teachers.names import teacher_config
-from tests.models.test_teachers import assert_matches
+from cmtmae_mm.models.teachers.towers import GeneralTower
+from tests.models.support import assert_teacher_gives
 from tests.weights import public_models as public
 
 GRID, SIZE = (3, 5), (24, 40)
@@ -18,7 +18,8 @@ GRID, SIZE = (3, 5), (24, 40)
 
 def eager_attention(layer):
     """Collects a timm layer's attention weights, which it only computes when it is not fused."""
-    seen, layer.fused_attn = [], False
+    seen = []
+    layer.fused_attn = False
     layer.attn_drop.register_forward_hook(lambda _, __, output: seen.append(output))
     return seen
 
@@ -29,33 +30,29 @@ def with_mean(patches):
 
 @pytest.mark.parametrize(("kind", "registers"), [("dinov3", 2), ("swiglu", 0)])
 def test_transformers_models_teach_through_their_own_forward(tmp_path, kind, registers):
-    teacher, pixels = (
-        ViTTeacher(GRID, str(public.save_transformers(tmp_path, kind))),
-        torch.rand(2, 3, *SIZE),
-    )
+    teacher = ViTTeacher(GRID, str(public.save_transformers(tmp_path, kind)))
+    pixels = torch.rand(2, 3, *SIZE)
     tokens, output = public.transformers_forward(
         tmp_path, teacher.normalise(pixels), output_attentions=True
     )
     assert isinstance(teacher.tower, GeneralTower)
-    assert_matches(teacher, pixels, tokens, output.attentions[-1], registers)
+    assert_teacher_gives(teacher, pixels, tokens, output.attentions[-1], registers)
 
 
 def test_rotary_positions_in_timm(tmp_path):
-    teacher, pixels = (
-        ViTTeacher(GRID, str(public.save_timm(tmp_path, "eva"))),
-        torch.rand(2, 3, *SIZE),
-    )
+    teacher = ViTTeacher(GRID, str(public.save_timm(tmp_path, "eva")))
+    pixels = torch.rand(2, 3, *SIZE)
     model = public.timm_model(tmp_path, SIZE)
     seen = eager_attention(model.blocks[-1].attn)
-    assert_matches(teacher, pixels, model.forward_features(teacher.normalise(pixels)), seen[0])
+    assert_teacher_gives(
+        teacher, pixels, model.forward_features(teacher.normalise(pixels)), seen[0]
+    )
 
 
 def test_siglips_map_is_its_pooling_heads(tmp_path):
     transformers = pytest.importorskip("transformers")
-    teacher, pixels = (
-        ViTTeacher(GRID, str(public.save_transformers(tmp_path, "siglip"))),
-        torch.rand(2, 3, *SIZE),
-    )
+    teacher = ViTTeacher(GRID, str(public.save_transformers(tmp_path, "siglip")))
+    pixels = torch.rand(2, 3, *SIZE)
     tokens, _ = public.transformers_forward(tmp_path, teacher.normalise(pixels))
     head = transformers.AutoModel.from_pretrained(tmp_path).vision_model.head
     _, weights = head.attention(
@@ -66,10 +63,8 @@ def test_siglips_map_is_its_pooling_heads(tmp_path):
 
 
 def test_without_a_class_token_or_a_pooling_head_the_mean_query_gives_the_map(tmp_path):
-    teacher, pixels = (
-        ViTTeacher(GRID, str(public.save_timm(tmp_path, "no_class"))),
-        torch.rand(2, 3, *SIZE),
-    )
+    teacher = ViTTeacher(GRID, str(public.save_timm(tmp_path, "no_class")))
+    pixels = torch.rand(2, 3, *SIZE)
     model = public.timm_model(tmp_path, SIZE)
     seen = eager_attention(model.blocks[-1].attn)
     tokens = model.forward_features(teacher.normalise(pixels))
@@ -81,16 +76,18 @@ def test_without_a_class_token_or_a_pooling_head_the_mean_query_gives_the_map(tm
 def test_clip_in_transformers_form_gives_projected_features(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = teacher_config(str(public.save_transformers(tmp_path, "clip")))
-    teacher, pixels = MODELS.build(config | dict(grid=GRID)), torch.rand(2, 3, *SIZE)
+    teacher = MODELS.build(config | dict(grid=GRID))
+    pixels = torch.rand(2, 3, *SIZE)
     tokens, output = public.transformers_forward(
         tmp_path, teacher.normalise(pixels), output_attentions=True
     )
     projected = transformers.AutoModel.from_pretrained(tmp_path).visual_projection(tokens)
-    assert_matches(teacher, pixels, projected, output.attentions[-1])
+    assert_teacher_gives(teacher, pixels, projected, output.attentions[-1])
 
 
 def test_an_encoder_of_ours_teaches(trained):
-    pixels, encoder = torch.rand(2, 3, *SIZE), load_encoder(trained)
+    encoder = load_encoder(trained)
+    pixels = torch.rand(2, 3, *SIZE)
     for source in (trained, trained / "stage2/encoder.safetensors"):
         teacher = MODELS.build(teacher_config(str(source)) | dict(grid=GRID))
         assert_close(teacher(pixels).all_features(), encoder(encoder.normalise(255 * pixels)))
@@ -120,7 +117,8 @@ def test_a_teacher_at_half_the_resolution_is_interpolated(clip):
 
 
 def test_the_features_setting_leaves_the_map_alone(tmp_path):
-    name, pixels = str(public.save_transformers(tmp_path, "siglip")), torch.rand(2, 3, *SIZE)
+    name = str(public.save_transformers(tmp_path, "siglip"))
+    pixels = torch.rand(2, 3, *SIZE)
     normed, raw = (ViTTeacher(GRID, name, features)(pixels) for features in ("norm", "block"))
     assert_close(raw.attention, normed.attention)
     assert not torch.allclose(raw.all_features(), normed.all_features())

@@ -1,6 +1,5 @@
 """The teacher's centre, and `PooledTerm`."""
 
-import open_clip
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +10,12 @@ from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models.from_checkpoint import load_model
 from cmtmae_mm.models.sources import TeacherCentre
 from tests.models import reference
+from tests.models.support import (
+    masked_and_losses,
+    open_clip_tower,
+    random_batch,
+    weights_in_float64,
+)
 from tests.support import (
     ARCH,
     assert_same_bits,
@@ -26,41 +31,34 @@ TUNED = {"model.head.terms": TERMS}
 
 
 def teacher_tokens(clip, pixels):
-    visual = open_clip.create_model(f"local-dir:{clip}").visual
-    return reference.open_clip_outputs(visual, pixels / 255)[0].double()
+    return reference.open_clip_outputs(open_clip_tower(clip), pixels)[0].double()
 
 
 @pytest.mark.parametrize("contrast", [0, 0.7])
 def test_the_loss_equals_the_equations(clip, contrast):
     terms = [TERMS[0] | {"contrast": contrast}]
     model = make_model(clip, head=dict(visible_weight=1, terms=terms))
-    pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
-    inputs = model.data_preprocessor({"inputs": pixels})["inputs"]
-    with model.fixed_masks():
-        mask = model.predict_masked(inputs).mask
-    with model.fixed_masks():
-        total = sum(model.loss(inputs).values())
+    pixels, inputs = random_batch(model)
+    masked, losses = masked_and_losses(model, inputs)
 
     f_t = reference.centred(teacher_tokens(clip, pixels))
-    w = {name: value.double() for name, value in model.state_dict().items()}
+    w = weights_in_float64(model)
     expected = 0
-    for image, tokens, visible, hidden in zip(inputs.double(), f_t, *mask, strict=True):
+    for image, tokens, visible, hidden in zip(inputs.double(), f_t, *masked.mask, strict=True):
         latent = reference.norm(w, "backbone.ln1", reference.vit(w, "backbone", image, visible)[0])
         pooled = reference.linear(w, "neck.pooled_pred", latent[1:].mean(0))
         expected += reference.loss(w, image, tokens, visible, hidden, 0, 1) / 3
         expected += 0.5 * reference.distance(pooled, tokens[0]) / 3
-        wanted, found = (
-            (torch.cosine_similarity(each, f_t[:, 0]) / 0.1).softmax(0)
-            for each in (tokens[0], pooled)
-        )
-        expected -= 0.5 * contrast * (wanted * found.log()).sum() / 3
-    assert_close(total.double(), expected, rtol=1e-4, atol=0)
+        true_similarities = (torch.cosine_similarity(tokens[0], f_t[:, 0]) / 0.1).softmax(0)
+        similarities = (torch.cosine_similarity(pooled, f_t[:, 0]) / 0.1).softmax(0)
+        expected -= 0.5 * contrast * (true_similarities * similarities.log()).sum() / 3
+    assert_close(sum(losses.values()).double(), expected, rtol=1e-4, atol=0)
 
 
 def test_the_centre_is_that_of_evenly_spaced_crops_in_any_stage_and_batch(clip, photos, tmp_path):
     runner = train(run_config(clip, photos, tmp_path, 1, TUNED))
     draws = [Draw(visit // 4, visit) for visit in range(64)]  # of the 16 photos
-    tokens = teacher_tokens(clip, ImageCrops(photos, (32, 32))[draws]["inputs"])
+    tokens = teacher_tokens(clip, ImageCrops(photos, (32, 32))[draws]["inputs"] / 255)
     means = torch.stack([tokens[:, 0].mean(0), tokens[:, 1:].mean((0, 1))]).float()
     centre = runner.bare_model.teacher_centre.means
     assert_close(centre, means, atol=1e-4, rtol=0)

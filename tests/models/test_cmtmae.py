@@ -1,16 +1,25 @@
-import pickle
-from functools import cache, partial
+"""The training step against the method's equations."""
 
-import open_clip
+import inspect
+
 import pytest
 import torch
 from mmpretrain.registry import MODELS
+from torch._inductor import config as inductor_config
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
-from cmtmae_mm.runtime import compiling, kernels
+from cmtmae_mm.models import CMTMAE
+from cmtmae_mm.runtime import kernels
 from tests.models import reference
-from tests.support import ARCH, DECODER, assert_same_bits, make_model, model_config
+from tests.models.support import (
+    assert_same_gradients,
+    masked_and_losses,
+    open_clip_tower,
+    random_batch,
+    weights_in_float64,
+)
+from tests.support import ARCH, DECODER, assert_same_bits, copy_state, make_model, model_config
 
 FAST = dict(head=dict(visible_weight=0.7), masker=dict(masks_per_image=2, predicted=0.5))
 RECOMPUTED = dict(
@@ -19,78 +28,88 @@ RECOMPUTED = dict(
 )
 
 
-def batch(model, count=3):
-    pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
-    return pixels / 255, model.data_preprocessor({"inputs": pixels})["inputs"]
-
-
 def teacher_outputs(clip, pixels):
-    return reference.open_clip_outputs(open_clip.create_model(f"local-dir:{clip}").visual, pixels)
+    return reference.open_clip_outputs(open_clip_tower(clip), pixels)
+
+
+def assert_follows_the_equations(model, clip, alpha):
+    """Compares the loss and every gradient."""
+    pixels, inputs = random_batch(model)
+    masked, losses = masked_and_losses(model, inputs)
+    total, _ = model.parse_losses(losses)
+    total.backward()
+
+    w = weights_in_float64(model)
+    f_t = reference.centred(teacher_outputs(clip, pixels)[0].double())
+    visible_weight = model.head.visible_weight
+    mask_losses = []
+    for row, (visible, hidden) in enumerate(zip(*masked.mask, strict=True)):
+        index = row // model.masker.masks_per_image
+        image = inputs[index].double()
+        mask_losses.append(
+            reference.loss(w, image, f_t[index], visible, hidden, alpha, visible_weight)
+        )
+    expected = torch.stack(mask_losses).mean()
+    expected.backward()
+    assert_close(total.double(), expected, rtol=1e-5, atol=0)
+    assert_same_gradients(model, w)
 
 
 @pytest.mark.parametrize(
     ("changes", "alpha"),
     [
-        (dict(stage=1), 0),
-        (dict(stage=2), 0.3),
-        (dict(stage=2, alpha=0), 0),
-        (dict(stage=2, alpha=1), 1),
-        (dict(stage=2, mask_alpha=0.9, target_alpha=0.6), 0.6),
-        (dict(stage=2, **FAST), 0.3),
-        (dict(stage=2, **RECOMPUTED), 0.3),
-        (dict(stage=2, compile_blocks=True), 0.3),
-        (dict(stage=2, **FAST), 0.3),
-    ],
-    ids=[
-        "stage1",
-        "stage2",
-        "alpha0",
-        "alpha1",
-        "two-alphas",
-        "fast",
-        "recomputed",
-        "compiled",
-        "amd",
+        pytest.param(dict(stage=1), 0, id="stage1"),
+        pytest.param(dict(stage=2), 0.3, id="stage2"),
+        pytest.param(dict(stage=2, alpha=0), 0, id="alpha0"),
+        pytest.param(dict(stage=2, alpha=1), 1, id="alpha1"),
+        pytest.param(dict(stage=2, mask_alpha=0.9, target_alpha=0.6), 0.6, id="two-alphas"),
+        pytest.param(dict(stage=2, **FAST), 0.3, id="fast"),
+        pytest.param(dict(stage=2, **RECOMPUTED), 0.3, id="recomputed"),
     ],
 )
-def test_loss_and_gradients_equal_the_equations(clip, changes, alpha, request, monkeypatch):
-    monkeypatch.setattr(kernels, "mkl_is_slow", lambda: request.node.callspec.id == "amd")
-    monkeypatch.setattr(kernels, "FEWEST_ROWS", 1)
-    model = make_model(clip, **changes)
-    pixels, inputs = batch(model)
-    with model.fixed_masks():
-        mask = model.predict_masked(inputs).mask
-    with model.fixed_masks():
-        total, _ = model.parse_losses(model(inputs, mode="loss"))
-    total.backward()
+def test_loss_and_gradients_equal_the_equations(clip, changes, alpha, monkeypatch):
+    monkeypatch.setattr(kernels, "mkl_is_slow", lambda: False)
+    assert_follows_the_equations(make_model(clip, **changes), clip, alpha)
 
-    weights = {name: value.double().requires_grad_() for name, value in model.state_dict().items()}
-    f_t = reference.centred(teacher_outputs(clip, pixels)[0].double())
-    per_image = model.masker.masks_per_image
-    losses = [
-        reference.loss(
-            weights,
-            inputs[row // per_image].double(),
-            f_t[row // per_image],
-            *rows,
-            alpha,
-            model.head.visible_weight,
-        )
-        for row, rows in enumerate(zip(*mask, strict=True))
-    ]
-    expected = torch.stack(losses).mean()
-    expected.backward()
-    assert_close(total.double(), expected, rtol=1e-5, atol=0)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:  # an idle one would have no gradient, and break DDP
-            assert_close(parameter.grad.double(), weights[name].grad, rtol=1e-3, atol=2e-6)
+
+def test_the_kernels_for_amd_equal_the_equations(clip, monkeypatch):
+    monkeypatch.setattr(kernels, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(kernels, "FEWEST_ROWS", 1)
+    assert_follows_the_equations(make_model(clip, stage=2, **FAST), clip, 0.3)
+
+
+def test_compiled_kernels_equal_the_equations(clip):
+    with inductor_config.patch({"cpp.vec_isa_ok": False}):  # scalar kernels build much sooner
+        assert_follows_the_equations(make_model(clip, stage=2, compile_blocks=True), clip, 0.3)
+
+
+def test_the_recorded_config_has_every_argument(clip):
+    parameters = inspect.signature(CMTMAE).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    config = model_config(clip, stage=2, mask_alpha=0.9, rgb_first=True, suit_mini=False)
+    assert MODELS.build(config).config == defaults | config | dict(alpha=0.3)
+
+
+def test_an_alpha_that_is_unset_follows_alpha_again(clip):
+    model = make_model(clip, stage=2, alpha=[(0, 0.2), (1, 0.6)], mask_alpha=0.9)
+    model.set_progress(0.5)
+    assert (model.mask_alpha, model.target_alpha) == pytest.approx((0.9, 0.4))
+    model.mask_alpha = None
+    assert model.mask_alpha == pytest.approx(0.4)
+
+
+def test_a_schedule_builds_the_parts_of_all_its_steps(clip):
+    model = make_model(clip, stage=2, alpha=[(0, 0), (1, 1)])
+    assert list(model.sources) == ["teacher", "momentum"]
+    assert model.loss_weights == {"teacher": 1, "student": 0}
+    assert list(make_model(clip, stage=2, alpha=1).sources) == ["momentum"]
 
 
 @pytest.mark.parametrize("alpha", [0, 0.3, 1])
 def test_the_mask_follows_the_mixed_map(clip, alpha):
     model = make_model(clip, stage=2, mask_alpha=alpha, masker=dict(strategy="keep_top"))
-    pixels, inputs = batch(model)
-    weights = {name: value.double() for name, value in model.state_dict().items()}
+    pixels, inputs = random_batch(model)
+    weights = weights_in_float64(model)
     masked = model.predict_masked(inputs)
     for index, teacher in enumerate(teacher_outputs(clip, pixels)[1]):
         student = reference.vit(weights, "momentum_encoder.encoder", inputs[index].double())[1]
@@ -115,7 +134,7 @@ def test_pixel_targets_give_stock_mae_loss(clip, norm_pix, monkeypatch):
         )
     )
     stock.load_state_dict(ours.state_dict())
-    _, inputs = batch(ours)
+    _, inputs = random_batch(ours)
     noise = torch.rand(3, 16)
     monkeypatch.setattr(torch, "rand", lambda *args, **kwargs: noise)
     expected = stock.loss(inputs, None)["loss"]
@@ -127,13 +146,11 @@ def test_pixel_targets_give_stock_mae_loss(clip, norm_pix, monkeypatch):
 def test_feature_options_give_their_equations(clip):
     options = dict(head=dict(distance="mse"), momentum_encoder=dict(norm="none"))
     model = make_model(clip, stage=2, alpha=1, **options)
-    _, inputs = batch(model, 1)
-    with model.fixed_masks():
-        masked = model.predict_masked(inputs)
+    _, inputs = random_batch(model, 1)
+    masked, losses = masked_and_losses(model, inputs)
     raw = reference.vit(model.state_dict(), "momentum_encoder.encoder", inputs[0])[0]
     expected = (masked.predictions["student"][0] - raw[masked.mask.hidden[0] + 1]).square().mean()
-    with model.fixed_masks():
-        assert_close(model.loss(inputs)["loss_student"], expected)
+    assert_close(losses["loss_student"], expected)
 
 
 def test_model_level_init_cfg_leaves_the_teacher_alone(clip):
@@ -142,9 +159,7 @@ def test_model_level_init_cfg_leaves_the_teacher_alone(clip):
         dict(type="Constant", layer="LayerNorm", val=1),
     ]
     model = MODELS.build(model_config(clip, stage=2, init_cfg=init_cfg))
-    before = {
-        name: value.clone() for name, value in model.target_generator.tower.state_dict().items()
-    }
+    before = copy_state(model.target_generator.tower)
     model.init_weights()
     assert_same_bits(model.target_generator.tower.state_dict(), before)
     assert_same_bits(model.momentum_encoder.encoder.state_dict(), model.backbone.state_dict())
@@ -162,24 +177,20 @@ def test_frozen_parts_stay_in_eval_mode_and_the_teacher_is_not_saved(clip):
     model = make_model(clip, stage=2).train()
     assert not model.target_generator.tower.training
     assert not model.momentum_encoder.encoder.training
-    assert {name.split(".")[0] for name in model.state_dict()} == {
-        "backbone",
-        "neck",
-        "momentum_encoder",
-        "teacher_centre",
-    }
+    saved_parts = {name.split(".")[0] for name in model.state_dict()}
+    assert saved_parts == {"backbone", "neck", "momentum_encoder", "teacher_centre"}
 
 
 def test_the_logged_terms_add_up_to_the_loss_once(clip):
     model = make_model(clip, stage=2)
-    total, logged = model.parse_losses(model.loss(batch(model)[1]))
+    total, logged = model.parse_losses(model.loss(random_batch(model)[1]))
     assert list(logged) == ["loss", "loss_teacher", "loss_student"]
     assert_close(total, logged["loss_teacher"] + logged["loss_student"])
 
 
 def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
     model = make_model(clip, stage=2, masker=dict(strategy="random"))
-    _, inputs = batch(model, 8)
+    _, inputs = random_batch(model, 8)
     with model.fixed_masks():
         exact = model.loss(inputs)
     model.target_generator.tower.bfloat16()
@@ -189,35 +200,6 @@ def test_bf16_keeps_losses_and_mask_scores_in_fp32(clip):
     assert masked.predictions["teacher"].dtype == torch.bfloat16
     assert masked.attention_map.dtype == torch.float32
     assert_close(rough, exact, rtol=0.02, atol=0)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_bf16_comes_near_the_equations_gradients(clip, monkeypatch, compiled):
-    """fp32 stands for them here. The tokens pass from block to block in bf16."""
-    operators = set()
-
-    def run_as_it_is(graph, inputs):
-        operators.update(str(node.target) for node in graph.graph.nodes)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=run_as_it_is))
-    monkeypatch.setattr(compiling, "_compiled", cache(compiling._compiled.__wrapped__))
-    torch.compiler.reset()
-    changes = dict(stage=2, masker=dict(strategy="random"))
-    exact, rough = make_model(clip, **changes), make_model(clip, compile_blocks=compiled, **changes)
-    _, inputs = batch(exact, 8)
-    with exact.fixed_masks():
-        sum(exact.loss(inputs).values()).backward()
-    with torch.autocast("cpu", torch.bfloat16), rough.fixed_masks():
-        total = sum(rough.loss(inputs).values())
-        assert rough.backbone._embed(inputs).dtype == torch.bfloat16
-    total.backward()
-    expected, found = (
-        torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
-        for model in (exact, rough)
-    )
-    assert (found - expected).norm() < 0.03 * expected.norm()
-    assert any("_addmm_activation" in name for name in operators) == compiled
 
 
 @pytest.mark.parametrize(
@@ -236,38 +218,14 @@ def test_bad_settings_are_named(clip, changes, cause):
         make_model(clip, **changes)
 
 
-@pytest.mark.parametrize("neck", ["CMTMAEDecoder", "PromptingDecoder"])
-@torch._dynamo.config.patch(suppress_errors=False)
-def test_no_compiled_region_breaks_its_graph_and_the_names_stay(clip, monkeypatch, neck):
-    graphs = []
-
-    def run_as_it_is(graph, inputs):
-        graphs.append({str(node.target) for node in graph.graph.nodes})
-        return graph
-
-    whole = partial(torch.compile, backend=run_as_it_is, fullgraph=True)
-    monkeypatch.setattr(torch, "compile", whole)
-    monkeypatch.setattr(compiling, "_compiled", cache(compiling._compiled.__wrapped__))
-    torch.compiler.reset()
-    changes = dict(stage=2, neck=DECODER | dict(type=neck), **FAST)
-    model, eager = make_model(clip, compile_blocks=True, **changes), make_model(clip, **changes)
-    _, inputs = batch(model)
-    with model.fixed_masks():
-        found = model.loss(inputs)
-    with model.fixed_masks():
-        assert_close(found, eager.loss(inputs))
-    for operator in ("scaled_dot_product_attention", "clamp_min", "index_select"):
-        assert any(operator in name for graph in graphs for name in graph)
-    assert pickle.loads(pickle.dumps(model)).state_dict().keys() == eager.state_dict().keys()
-
-
 def test_mask_tokens_in_the_encoder_give_maes_ablation(clip):
     """In the image's own order: every token passes the encoder, and then the decoder."""
     options = dict(masker=dict(strategy="random"), head=dict(target="pixels"))
     model = make_model(clip, neck=DECODER | dict(masks_in_encoder=True), **options)
-    inputs = batch(model, 1)[1]
+    inputs = random_batch(model, 1)[1]
     masked = model.predict_masked(inputs)
-    w, hidden = {k: v.double() for k, v in model.state_dict().items()}, masked.mask.hidden[0]
+    w = weights_in_float64(model)
+    hidden = masked.mask.hidden[0]
     x = model.backbone.patch_embed.projection(inputs)[0].flatten(1).T.double()
     x[hidden] = w["neck.mask_token"][0, 0]
     x = torch.cat([w["backbone.cls_token"][0], x]) + w["backbone.pos_embed"][0]

@@ -37,6 +37,10 @@ class Operators(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+def in_float64(tensors):
+    return [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
 def gradients(output, inputs):
     weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     return torch.autograd.grad((output * weights).sum(), inputs)
@@ -46,14 +50,14 @@ def gradients(output, inputs):
 def test_the_linear_layer_and_its_gradients_equal_the_equation(images, tokens, width, data):
     outputs, step = data.draw(st.sampled_from([1, 9, 1024])), data.draw(st.integers(1, 2))
     shapes = (images, tokens, width), (outputs, width), (outputs,)
-    given = [torch.randn(*s[:-1], step * s[-1])[..., ::step].requires_grad_() for s in shapes]
-    x, weight, bias = exact = [each.detach().double().requires_grad_() for each in given]
+    inputs = [torch.randn(*s[:-1], step * s[-1])[..., ::step].requires_grad_() for s in shapes]
+    x, weight, bias = exact = in_float64(inputs)
     with Operators() as operators:
-        found = kernels.linear(*given)
-        found = [found, *gradients(found, given)]
+        output = kernels.linear(*inputs)
+        results = [output, *gradients(output, inputs)]
     expected = x @ weight.T + bias
     assert_close(
-        [each.double() for each in found],
+        [result.double() for result in results],
         [expected, *gradients(expected, exact)],
         atol=1e-3,
         rtol=1e-4,
@@ -81,13 +85,13 @@ def test_the_linear_layer_has_second_derivatives():
 @pytest.mark.parametrize("scale", [None, 0.5])
 def test_attention_in_bf16_equals_the_equation(monkeypatch, most_logits, scale):
     monkeypatch.setattr(kernels, "MOST_LOGITS", most_logits)
-    given = [torch.randn(2, count, 3, 16).bfloat16().requires_grad_() for count in (5, 9, 9)]
-    q, k, v = exact = [each.detach().double().requires_grad_() for each in given]
+    qkv = [torch.randn(2, count, 3, 16).bfloat16().requires_grad_() for count in (5, 9, 9)]
+    q, k, v = exact = in_float64(qkv)
     with Operators() as operators, torch.autocast("cpu", torch.bfloat16):
-        found = kernels.attend(*given, scale)
+        found = kernels.attend(*qkv, scale)
     weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or 1 / 4)).softmax(-1)
     expected = torch.einsum("bhqk,bkhd->bqhd", weights, v)
-    pairs = [found, *gradients(found, given)], [expected, *gradients(expected, exact)]
+    pairs = [found, *gradients(found, qkv)], [expected, *gradients(expected, exact)]
     for ours, right in zip(*pairs, strict=True):
         assert (ours - right).norm() < 0.02 * right.norm()
     assert (FUSED in operators.names) == (most_logits == 0)

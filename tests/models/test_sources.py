@@ -1,6 +1,5 @@
 """Several teachers, and targets from several blocks."""
 
-import open_clip
 import pytest
 import torch
 from mmpretrain.registry import MODELS
@@ -11,6 +10,7 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.models import CLIPTeacher
 from cmtmae_mm.models.from_checkpoint import load_model
 from tests.models import reference
+from tests.models.support import open_clip_tower, random_batch, weights_in_float64
 from tests.support import make_clip, make_model, run_config, train
 
 SECOND_TERM = dict(terms=[dict(type="FeatureTerm", source="second", weight=0.5)])
@@ -25,28 +25,20 @@ def config_of(clip, **options):
     return dict(type="CLIPTeacher", pretrained=str(clip), **options)
 
 
-def visual(clip):
-    return open_clip.create_model(f"local-dir:{clip}").visual
-
-
-def batch(model):
-    pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
-    return pixels / 255, model.data_preprocessor({"inputs": pixels})["inputs"]
-
-
 def test_a_second_teacher_gives_its_term_and_may_give_the_map(clip, second):
     masker = dict(source="second", strategy="keep_top")
     teachers = dict(second=config_of(second))
     model = make_model(
         clip, stage=2, mask_alpha=0, teachers=teachers, head=SECOND_TERM, masker=masker
     )
-    pixels, inputs = batch(model)
+    pixels, inputs = random_batch(model, 2)
     losses, mask = model.loss(inputs), model.predict_masked(inputs).mask
 
-    w = {name: value.double() for name, value in model.state_dict().items()}
-    f_t = reference.centred(reference.open_clip_outputs(visual(clip), pixels)[0].double())
-    tokens, attention = reference.open_clip_outputs(visual(second), pixels)
-    f_2, paper, further = reference.centred(tokens.double()), 0, 0
+    w = weights_in_float64(model)
+    f_t = reference.centred(reference.open_clip_outputs(open_clip_tower(clip), pixels)[0].double())
+    tokens, attention = reference.open_clip_outputs(open_clip_tower(second), pixels)
+    f_2 = reference.centred(tokens.double())
+    paper = further = 0
     for index, (visible, hidden) in enumerate(zip(*mask, strict=True)):
         image = inputs[index].double()
         assert visible.tolist() == reference.patch_map(attention[index]).topk(4).indices.tolist()
@@ -65,8 +57,8 @@ def test_targets_from_blocks_are_the_mean_of_their_normed_outputs(clip, blocks):
     teacher = config_of(clip, from_blocks=blocks, features="block")
     momentum = dict(from_blocks=blocks, norm="none")
     model = make_model(clip, stage=2, target_generator=teacher, momentum_encoder=momentum)
-    pixels, inputs = batch(model)
-    network, outputs = visual(clip), []
+    pixels, inputs = random_batch(model, 2)
+    network, outputs = open_clip_tower(clip), []
     for block in network.transformer.resblocks:
         block.register_forward_hook(lambda _, __, output: outputs.append(output.double()))
     attention = reference.open_clip_outputs(network, pixels)[1]
@@ -75,21 +67,19 @@ def test_targets_from_blocks_are_the_mean_of_their_normed_outputs(clip, blocks):
     assert_close(found.all_features(), expected.float(), atol=1e-4, rtol=0)
     assert_close(found.attention, attention[:, :, 0, 1:])
 
-    w = {name: value.double() for name, value in model.state_dict().items()}
-    own = [
-        reference.vit(w, "momentum_encoder.encoder", inputs[0].double(), depth=d)[0] for d in (1, 2)
-    ]
-    expected = sum(reference.layer_norm(own[index]) for index in blocks) / len(blocks)
-    assert_close(
-        model.momentum_encoder(inputs).all_features()[0], expected.float(), atol=1e-4, rtol=0
-    )
+    w = weights_in_float64(model)
+    image = inputs[0].double()
+    outputs = [reference.vit(w, "momentum_encoder.encoder", image, depth=d)[0] for d in (1, 2)]
+    expected = sum(reference.layer_norm(outputs[index]) for index in blocks) / len(blocks)
+    features = model.momentum_encoder(inputs).all_features()
+    assert_close(features[0], expected.float(), atol=1e-4, rtol=0)
 
 
 def test_a_teacher_at_any_larger_size_is_averaged_to_the_students_grid(clip):
     model = make_model(clip, target_generator=config_of(clip, scale=1.5))
     pixels = torch.rand(1, 3, 48, 48)
-    own = make_model(clip, backbone=model.config["backbone"] | dict(img_size=48)).target_generator
-    patches = own(pixels).all_features()[0, 1:].view(6, 6, -1)
+    fine = make_model(clip, backbone=model.config["backbone"] | dict(img_size=48)).target_generator
+    patches = fine(pixels).all_features()[0, 1:].view(6, 6, -1)
     found = model.target_generator(pixels).all_features()[0, 1:].view(4, 4, -1)
     assert_close(found[0, 3], patches[:2, 4:].mean((0, 1)))
 
@@ -113,11 +103,10 @@ def test_bad_settings_are_named(clip, changes, cause):
 
 def test_the_middle_blocks_are_open_clips_fifth_to_tenth_of_twelve(tmp_path):
     folder = make_clip(tmp_path, layers=12)
-    teacher, pixels = (
-        CLIPTeacher((4, 4), pretrained=str(folder), features="middle"),
-        torch.rand(2, 3, 32, 32),
-    )
-    tower, outputs = open_clip.create_model(f"local-dir:{folder}").visual, []
+    teacher = CLIPTeacher((4, 4), pretrained=str(folder), features="middle")
+    pixels = torch.rand(2, 3, 32, 32)
+    tower = open_clip_tower(folder)
+    outputs = []
     for block in tower.transformer.resblocks[4:10]:
         block.register_forward_hook(lambda _, __, output: outputs.append(output))
     tower(teacher.normalise(pixels))
@@ -127,7 +116,8 @@ def test_the_middle_blocks_are_open_clips_fifth_to_tenth_of_twelve(tmp_path):
 
 def test_instance_norm_standardises_each_channel_over_an_images_patches(clip):
     model = make_model(clip, stage=2, momentum_encoder=dict(norm="instance"))
-    images, momentum = torch.randn(2, 3, 32, 32), model.momentum_encoder
+    momentum = model.momentum_encoder
+    images = torch.randn(2, 3, 32, 32)
     found = momentum(images).all_features()[:, 1:]
     momentum.norm = "plain"
     patches = momentum(images).all_features()[:, 1:].double()
@@ -158,9 +148,9 @@ def test_clip_in_a_mini_config_brings_its_defaults_and_given_values_win(
 
 def test_a_mini_run_keeps_its_readings_when_it_is_loaded_or_resumed(clip, photos, tmp_path):
     def config(stage, **options):
-        found = run_config(clip, photos, tmp_path, stage, {"train_cfg.max_epochs": 0.5, **options})
-        found.model.backbone.arch = "mini"
-        return found
+        mini = run_config(clip, photos, tmp_path, stage, {"train_cfg.max_epochs": 0.5, **options})
+        mini.model.backbone.arch = "mini"
+        return mini
 
     train(config(1))
     train(config(2))

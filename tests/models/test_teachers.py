@@ -15,20 +15,8 @@ from cmtmae_mm import UserError
 from cmtmae_mm.models import CLIPTeacher, ViTTeacher
 from cmtmae_mm.models.teachers.names import teacher_config
 from tests.models.reference import open_clip_outputs
+from tests.models.support import assert_teacher_gives, open_clip_tower
 from tests.support import make_clip, perturb
-
-
-def assert_matches(teacher, pixels, tokens, attention, registers=0, atol=1e-5):
-    output = teacher(pixels)
-    tokens = torch.cat([tokens[:, :1], tokens[:, 1 + registers :]], dim=1)
-    assert_close(output.attention, attention[:, :, 0, 1 + registers :], rtol=1e-3, atol=1e-5)
-    assert_close(output.all_features(), tokens, rtol=1e-3, atol=atol)
-    assert_close(
-        output.features(torch.tensor([[3, 0]] * len(pixels))),
-        tokens[:, [3, 0]],
-        rtol=1e-3,
-        atol=atol,
-    )
 
 
 def normalise(pixels, mean, std):
@@ -38,13 +26,13 @@ def normalise(pixels, mean, std):
 @pytest.mark.parametrize("quick_gelu", [True, False])
 @pytest.mark.parametrize("grid", [(4, 4), (3, 6)])
 def test_clip_equals_open_clip(tmp_path, quick_gelu, grid):
-    name, size = (
-        f"local-dir:{make_clip(tmp_path, quick_gelu=quick_gelu)}",
-        (8 * grid[0], 8 * grid[1]),
-    )
+    name = f"local-dir:{make_clip(tmp_path, quick_gelu=quick_gelu)}"
+    size = (8 * grid[0], 8 * grid[1])
     pixels = torch.rand(2, 3, *size)
     visual = open_clip.create_model(name, force_image_size=size).visual
-    assert_matches(CLIPTeacher(grid, pretrained=name), pixels, *open_clip_outputs(visual, pixels))
+    assert_teacher_gives(
+        CLIPTeacher(grid, pretrained=name), pixels, *open_clip_outputs(visual, pixels)
+    )
 
 
 @pytest.fixture
@@ -72,7 +60,8 @@ def test_openai_weights_get_quick_gelu_and_a_bare_file_must_say(clip, tiny_archi
 
 @pytest.mark.filterwarnings("ignore:QuickGELU mismatch")
 def test_nothing_about_a_clip_file_is_guessed_in_silence(clip, tiny_architecture, monkeypatch):
-    warnings, right = [], CLIPTeacher((4, 4), pretrained=str(clip)).fingerprint
+    warnings = []
+    right = CLIPTeacher((4, 4), pretrained=str(clip)).fingerprint
     monkeypatch.setattr("cmtmae_mm.weights.public.open_clip_form.warn", warnings.append)
     with pytest.raises(UserError, match="activation"):
         CLIPTeacher((4, 4), pretrained=tiny_architecture)
@@ -118,7 +107,8 @@ def test_a_clip_folder_without_weights_is_refused(tmp_path):
 
 
 def test_clip_features_before_the_projection(clip):
-    visual, pixels = open_clip.create_model(f"local-dir:{clip}").visual, torch.rand(1, 3, 32, 32)
+    visual = open_clip_tower(clip)
+    pixels = torch.rand(1, 3, 32, 32)
     block = CLIPTeacher((4, 4), pretrained=str(clip), features="block")(pixels).all_features()
     assert_close(visual.ln_post(block) @ visual.proj, open_clip_outputs(visual, pixels)[0])
 
@@ -135,7 +125,7 @@ def check_against_transformers(name, grid, registers=0, **options):
             output_attentions=True,
             **options,
         )
-    assert_matches(
+    assert_teacher_gives(
         teacher, pixels, output.last_hidden_state, output.attentions[-1], registers, 5e-4
     )
 
@@ -180,7 +170,7 @@ def test_timm_models_equal_timm(tmp_path, extras):
     last.attn_drop.register_forward_hook(lambda _, __, output: seen.append(output))
     pixels, inputs = torch.rand(2, 3, 24, 40), model.pretrained_cfg
     tokens = model.forward_features(normalise(pixels, inputs["mean"], inputs["std"]))
-    assert_matches(
+    assert_teacher_gives(
         ViTTeacher((3, 5), str(tmp_path)), pixels, tokens, seen[0], extras.get("reg_tokens", 0)
     )
 

@@ -24,7 +24,7 @@ def tool(monkeypatch, tmp_path, capsys):
     def call(name, *arguments):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(next(TOOLS.glob(f"*/{name}.py")), run_name="__main__")
+        runpy.run_path(str(next(TOOLS.glob(f"*/{name}.py"))), run_name="__main__")
         return capsys.readouterr().out
 
     return call
@@ -92,9 +92,8 @@ def test_a_users_scalars_reach_the_log(clip, photos, tmp_path):
         runner.message_hub.update_scalars({"train/tens": 10.0 * runner.iter, "bare": 0.5})
 
     train(run_config(clip, photos, tmp_path), Watch(report))
-    (scalars,), (log,) = (
-        tmp_path.glob(f"stage1/*/{n}") for n in ("vis_data/scalars.json", "*.log")
-    )
+    (scalars,) = tmp_path.glob("stage1/*/vis_data/scalars.json")
+    (log,) = tmp_path.glob("stage1/*/*.log")
     rows = list(map(json.loads, scalars.read_text().splitlines()))
     assert [(row["step"], row["tens"], row["bare"]) for row in rows] == [
         (step, 10 * (step - 1), 0.5) for step in (1, 3, 6, 8)

@@ -32,6 +32,7 @@ from cmtmae_mm.models.stage1 import start_from
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_checkpoint
 from cmtmae_mm.weights.encoder_file import write_encoder
 from examples import convnet_teacher, edge_masker, edge_term, torch_student  # noqa: F401
+from tests.models.support import masked_and_losses
 from tests.support import (
     ARCH,
     DECODER,
@@ -40,13 +41,17 @@ from tests.support import (
     centre_crop,
     final_state,
     make_model,
-    run,
     run_config,
     stop_at,
     train,
 )
 
-EXAMPLES = ("edge_masker", "edge_term", "convnet_teacher", "torch_student")
+EXAMPLES = {
+    "edge_masker": "EdgeMasker",
+    "edge_term": "EdgeTerm",
+    "convnet_teacher": "ConvNetTeacher",
+    "torch_student": "TorchStudent",
+}
 STUDENT = dict(type="TorchStudent", img_size=32, patch_size=8, width=32, depth=2, heads=4)
 PIXELS = dict(head=dict(target="pixels"), masker=dict(strategy="random"))
 
@@ -119,17 +124,15 @@ def all_four(example, tmp_path_factory):
     return folder / "stage1"
 
 
-def test_a_new_process_is_told_which_modules_to_import(all_four, photos, tmp_path):
-    code = """if True:
-        import sys
-        from cmtmae_mm.cli import main
-        sys.stderr = sys.stdout
-        print("exit", main(sys.argv[1:6]), main(sys.argv[1:]))"""
-    imports = [f"--custom-imports=examples.{name}" for name in EXAMPLES]
+def test_a_user_is_told_which_modules_to_import(
+    all_four, photos, tmp_path, monkeypatch, refused, cmtmae
+):
+    for module, part in EXAMPLES.items():  # as in a process that has not imported them
+        monkeypatch.delitem(sys.modules, f"examples.{module}")
+        monkeypatch.delitem(MODELS.module_dict, part)
     show = "show", all_four, photos / "cat/0.jpg", "-o", tmp_path / "shown.png"
-    out = run(sys.executable, "-c", code, *show, *imports, cwd=ROOT)
-    assert "names TorchStudent, which is not registered" in out
-    assert out.endswith("exit 2 0\n")
+    assert "names TorchStudent, which is not registered" in refused(*show)
+    cmtmae(*show, *[f"--custom-imports=examples.{module}" for module in EXAMPLES])
 
 
 def test_a_file_records_its_student_and_says_what_cannot_take_it(
@@ -147,22 +150,44 @@ def test_a_file_records_its_student_and_says_what_cannot_take_it(
         assert "the encoder is a TorchStudent" in refused(*command)
 
 
+def with_recorded_head(trained, head, path):
+    """Saves a copy of a checkpoint whose record has this config as its head."""
+    content = torch.load(trained / "stage1/step_8.pth", weights_only=True)
+    content["meta"]["cmtmae"]["model"]["head"] = head
+    torch.save(content, path)
+    return path
+
+
 @pytest.mark.parametrize("kind", ["os.system", "this", "mmdet.ResNet", "TIMMBackbone"])
 def test_a_file_builds_only_registered_parts(kind, trained, tmp_path):
-    content = torch.load(trained / "stage1/step_8.pth", weights_only=True)
-    content["meta"]["cmtmae"]["model"]["head"] = dict(terms=[dict(type=kind)])
-    torch.save(content, tmp_path / "other.pth")
+    file = with_recorded_head(trained, dict(terms=[dict(type=kind)]), tmp_path / "other.pth")
     with pytest.raises(UserError, match=f"names {kind}, which is not registered"):
-        load_model(tmp_path / "other.pth")
+        load_model(file)
+
+
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [
+        (dict(_scope_="CMTMAEHead", type="torch.nn.Identity"), "names torch.nn.Identity"),
+        (dict(_scope_="mmdet", type="CMTMAEHead"), "names the scope mmdet"),
+    ],
+)
+def test_a_scope_in_a_file_does_not_lift_that_rule(head, cause, trained, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        load_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
+
+
+def test_a_file_may_name_mmpretrains_scope(trained, tmp_path):
+    head = dict(_scope_="mmpretrain", type="CMTMAEHead")
+    model = load_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
+    assert_same_bits(model.state_dict(), final_state(trained / "stage1"))
 
 
 def test_a_new_term_joins_the_loss_by_its_equation(clip):
     terms = [dict(type="EdgeTerm", weight=0.5, distance="mse")]
-    model, inputs = make_model(clip, head=dict(terms=terms)), torch.randn(1, 3, 32, 32)
-    with model.fixed_masks():
-        masked = model.predict_masked(inputs)
-    with model.fixed_masks():
-        losses = model.loss(inputs)
+    model = make_model(clip, head=dict(terms=terms))
+    inputs = torch.randn(1, 3, 32, 32)
+    masked, losses = masked_and_losses(model, inputs)
     slopes = np.stack(np.gradient(inputs[0].double().mean(0).numpy()), axis=-1)
     patches = slopes.reshape(4, 8, 4, 8, 2).swapaxes(1, 2).reshape(16, -1)[masked.mask.hidden[0]]
     error = masked.predictions["edges"][0].detach().numpy() - patches
@@ -182,7 +207,8 @@ class WidthlessTerm(LossTerm):
 
 def test_a_term_gets_the_network_and_the_tokens_that_it_names(clip):
     model = make_model(clip, head=dict(terms=[dict(type="VisibleMomentumTerm")]))
-    masked = model.predict_masked(inputs := torch.randn(1, 3, 32, 32))
+    inputs = torch.randn(1, 3, 32, 32)
+    masked = model.predict_masked(inputs)
     rows = [0, *(masked.mask.visible[0] + 1)]
     assert_close(masked.targets["own"], model.momentum_encoder(inputs).all_features()[:, rows])
     encoded = model.backbone.encode_visible(inputs, masked.mask.visible)
@@ -302,7 +328,8 @@ def test_subclasses_with_their_own_arguments_train_and_teach(clip, tmp_path):
     backbone, neck = dict(type="Renamed", img_size=32, gain=np.int64(0)), dict(type=SmallDecoder)
     model = make_model(clip, stage=2, backbone=backbone, neck=neck, head=dict(visible_weight=1))
     assert not model.predict_masked(torch.randn(1, 3, 32, 32)).targets["student"].any()
-    write_encoder(file := tmp_path / "encoder.safetensors", model.encoder_weights())
+    file = tmp_path / "encoder.safetensors"
+    write_encoder(file, model.encoder_weights())
     assert load_encoder(file).backbone.gain == 0
     assert cmtmae_mm.export(file, "timm", tmp_path / "timm") < 1e-4
     teacher = make_model(clip, target_generator=dict(type="ViTTeacher", name=str(file)))

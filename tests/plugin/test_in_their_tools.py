@@ -1,7 +1,12 @@
 """Our parts under mmpretrain's own config, runner, scripts and functions."""
 
+import copy
+import io
+import runpy
 import shutil
 import sys
+from contextlib import redirect_stdout
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,6 +24,7 @@ from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
+from tests.forks import Forked
 from tests.support import (
     ARCH,
     DECODER,
@@ -42,9 +48,15 @@ THEIR_TRAIN = Path(mmpretrain.__file__).parent / ".mim/tools/train.py"
 EXAMPLES = ROOT / "docs/examples"
 
 
+@cache
+def manuals_config(stage):
+    """A `mmpretrain::` base makes mmengine read all of mmpretrain's model index."""
+    return Config.fromfile(EXAMPLES / f"stock_stage{stage}.py")
+
+
 def example(stage, clip, photos, folder, options=None):
     """The manual's config, shrunk for a CPU: 2 epochs of 4 steps."""
-    config = Config.fromfile(EXAMPLES / f"stock_stage{stage}.py")
+    config = copy.deepcopy(manuals_config(stage))
     config.optim_wrapper.pop("loss_scale")
     small = {
         "model.backbone": dict(_delete_=True, arch=ARCH, img_size=32, patch_size=8),
@@ -75,15 +87,26 @@ def stock_train(config, hook=None):
     return runner
 
 
+def their_script_in_a_fork(*arguments):
+    """Runs mmpretrain's train.py, and returns what it printed."""
+
+    def main():
+        sys.argv = ["train.py", *map(str, arguments)]
+        with redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(str(THEIR_TRAIN), run_name="__main__")
+        return printed.getvalue()
+
+    return Forked(main).result()
+
+
 @pytest.fixture(scope="module")
 def stock_run(clip, photos, tmp_path_factory):
-    """Both stages through mmpretrain's train.py."""
+    """Both stages through mmpretrain's train.py. In stage 1, only the config imports our parts."""
     folder = tmp_path_factory.mktemp("stock")
     for stage in (1, 2):
         example(stage, clip, photos, folder).dump(folder / f"stage{stage}.py")
-        (folder / f"stage{stage}.log").write_text(
-            run(sys.executable, THEIR_TRAIN, folder / f"stage{stage}.py")
-        )
+    run(sys.executable, THEIR_TRAIN, folder / "stage1.py")
+    (folder / "stage2.log").write_text(their_script_in_a_fork(folder / "stage2.py"))
     return folder
 
 
@@ -125,10 +148,8 @@ def test_the_momentum_encoder_follows_the_equation(stock_run, clip, photos, tmp_
     }
     watch = Watch(lambda runner: copy_state(runner.model))
     stock_train(example(2, clip, photos, tmp_path, options), watch)
-    students, averages = (
-        [keys.under(part, state) for state in watch.seen]
-        for part in ("backbone.", "momentum_encoder.encoder.")
-    )
+    students = [keys.under("backbone.", state) for state in watch.seen]
+    averages = [keys.under("momentum_encoder.encoder.", state) for state in watch.seen]
     assert_same_bits(averages[0], read_encoder(stock_run / "stage1").state)
     for step, (before, after) in enumerate(pairwise(averages), 1):
         m = 1 if step % 2 else 0.75
@@ -195,7 +216,8 @@ def test_a_model_without_a_runner_starts_from_stage_1(clip, trained):
 def test_our_config_gives_the_same_weights_under_their_script(clip, photos, trained, tmp_path):
     config = run_config(clip, "data/imagenet/train", tmp_path)
     config.dump(tmp_path / "ours.py")
-    run(sys.executable, THEIR_TRAIN, tmp_path / "ours.py", "--cfg-options", f"data_root={photos}")
+    assert "cmtmae_mm" in config.custom_imports.imports  # which a new process would need
+    their_script_in_a_fork(tmp_path / "ours.py", "--cfg-options", f"data_root={photos}")
     assert_close(final_state(tmp_path), final_state(trained / "stage1"))
 
 
@@ -281,8 +303,10 @@ def test_the_flexible_runner_is_refused(clip, photos, tmp_path):
         FlexibleRunner.from_cfg(example(2, clip, photos, tmp_path)).train()
 
 
-def test_a_file_with_a_head_or_foreign_names_never_leaves_random_weights(mini_run, clip, tmp_path):
-    state = read_encoder(mini_run).state
+def test_a_file_with_a_head_or_foreign_names_never_leaves_random_weights(
+    encoder_file, clip, tmp_path
+):
+    state = read_encoder(encoder_file).state
     head = {"head.weight": torch.ones(10, 192), "head.bias": torch.ones(10)}
     torch.save(keys.to_timm(state, keys.MMPRETRAIN) | head, tmp_path / "timm.pth")
     model = mmpretrain.get_model("cmtmae_vit-mini", pretrained=str(tmp_path / "timm.pth"))

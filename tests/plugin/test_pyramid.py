@@ -94,24 +94,29 @@ def test_the_manual_shows_the_snippets_that_run():
     assert all(snippet.read_text() in page for snippet in SNIPPETS)
 
 
-@settings(max_examples=12)
-@given(st.sampled_from([8, 14, 16]), st.integers(1, 100), st.integers(1, 100))
-def test_its_maps_have_a_resnets_sizes(encoders, patch, height, width):
-    images = torch.randn(1, 3, height, width)
+@pytest.fixture(scope="module")
+def resnet_maps():
     with torch.device("meta"):
         layers = [f"layer{number}" for number in (1, 2, 3, 4)]
-        resnet = create_feature_extractor(resnet18().eval(), layers)
-    found = CMTMAEPyramid(encoders[patch], (64, 128, 256, 512))(images)
-    assert [each.shape for each in found] == [e.shape for e in resnet(images.to("meta")).values()]
+        return create_feature_extractor(resnet18().eval(), layers)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([8, 14, 16]), st.integers(1, 100), st.integers(1, 100))
+def test_its_maps_have_a_resnets_sizes(encoders, resnet_maps, patch, height, width):
+    images = torch.randn(1, 3, height, width)
+    maps = CMTMAEPyramid(encoders[patch], (64, 128, 256, 512))(images)
+    expected = resnet_maps(images.to("meta")).values()
+    assert [level.shape for level in maps] == [level.shape for level in expected]
 
 
 @pytest.mark.parametrize("indices", [(3,), (1, 2), (0,)])
 def test_the_last_map_alone_reaches_every_parameter(encoders, indices):
     backbone = CMTMAEPyramid(encoders[14], NARROW, indices)
     maps = backbone(torch.randn(1, 3, 64, 64))
-    assert [each.shape[-1] for each in maps] == [16 >> index for index in indices]
+    assert [level.shape[-1] for level in maps] == [16 >> index for index in indices]
     maps[-1].sum().backward()
-    assert all(each.grad is not None for each in backbone.parameters() if each.requires_grad)
+    assert all(p.grad is not None for p in backbone.parameters() if p.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +131,8 @@ def test_a_stock_model_trains_and_validates_under_its_own_script(
     runners, train = [], Runner.train
     monkeypatch.setattr(Runner, "train", lambda self: runners.append(self) or train(self))
     monkeypatch.setattr(sys, "argv", ["train.py", str(tmp_path / "small.py")])
-    runpy.run_path(
-        Path(STOCK[name][0].__file__).parent / ".mim/tools/train.py", run_name="__main__"
-    )
+    library, _ = STOCK[name]
+    runpy.run_path(str(Path(library.__file__).parent / ".mim/tools/train.py"), run_name="__main__")
     (runner,) = runners
     assert runner.message_hub.get_scalar("val/time").current() > 0
     start, end = read_encoder(encoders[patch]).state, runner.model.backbone.state_dict()

@@ -69,7 +69,7 @@ class Batches(Hook):
         self.seen.append((runner.epoch, batch_idx, data_batch, outputs))
 
     def paths(self, epoch):
-        batches = (batch for own, _, batch, _ in self.seen if own == epoch)
+        batches = (batch for seen_in, _, batch, _ in self.seen if seen_in == epoch)
         return [sample.img_path for batch in batches for sample in batch["data_samples"]]
 
 
@@ -88,7 +88,8 @@ def test_swapping_only_the_data_set(configure, photos, tmp_path, kind):
     }[kind]
     monitor = dict(type="MonitorHook", times=1)
     options = {"train_dataloader.dataset": dataset, "default_hooks.monitor": monitor}
-    runner = train(configure(options | {"train_cfg.max_epochs": 1}), hook := Batches())
+    hook = Batches()
+    runner = train(configure(options | {"train_cfg.max_epochs": 1}), hook)
     assert sorted(hook.paths(0)) == sorted(expected)
     assert runner.iter == len(runner.train_dataloader) == len(expected) // 4
     assert "0.jpg" in (tmp_path / "run/stage1/report.html").read_text()
@@ -116,9 +117,8 @@ def test_red_is_red(configure, red, preprocessor, data):
 
 def test_the_stock_sampler_orders_each_epoch_and_keeps_the_short_batch(configure, photos):
     options = {"train_dataloader.dataset": custom(photos), "train_dataloader.batch_size": 3}
-    runner = train(
-        configure(options | SAMPLER | {"optim_wrapper.accumulative_counts": 2}), hook := Batches()
-    )
+    hook = Batches()
+    runner = train(configure(options | SAMPLER | {"optim_wrapper.accumulative_counts": 2}), hook)
     sampler = DefaultSampler(runner.train_dataloader.dataset, seed=runner.train_loop.seed)
     for epoch in (0, 1):
         sampler.set_epoch(epoch)
@@ -158,7 +158,8 @@ def test_a_damaged_file_of_a_stock_data_set_is_named_and_replaced(
 ):
     folder = shutil.copytree(photos, tmp_path / "photos")
     (folder / "cat/3.jpg").write_text("junk")
-    train(configure({"train_dataloader.dataset": custom(folder)}), hook := Batches())
+    hook = Batches()
+    train(configure({"train_dataloader.dataset": custom(folder)}), hook)
     assert capsys.readouterr().out.count("3.jpg fails in the pipeline") == 1
     assert len(hook.paths(0)) == 16
 
@@ -202,7 +203,8 @@ def test_stock_schedulers_follow_their_formulas(configure, name, accumulation):
         "train_dataloader.batch_size": 4 // accumulation,
         "optim_wrapper.accumulative_counts": accumulation,
     }
-    train(configure(options), watch := Watch(learning_rate))
+    watch = Watch(learning_rate)
+    train(configure(options), watch)
     assert watch.seen[:-1] == pytest.approx([1e-3 * formula(step) for step in range(16)])
 
 
@@ -221,10 +223,10 @@ def test_stock_schedulers_follow_their_formulas(configure, name, accumulation):
 )
 def test_stock_schedulers_resume_at_the_end_of_an_epoch(configure, photos, scheduler):
     options = {"param_scheduler": [scheduler], "train_cfg.max_epochs": 3} | validation(photos, [])
-    whole = train(
-        configure(options, "whole"),
-        watch := Watch(lambda r: (learning_rate(r), r.optim_wrapper.param_groups[0]["betas"])),
+    watch = Watch(
+        lambda runner: (learning_rate(runner), runner.optim_wrapper.param_groups[0]["betas"])
     )
+    whole = train(configure(options, "whole"), watch)
     with pytest.raises(Interrupted):
         train(configure(options), stop_at(8))
     assert_same_bits(train(configure(options)).model.state_dict(), whole.model.state_dict())
@@ -242,13 +244,12 @@ def test_stock_schedulers_resume_at_the_end_of_an_epoch(configure, photos, sched
 def test_the_stock_checkpoint_hook_saves_and_a_signal_still_does(
     configure, trained, tmp_path, hook, files
 ):
-    options, folder = (
-        {"default_hooks.checkpoint": dict(type="CheckpointHook", **hook)},
-        tmp_path / "run",
-    )
+    options = {"default_hooks.checkpoint": dict(type="CheckpointHook", **hook)}
+    folder = tmp_path / "run"
     with pytest.raises(Interrupted):
         train(configure(options), stop_at(5))
-    train(configure(options), watch := Watch(lambda runner: runner.iter))
+    watch = Watch(lambda runner: runner.iter)
+    train(configure(options), watch)
     assert watch.seen[0] == 5
     assert sorted(path.stem for path in folder.rglob("*.pth")) == files
     assert_same_bits(final_state(folder), final_state(trained / "stage1"))
@@ -259,7 +260,8 @@ def test_a_run_resumes_from_the_stock_hooks_file(configure, trained, tmp_path):
     config = configure({"default_hooks.checkpoint": dict(type="CheckpointHook", interval=1)})
     train(config)
     (tmp_path / "run/stage1/epoch_2.pth").write_bytes(b"cut")
-    train(config, watch := Watch(lambda runner: (runner.epoch, runner.iter)))
+    watch = Watch(lambda runner: (runner.epoch, runner.iter))
+    train(config, watch)
     assert watch.seen[0] == (1, 4)
     assert_same_bits(final_state(tmp_path / "run"), final_state(trained / "stage1"))
 
@@ -272,7 +274,8 @@ def test_hooks_get_the_batch_and_the_losses_and_the_logger_prints_them(configure
         "optim_wrapper.accumulative_counts": 2,
         "train_cfg.log_interval": 1,
     }
-    runner = train(configure(options), hook := Batches())
+    hook = Batches()
+    runner = train(configure(options), hook)
     losses = [outputs["loss"] for *_, outputs in hook.seen]
     assert all(isinstance(loss, torch.Tensor) for loss in losses)
     assert [row["loss"] for row in runner.train_loop.history] == pytest.approx(

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from cmtmae_mm import UserError
 from cmtmae_mm.models import Decoder, take
 from tests.models import reference
+from tests.models.support import assert_same_gradients, masked_and_losses, weights_in_float64
 from tests.support import ARCH, CLIP_WIDTH, DECODER, make_model
 
 PROMPTING = DECODER | dict(type="PromptingDecoder")
@@ -23,6 +24,10 @@ def as_milan(state):
         else:
             renamed[name.replace("teacher_pred", "decoder_pred")] = value
     return renamed
+
+
+def gradients_of(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
 def test_without_alpha_and_centring_it_is_mmpretrains_milan(clip, monkeypatch):
@@ -41,21 +46,15 @@ def test_without_alpha_and_centring_it_is_mmpretrains_milan(clip, monkeypatch):
     )
     milan.load_state_dict(as_milan(ours.state_dict()))
     inputs = torch.randn(3, 3, 32, 32)
-    with ours.fixed_masks():
-        mask = ours.predict_masked(inputs).mask
-    with ours.fixed_masks():
-        found = ours.loss(inputs)["loss_teacher"]
+    masked, losses = masked_and_losses(ours, inputs)
     features = ours.ask("teacher", ours.crops(inputs)).all_features()
     milan.target_generator = lambda images: (features, torch.ones(3, 17, 17))
-    monkeypatch.setattr(torch, "multinomial", lambda *args, **kwargs: torch.cat(mask, dim=1))
+    monkeypatch.setattr(torch, "multinomial", lambda *args, **kwargs: torch.cat(masked.mask, dim=1))
     expected = milan.loss(inputs, None)["loss"]
-    assert_close(found, expected)
+    assert_close(losses["loss_teacher"], expected)
 
-    (found + expected).backward()
-    gradients = [
-        {n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (ours, milan)
-    ]
-    assert_close(as_milan(gradients[0]), gradients[1], rtol=1e-4, atol=1e-6)
+    (losses["loss_teacher"] + expected).backward()
+    assert_close(as_milan(gradients_of(ours)), gradients_of(milan), rtol=1e-4, atol=1e-6)
 
 
 def decoded_tokens(w, latent, visible, hidden, prompting):
@@ -76,15 +75,14 @@ def decoded_tokens(w, latent, visible, hidden, prompting):
 def test_both_terms_and_their_gradients_equal_the_equations(clip, neck, tokens):
     model = make_model(clip, stage=2, neck=neck, head=dict(tokens=tokens))
     inputs = torch.randn(2, 3, 32, 32)
-    with model.fixed_masks():
-        mask = model.predict_masked(inputs).mask
-    with model.fixed_masks():
-        found = sum(model.loss(inputs).values())
+    masked, losses = masked_and_losses(model, inputs)
+    total = sum(losses.values())
 
-    w = {name: value.double().requires_grad_() for name, value in model.state_dict().items()}
+    w = weights_in_float64(model)
     teacher = reference.centred(model.ask("teacher", model.crops(inputs)).all_features().double())
-    expected, scored = 0, slice(None) if tokens == "all" else slice(5, None)
-    for image, f_t, visible, hidden in zip(inputs.double(), teacher, *mask, strict=True):
+    scored = slice(None) if tokens == "all" else slice(5, None)
+    expected = 0
+    for image, f_t, visible, hidden in zip(inputs.double(), teacher, *masked.mask, strict=True):
         latent = reference.norm(w, "backbone.ln1", reference.vit(w, "backbone", image, visible)[0])
         x = decoded_tokens(w, latent, visible, hidden, "type" in neck)[scored]
         rows = [0, *(visible + 1).tolist(), *(hidden + 1).tolist()][scored]
@@ -92,11 +90,9 @@ def test_both_terms_and_their_gradients_equal_the_equations(clip, neck, tokens):
         for weight, head, target in ((0.7, "teacher", f_t), (0.3, "student", f_s)):
             prediction = reference.linear(w, f"neck.{head}_pred", x)
             expected += weight * reference.distance(prediction, target[rows]).mean() / len(inputs)
-    assert_close(found.double(), expected, rtol=1e-5, atol=0)
-    (found + expected).backward()
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            assert_close(parameter.grad.double(), w[name].grad, rtol=1e-3, atol=2e-6)
+    assert_close(total.double(), expected, rtol=1e-5, atol=0)
+    (total + expected).backward()
+    assert_same_gradients(model, w)
 
 
 class MeanDecoder(Decoder):
@@ -113,7 +109,8 @@ class MeanDecoder(Decoder):
 
 
 def test_a_decoder_of_ones_own_gets_the_heads(clip):
-    model, inputs = make_model(clip, neck=dict(type=MeanDecoder)), torch.randn(1, 3, 32, 32)
+    model = make_model(clip, neck=dict(type=MeanDecoder))
+    inputs = torch.randn(1, 3, 32, 32)
     masked = model.predict_masked(inputs)
     mean = model.backbone.encode_visible(inputs, masked.mask.visible).mean(1)
     tokens = model.neck.positions[:, masked.mask.hidden[0] + 1] + mean
