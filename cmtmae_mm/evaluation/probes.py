@@ -17,10 +17,10 @@ from cmtmae_mm.evaluation.features import Features, collect, stream_features
 from cmtmae_mm.labels.class_folders import labels_of, shared_classes
 from cmtmae_mm.models.encoder import Encoder
 
-NEIGHBOURS = 20
-TEMPERATURE = 0.07
+KNN_NEIGHBOURS = 20  # DINO's, like the temperature
+KNN_TEMPERATURE = 0.07
 L2_PENALTY = 1e-3
-SCORES_AT_ONCE = 2**26
+SCORES_AT_ONCE = 2**26  # similarities or logits, which bounds the memory
 
 
 class Labelled(NamedTuple):
@@ -43,7 +43,7 @@ class ProbeScores(NamedTuple):
     balanced: float  # the linear classifier's mean over the classes
     per_class: dict[str, ClassScores]
     knn_standardised: float  # with each channel standardised over the training set
-    seen: float  # of the area of the images that are scored
+    seen: float  # the percentage of the scored images' area that the encoder saw
 
     def as_json(self) -> dict:
         per_class = {name: scores._asdict() for name, scores in self.per_class.items()}
@@ -51,89 +51,82 @@ class ProbeScores(NamedTuple):
 
 
 def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
+    """Fits both classifiers to the class folders of `train`, and scores them on those of `val`."""
     classes = shared_classes(train, val)
-    named = {"Training images": train, "Scored images": val}
-    features = [collect(stream_features(encoder, own, label=name)) for name, own in named.items()]
-    sets = [with_labels(each, classes) for each in features]
-    guesses, labels = (knn_guesses(*sets), linear_guesses(*sets)), sets[1].labels
-    per_class = {
-        name: ClassScores(int(own.sum()), *(_percent(g[own], labels[own]) for g in guesses))
-        for index, name in enumerate(classes)
-        if (own := labels == index).any()
-    }
+    train_features = collect(stream_features(encoder, train, label="Training images"))
+    val_features = collect(stream_features(encoder, val, label="Scored images"))
+    train_set = with_labels(train_features, classes)
+    val_set = with_labels(val_features, classes)
+
+    labels = val_set.labels
+    knn_hits = knn_guesses(train_set, val_set) == labels
+    linear_hits = linear_guesses(train_set, val_set) == labels
+    per_class = {}
+    for label, name in enumerate(classes):
+        in_class = labels == label
+        if in_class.any():
+            per_class[name] = ClassScores(
+                images=int(in_class.sum()),
+                knn=_percent(knn_hits[in_class]),
+                linear=_percent(linear_hits[in_class]),
+            )
+    commonest_label = labels.bincount().argmax()
     return ProbeScores(
-        knn=_percent(guesses[0], labels),
-        linear=_percent(guesses[1], labels),
-        majority=_percent(labels.bincount().argmax(), labels),
+        knn=_percent(knn_hits),
+        linear=_percent(linear_hits),
+        majority=_percent(labels == commonest_label),
         balanced=statistics.mean(scores.linear for scores in per_class.values()),
         per_class=per_class,
-        knn_standardised=knn_accuracy(*standardised(*sets)),
-        seen=100 * statistics.fmean(features[1].seen),
+        knn_standardised=knn_accuracy(*standardised(train_set, val_set)),
+        seen=100 * statistics.fmean(val_features.seen),
     )
 
 
 def with_labels(features: Features, classes: list[str]) -> Labelled:
-    names, values, _ = features
-    return Labelled(values, torch.tensor(labels_of(names, classes), device=values.device))
+    """Labels each image with its class folder's index in `classes`."""
+    labels = torch.tensor(labels_of(features.names, classes), device=features.values.device)
+    return Labelled(features.values, labels)
 
 
 def standardised(*sets: Labelled) -> list[Labelled]:
-    """Each channel by its mean and deviation in the first set."""
+    """Standardises each channel of all the sets by its mean and deviation in the first."""
     mean, std = channel_statistics(sets[0].features)
     return [Labelled((features - mean) / std, labels) for features, labels in sets]
 
 
+def _percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / len(hits)
+
+
+# k-NN.
+
+
 def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
-    return _percent(knn_guesses(bank, queries), (queries or bank).labels)
+    """Returns the percentage of `knn_guesses` that are right."""
+    labels = bank.labels if queries is None else queries.labels
+    return _percent(knn_guesses(bank, queries) == labels)
 
 
 def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
-    """DINO's weighted vote of the nearest by cosine. Without queries, it is leave-one-out."""
-    asked, keys = queries or bank, F.normalize(bank.features, dim=1)
-    classes, guesses = int(bank.labels.max()) + 1, []
-    size = max(1, SCORES_AT_ONCE // len(keys))
-    for index, chunk in enumerate(asked.features.split(size)):
-        similarity = F.normalize(chunk, dim=1) @ keys.T
-        if queries is None:
-            similarity.diagonal(index * size).fill_(-torch.inf)
-        nearest, which = similarity.topk(min(NEIGHBOURS, len(keys)))
-        votes = nearest.new_zeros(len(chunk), classes)
-        guesses.append(
-            votes.scatter_add(1, bank.labels[which], (nearest / TEMPERATURE).exp()).argmax(1)
-        )
+    """Returns each query's label by DINO's weighted vote of its nearest neighbours by cosine.
+
+    Without queries, each image of the bank is classified by the others.
+    """
+    query_features = bank.features if queries is None else queries.features
+    keys = F.normalize(bank.features, dim=1)
+    classes = int(bank.labels.max()) + 1
+    chunk_size = max(1, SCORES_AT_ONCE // len(keys))
+    guesses = []
+    for index, chunk in enumerate(query_features.split(chunk_size)):
+        cosines = F.normalize(chunk, dim=1) @ keys.T
+        if queries is None:  # no image is its own neighbour
+            cosines.diagonal(offset=index * chunk_size).fill_(-torch.inf)
+        nearest = cosines.topk(min(KNN_NEIGHBOURS, len(keys)))
+        weights = (nearest.values / KNN_TEMPERATURE).exp()
+        votes = weights.new_zeros(len(chunk), classes)
+        votes.scatter_add_(1, bank.labels[nearest.indices], weights)
+        guesses.append(votes.argmax(1))
     return torch.cat(guesses)
-
-
-def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
-    """Of logistic regression on standardised features."""
-    train, val = standardised(train, val)
-    return F.linear(val.features, *fit_logistic(*train, int(train.labels.max()) + 1)).argmax(1)
-
-
-def fit_logistic(features: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The weight and bias, under an L2 penalty. `targets` are labels, or rows of 0 and 1."""
-    criterion: Any = F.cross_entropy if targets.ndim == 1 else F.binary_cross_entropy_with_logits
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
-    size = max(1, SCORES_AT_ONCE // classes)
-
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        total = L2_PENALTY / 2 * weight.square().sum()
-        total.backward()
-        for chunk, labels in zip(features.split(size), targets.split(size), strict=True):
-            loss = criterion(F.linear(chunk, weight, bias), labels, reduction="sum")
-            (loss / len(features)).backward()
-            total = total.detach() + loss.detach() / len(features)
-        return total
-
-    optimizer.step(objective)
-    return weight.detach(), bias.detach()
-
-
-def _percent(guesses: Tensor, labels: Tensor) -> float:
-    return 100 * int((guesses == labels).sum()) / len(labels)
 
 
 @METRICS.register_module()
@@ -151,3 +144,39 @@ class KNNAccuracy(BaseMetric):
     def compute_metrics(self, results: list) -> dict[str, float]:
         features, labels = zip(*results, strict=True)
         return {"top1": knn_accuracy(Labelled(torch.stack(features), torch.tensor(labels)))}
+
+
+# The linear classifier.
+
+
+def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
+    """Returns each label of `val` by logistic regression on standardised features."""
+    train, val = standardised(train, val)
+    classes = int(train.labels.max()) + 1
+    weight, bias = fit_logistic(train.features, train.labels, classes)
+    return F.linear(val.features, weight, bias).argmax(1)
+
+
+def fit_logistic(features: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Returns the weight and bias under an L2 penalty. `targets` are labels, or rows of 0 and 1."""
+    criterion: Any = F.cross_entropy if targets.ndim == 1 else F.binary_cross_entropy_with_logits
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+    chunk_size = max(1, SCORES_AT_ONCE // classes)
+    chunks = list(zip(features.split(chunk_size), targets.split(chunk_size), strict=True))
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        penalty = L2_PENALTY / 2 * weight.square().sum()
+        penalty.backward()
+        total = penalty.detach()
+        for chunk_features, chunk_targets in chunks:
+            logits = F.linear(chunk_features, weight, bias)
+            loss = criterion(logits, chunk_targets, reduction="sum") / len(features)
+            loss.backward()
+            total = total + loss.detach()
+        return total
+
+    optimizer.step(objective)
+    return weight.detach(), bias.detach()

@@ -1,1 +1,1 @@
-"""Pictures and the report."""
+"""Pictures of masks and of what a model sees, and the HTML reports."""

@@ -1,17 +1,21 @@
-"""The report's charts."""
+"""The charts of the pre-training report."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from matplotlib.figure import Figure
+
 from cmtmae_mm.viz.page import step_axes, svg
 
-History = list[dict[str, float]]
+History = list[dict[str, float]]  # each row has a `stage`, a `step` and some figures
+
+DOTTED_BELOW = 30  # a curve of fewer points shows each of them
 
 
 class Chart(NamedTuple):
     title: str
     meaning: str
-    series: dict[str, str]  # history key to legend label; one without a label is a prefix
+    series: dict[str, str]  # the label of each history key; `*` stands for the rest of a key
 
 
 CHARTS = (
@@ -19,13 +23,13 @@ CHARTS = (
         "Loss",
         "Should fall. The terms are weighted and add up to the total. Stage 2 mixes in a second "
         "target, so its level differs from stage 1's.",
-        {"loss": "total", "loss_": "", "val_loss": "held out"},
+        {"loss": "total", "loss_*": "*", "val_loss": "held out"},
     ),
     Chart(
         "Share of the encoder's gradient",
         "What each weighted term supplies. In stage 2, the student's should stay near alpha; near "
         "1, the encoder has stopped learning from the teacher.",
-        {"gradient_share_": "", "alpha": "alpha"},
+        {"gradient_share_*": "*", "alpha": "alpha"},
     ),
     Chart(
         "k-NN top-1, %",
@@ -58,35 +62,50 @@ CHARTS = (
 )
 
 
-def _present(chart: Chart, history: History) -> dict[str, str]:
-    keys = dict.fromkeys(key for row in history for key in row)
-    return {
-        key: label or key.removeprefix(wanted)
-        for wanted, label in chart.series.items()
-        for key in keys
-        if key == wanted or (not label and key.startswith(wanted))
-    }
-
-
 def draw_charts(history: History) -> Iterator[tuple[Chart, str]]:
-    """Each chart that has data, as HTML. Stage 2's steps follow stage 1's."""
-    switch = max((row["step"] for row in history if row["stage"] == 1), default=0)
+    """Yields each chart that has data, with its picture as HTML."""
     for chart in CHARTS:
-        if not (present := _present(chart, history)):
-            continue
-        figure = (axes := step_axes("step")).figure
-        for colour, (key, label) in enumerate(present.items()):
-            for stage in (1, 2):
-                rows = [row for row in history if row["stage"] == stage and key in row]
-                if rows:
-                    steps = [row["step"] + switch * (stage - 1) for row in rows]
-                    style = ".-" if len(rows) < 30 else "-"
-                    values, width = [row[key] for row in rows], 3 if key == "loss" else 1.3
-                    axes.plot(steps, values, style, c=f"C{colour}", lw=width, label=label)
-                    label = "_"  # matplotlib leaves it out of the legend
-        if history[-1]["stage"] == 2:
-            axes.axvspan(switch, switch + max(1, history[-1]["step"]), color="0.94", zorder=0)
-        if len(present) > 1:
-            axes.set_position((0.16, 0.18, 0.81, 0.66))
-            figure.legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
-        yield chart, svg(figure, chart.title)
+        legend = _legend(chart, history)
+        if legend:
+            yield chart, svg(_draw_curves(history, legend), chart.title)
+
+
+def _legend(chart: Chart, history: History) -> dict[str, str]:
+    """Returns a label for each key of the history that the chart shows."""
+    keys = dict.fromkeys(key for row in history for key in row)
+    legend: dict[str, str] = {}
+    for pattern, label in chart.series.items():
+        if pattern.endswith("*"):
+            prefix = pattern.removesuffix("*")
+            legend |= {key: key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
+        elif pattern in keys:
+            legend[pattern] = label
+    return legend
+
+
+def _draw_curves(history: History, legend: dict[str, str]) -> Figure:
+    """Draws each key's curve. Stage 2 follows stage 1, on a shaded ground."""
+    axes = step_axes("step")
+    stage1_steps = max((row["step"] for row in history if row["stage"] == 1), default=0)
+    for colour, (key, label) in enumerate(legend.items()):
+        for stage, first_step in ((1, 0), (2, stage1_steps)):
+            rows = [row for row in history if row["stage"] == stage and key in row]
+            if not rows:
+                continue
+            axes.plot(
+                [first_step + row["step"] for row in rows],
+                [row[key] for row in rows],
+                ".-" if len(rows) < DOTTED_BELOW else "-",
+                color=f"C{colour}",
+                linewidth=3 if key == "loss" else 1.3,
+                label=label,
+            )
+            label = "_nolegend_"  # one entry serves both stages
+
+    last = history[-1]
+    if last["stage"] == 2:
+        axes.axvspan(stage1_steps, stage1_steps + max(1, last["step"]), color="0.94", zorder=0)
+    if len(legend) > 1:
+        axes.set_position((0.16, 0.18, 0.81, 0.66))  # leaves room above
+        axes.figure.legend(frameon=False, fontsize=8, ncols=3, loc="upper center")
+    return axes.figure

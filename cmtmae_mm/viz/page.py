@@ -4,15 +4,15 @@ import base64
 import io
 from collections.abc import Iterable
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from cmtmae_mm.runtime.files import write_text
+from cmtmae_mm.runtime.files import encoded
 
+CHART_INCHES = (4.4, 2.6)
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1160px;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -28,11 +28,8 @@ figure { margin: 0 } h3 { margin: 0; font-size: 1rem } figcaption, .note { color
 """
 
 
-def write_page(path: Path, title: str, body: str) -> None:
-    write_text(path, page(title, body))
-
-
 def page(title: str, body: str) -> str:
+    """Returns a whole page. Both arguments are HTML."""
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -45,28 +42,30 @@ def page(title: str, body: str) -> str:
 """
 
 
-def items(lines: Iterable[str]) -> str:
+def list_items(lines: Iterable[str]) -> str:
     return "".join(f"<li>{escape(line)}</li>" for line in lines)
 
 
-def embedded(content: bytes, kind: str, description: str) -> str:
+def picture(image: Image.Image, kind: str, description: str) -> str:
+    """Returns an `<img>` that holds the image, as `png` or `jpeg`."""
+    return _embedded(encoded(image, kind, compress_level=3), kind, description)
+
+
+def svg(figure: Figure, description: str, **options: Any) -> str:
+    """Returns an `<img>` that holds the figure. `options` go to `savefig`."""
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", metadata={"Date": None}, **options)
+    return _embedded(content.getvalue(), "svg+xml", description)
+
+
+def _embedded(content: bytes, kind: str, description: str) -> str:
     source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
     return f'<img alt="{escape(description)}" src="{source}">'
 
 
 def step_axes(label: str) -> Any:
-    """Of a new chart against steps or epochs."""
-    axes = Figure(figsize=(4.4, 2.6)).add_axes((0.16, 0.18, 0.81, 0.78), xlabel=label)
+    """Returns the axes of a new chart whose x axis counts steps or epochs."""
+    axes = Figure(figsize=CHART_INCHES).add_axes((0.16, 0.18, 0.81, 0.78), xlabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     return axes
-
-
-def svg(figure: Figure, description: str, **options: Any) -> str:
-    figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None}, **options)
-    return embedded(content.getvalue(), "svg+xml", description)
-
-
-def picture(image: Image.Image, kind: str, description: str) -> str:
-    image.save(content := io.BytesIO(), kind, compress_level=3)
-    return embedded(content.getvalue(), kind, description)

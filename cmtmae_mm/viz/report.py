@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run."""
+"""One self-contained HTML page about a pre-training run."""
 
 import re
 from html import escape
@@ -9,21 +9,22 @@ from PIL import Image
 
 from cmtmae_mm.runtime.files import write_text
 from cmtmae_mm.viz.curves import History, draw_charts
-from cmtmae_mm.viz.page import items, picture, write_page
+from cmtmae_mm.viz.page import list_items, page, picture
 
 MAX_SKIPPED_SHOWN = 200
 
 
 class Report(NamedTuple):
-    facts: dict[str, str]
+    facts: dict[str, str]  # the table at the top
     history: History
-    picture: Image.Image
-    picture_names: list[str]
-    skipped: list[str]
+    picture: Image.Image  # from `draw_panels`
+    picture_names: list[str]  # of the image in each of its rows
+    skipped: list[str]  # a line for each damaged image
     warning: str | None = None
 
 
 def write_report(path: Path, report: Report) -> None:
+    warning = f'<p class="warning">{escape(report.warning)}</p>' if report.warning else ""
     facts = "".join(
         f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>"
         for name, value in report.facts.items()
@@ -33,7 +34,6 @@ def write_report(path: Path, report: Report) -> None:
         f"<figcaption>{escape(chart.meaning)}</figcaption></figure>"
         for chart, image in draw_charts(report.history)
     )
-    warning = f'<p class="warning">{escape(report.warning)}</p>' if report.warning else ""
     body = f"""{warning}
 <table>{facts}</table>
 <h2>Curves</h2>
@@ -42,16 +42,17 @@ def write_report(path: Path, report: Report) -> None:
 <h2>What the model sees</h2>
 <p class="note">Brighter means more attention or more error. Patches of one colour in the last
 column have similar features. The rows are:</p>
-<ol>{items(report.picture_names)}</ol>
+<ol>{list_items(report.picture_names)}</ol>
 {picture(report.picture, "png", "Attention, mask, error and features for each image")}
 <h2>Skipped images: {len(report.skipped):,}</h2>
-<ul>{items(report.skipped[:MAX_SKIPPED_SHOWN])}</ul>"""
-    write_page(path, "CMT-MAE pre-training report", body)
+<ul>{list_items(report.skipped[:MAX_SKIPPED_SHOWN])}</ul>"""
+    write_text(path, page("CMT-MAE pre-training report", body))
 
 
 def add_verdict(path: Path, lines: list[str]) -> None:
-    """Puts it under the title, in place of an earlier one."""
-    if path.exists():
-        page = re.sub(r"(?s)<pre>.*?</pre>", "", path.read_text(encoding="utf-8"))
-        text = escape("\n".join(lines))
-        write_text(path, page.replace("</h1>", f"</h1><pre>{text}</pre>", 1))
+    """Puts the verdict under the title of a written report, in place of an earlier one."""
+    if not path.exists():
+        return
+    without_verdict = re.sub(r"(?s)<pre>.*?</pre>", "", path.read_text(encoding="utf-8"))
+    verdict = escape("\n".join(lines))
+    write_text(path, without_verdict.replace("</h1>", f"</h1><pre>{verdict}</pre>", 1))

@@ -10,9 +10,8 @@ import torch
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.bare_configs import Description, read_description
 from cmtmae_mm.weights.checkpoints import Checkpoint
-from cmtmae_mm.weights.descriptions import Description, describe
-from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -20,10 +19,12 @@ from cmtmae_mm.weights.spec import (
     EncoderWeights,
     GuessedGridSpec,
     Variant,
-    config_cure,
+    how_to_describe,
 )
 
 _NOT_ENCODER = ("head.", "decoder_", "mask_token")
+_VIT_S_WIDTH = 384
+_MOCO_VIT_S_HEADS = 12  # every other ViT-S has 6
 
 
 class NotAViT(UserError):
@@ -32,25 +33,32 @@ class NotAViT(UserError):
 
 def from_bare_state(state: keys.State, checkpoint: Checkpoint) -> EncoderWeights:
     """Reads a plain ViT under mmpretrain's or timm's names. `state` is the checkpoint's ViT."""
-    state = keys.from_timm(state, keys.MMPRETRAIN)
-    state = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_ENCODER)}
+    state = keys.not_under(_NOT_ENCODER, keys.from_timm(state, keys.MMPRETRAIN))
     shapes = _spec_of_shapes(state, checkpoint.path)
     positions = state["pos_embed"].shape[1]
-    described = describe(checkpoint, shapes, positions)
+    description = read_description(checkpoint, shapes, positions)
+
+    heads = description.heads
+    if heads is None and _is_moco_vit_s(state, shapes):
+        heads = _MOCO_VIT_S_HEADS
     spec = replace(
         shapes,
-        heads=described.heads or _heads_of_moco_small(state, shapes),
-        mean=described.mean or IMAGENET_MEAN,
-        std=described.std or IMAGENET_STD,
-        variant=Variant.of({"family": "vit", **(described.variant or {})}),
+        heads=heads,
+        grid=description.grid or shapes.grid,
+        mean=description.mean or IMAGENET_MEAN,
+        std=description.std or IMAGENET_STD,
+        variant=Variant.of({"family": "vit", **(description.variant or {})}),
     )
-    spec = _with_grid(spec, described.grid, positions, checkpoint.path)
-    _warn_of_guesses(spec, described, checkpoint.path)
-    if described.has_qkv_bias is False:
+    if description.grid is None:
+        spec = GuessedGridSpec(**vars(spec))
+    _check_grid(spec, positions, checkpoint.path)
+    _warn_of_guesses(spec, description, checkpoint.path)
+
+    if description.has_qkv_bias is False:
         zeros = torch.zeros(3 * spec.width)
         state |= {f"layers.{index}.attn.qkv.bias": zeros for index in range(spec.depth)}
     weights = EncoderWeights(spec, state)
-    return _from_bgr(weights) if described.takes_bgr else weights
+    return _bgr_to_rgb(weights) if description.takes_bgr else weights
 
 
 def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
@@ -69,55 +77,56 @@ def _spec_of_shapes(state: keys.State, path: Path) -> EncoderSpec:
             f"{path} embeds patches of {(channels, *patch)}. Another project's file must take "
             "square patches of an RGB image."
         )
-    depth = 1 + max(int(name.split(".")[1]) for name in state if name.startswith("layers."))
-    return EncoderSpec(width, depth, None, mlp_width, patch[0], (side, side))
+    last_block = max(int(name.split(".")[1]) for name in state if name.startswith("layers."))
+    return EncoderSpec(
+        width=width,
+        depth=last_block + 1,
+        heads=None,
+        mlp_width=mlp_width,
+        patch_size=patch[0],
+        grid=(side, side),
+    )
 
 
-def _heads_of_moco_small(state: keys.State, shapes: EncoderSpec) -> int | None:
-    """MoCo v3's ViT-S has 12 heads, where the others have 6.
-
-    It alone trains its blocks on a patch embedding that stays as it began, and on fixed positions.
-    """
+def _is_moco_vit_s(state: keys.State, shapes: EncoderSpec) -> bool:
+    """Tells MoCo v3, which alone trains its blocks on fixed positions and a frozen patch layer."""
     patch_bias = state.get("patch_embed.projection.bias")
     block_bias = state.get("layers.0.attn.proj.bias")
-    if shapes.width != 384 or patch_bias is None or block_bias is None:
-        return None
-    has_fixed_positions = not state["pos_embed"][0, 0].any() and state["pos_embed"].any()
-    return 12 if has_fixed_positions and block_bias.any() and not patch_bias.any() else None
+    if shapes.width != _VIT_S_WIDTH or patch_bias is None or block_bias is None:
+        return False
+    table = state["pos_embed"]
+    has_fixed_positions = table.any() and not table[0, 0].any()  # the class token's row is zero
+    return bool(has_fixed_positions and block_bias.any() and not patch_bias.any())
 
 
-def _with_grid(
-    spec: EncoderSpec, described: Grid | None, positions: int, path: Path
-) -> EncoderSpec:
-    spec = replace(spec, grid=described) if described else GuessedGridSpec(**vars(spec))
-    patches = positions - spec.variant.class_token
+def _check_grid(spec: EncoderSpec, positions: int, path: Path) -> None:
+    patches = positions - int(spec.variant.class_token)
     if math.prod(spec.position_grid) != patches:
-        cure = config_cure("img_size", "[HEIGHT, WIDTH]")
+        advice = how_to_describe("img_size", "[HEIGHT, WIDTH]")
         raise UserError(
             f"{path} has {patches} patch positions, which fit no known grid.\n"
-            f"Give the model's hub name or whole folder, or {cure}."
+            f"Give the model's hub name or whole folder, or {advice}."
         )
-    return spec
 
 
-def _warn_of_guesses(spec: EncoderSpec, described: Description, path: Path) -> None:
+def _warn_of_guesses(spec: EncoderSpec, description: Description, path: Path) -> None:
     guesses = []
-    if described.variant is None:
+    if description.variant is None:
         guesses.append("GELU")
-    if described.mean is None:
+    if description.mean is None:
         guesses.append("ImageNet's mean and deviation")
-    if isinstance(spec, GuessedGridSpec):
+    if description.grid is None:
         guesses.append(f"a grid of {spec.grid[0]} x {spec.grid[1]} patches")
     if spec.heads is None:
         with suppress(UserError):  # it is raised again unless a config gives the heads
             guesses.append(f"{spec.usual_heads()} heads unless a config says otherwise")
     if guesses:
-        is_bare = described == Description()
-        gap = "does not describe its model" if is_bare else "leaves some settings open"
+        says_nothing = description == Description()
+        gap = "does not describe its model" if says_nothing else "leaves some settings open"
         warn(f"{path} {gap}. It is taken to have {', '.join(guesses)}.")
 
 
-def _from_bgr(weights: EncoderWeights) -> EncoderWeights:
+def _bgr_to_rgb(weights: EncoderWeights) -> EncoderWeights:
     """Returns the same encoder for RGB input."""
     spec, state = weights
     spec = replace(spec, mean=spec.mean[::-1], std=spec.std[::-1])

@@ -1,7 +1,6 @@
 """The one reader of checkpoints, encoder files and model files. docs/formats.md describes them."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,8 @@ from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import read_weights_file
 
-SERIES = ("step", "epoch", "iter")  # ours, and the two of mmengine's CheckpointHook
+# A folder's checkpoints are named SERIES_N.pth: ours by step, and mmengine's by epoch or iter.
+SERIES = ("step", "epoch", "iter")
 GIVE_PRETRAINING = "Give a .pth file of pre-training, or the work folder that holds it."
 
 
@@ -23,28 +23,35 @@ class Record:
     """What this package saves beside the tensors. What a file lacks is empty."""
 
     encoder: EncoderSpec
-    task: dict[str, Any] = field(default_factory=dict)  # of a model file
-    model: dict[str, Any] = field(default_factory=dict)  # of pre-training, under any runner
+
+    # Saved in a model file.
+    task: dict[str, Any] = field(default_factory=dict)
+
+    # Saved by pre-training, under any runner.
+    model: dict[str, Any] = field(default_factory=dict)
     teacher: dict[str, str] | None = None
     teachers: dict[str, dict[str, str]] = field(default_factory=dict)  # the further ones
-    settings: dict[str, Any] = field(default_factory=dict)  # the rest is `PretrainRunner`'s
+
+    # Saved by `PretrainRunner`.
+    settings: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # as they were when the run began
     steps: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
-    window_encoder: keys.State = field(default_factory=dict)
+    window_encoder: keys.State = field(default_factory=dict)  # the rolling store's
     has_simple_crops: bool = False  # as `ImageFiles` has; such a run saved no list of its images
 
     @classmethod
     def of(cls, stored: dict[str, Any], source: object) -> "Record":
-        stored = migrations.upgraded_record(stored, source)
-        encoder = EncoderSpec.of(stored["encoder"])
-        trained_on = stored.get("task", {}).get("trained_on") or encoder.trained_on
-        return replace(cls(**stored), encoder=replace(encoder, trained_on=trained_on))
+        """Reads the plain data that a file holds. `source` names the file in messages."""
+        values = migrations.upgraded_record(stored, source)
+        encoder = EncoderSpec.of(values.pop("encoder"))
+        trained_on = values.get("task", {}).get("trained_on") or encoder.trained_on
+        return cls(encoder=replace(encoder, trained_on=trained_on), **values)
 
 
 def new_record(encoder: EncoderSpec, **more: Any) -> dict[str, Any]:
-    """A `Record` as the plain data that a file holds."""
+    """Returns a `Record` as the plain data that a file holds."""
     return {"format_version": migrations.FORMAT_VERSION, "encoder": encoder.as_stored(), **more}
 
 
@@ -70,21 +77,24 @@ class Checkpoint:
 
     @property
     def batch(self) -> dict[str, int]:
-        """What `StrictRunner` records of it, if anything."""
+        """The batch settings that `StrictRunner` saved, if any."""
         return migrations.upgraded_settings(self.meta.get("batch", {}))
 
     @property
     def state(self) -> keys.State:
-        """Without DDP's prefix."""
+        """The model's tensors, named without DDP's prefix."""
         state = self.content.get("state_dict", self.content.get("model", self.content))
         return keys.under("module.", state) or state
 
     @property
     def stored_record(self) -> dict[str, Any] | None:
-        """Our runner's, or else the one that the model or its backbone left in its state."""
-        modules = getattr(self.content.get("state_dict", self.content), "_metadata", {})
-        places = (self.meta, modules.get("", {}), modules.get("backbone", {}))
-        return next((place["cmtmae"] for place in places if "cmtmae" in place), None)
+        """The record that our runner saved, or else the model or its backbone in its state."""
+        state = self.content.get("state_dict", self.content)
+        by_module = getattr(state, "_metadata", {})
+        for metadata in (self.meta, by_module.get("", {}), by_module.get("backbone", {})):
+            if "cmtmae" in metadata:
+                return metadata["cmtmae"]
+        return None
 
     @cached_property
     def record(self) -> Record:
@@ -93,7 +103,7 @@ class Checkpoint:
         return Record.of(self.stored_record, self.path)
 
     def pretraining(self) -> "Checkpoint":
-        """Itself, if it holds a whole pre-training model."""
+        """Returns itself, and refuses a file that holds less than a whole pre-training model."""
         if not self.record.model:
             raise UserError(
                 f"{self.path} is not a pre-training checkpoint: it holds no decoder. "
@@ -102,66 +112,76 @@ class Checkpoint:
         return self
 
 
+def read_pretraining(source: Path) -> Checkpoint:
+    """Reads a checkpoint that must hold a whole pre-training model."""
+    return read_checkpoint(source).pretraining()
+
+
 def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
-    """A file, or the newest whole checkpoint in a work folder.
+    """Reads a file, or the newest whole checkpoint in a work folder.
 
     Args:
         resumable: In a folder, pass over those that were saved without the optimiser.
     """
     if not source.is_dir():
         return Checkpoint(source, read_weights_file(source))
-    for stage in (source, source / "stage2", source / "stage1"):
-        newest = (next(_whole(series, resumable), None) for series in _all_series(stage))
-        if found := [checkpoint for checkpoint in newest if checkpoint]:
-            return max(found, key=lambda checkpoint: checkpoint.step)
+    for folder in (source, source / "stage2", source / "stage1"):
+        newest_by_series = [_read_first_whole(series, resumable) for series in _all_series(folder)]
+        candidates = [checkpoint for checkpoint in newest_by_series if checkpoint]
+        if candidates:
+            return max(candidates, key=lambda checkpoint: checkpoint.step)
     if (source / "finetune.json").exists():
         raise UserError(
             f"The `finetune` run in {source} is unfinished. Run its command again to finish it.\n"
             "Its latest weights, if it has scored an epoch, are training/last.safetensors."
         )
-    raise UserError(
-        f"{source} holds no whole checkpoint{' with an optimiser' * resumable}. "
-        "Restore one, or train it afresh."
-    )
+    wanted = "whole checkpoint with an optimiser" if resumable else "whole checkpoint"
+    raise UserError(f"{source} holds no {wanted}. Restore one, or train it afresh.")
 
 
-def read_pretraining(source: Path) -> Checkpoint:
-    """As `read_checkpoint`, for a whole pre-training model."""
-    return read_checkpoint(source).pretraining()
-
-
-def _whole(series: list[Path], resumable: bool) -> Iterator[Checkpoint]:
-    for path in series:
+def _read_first_whole(paths: list[Path], resumable: bool) -> Checkpoint | None:
+    for path in paths:
         try:
-            checkpoint = Checkpoint(path, read_weights_file(path))
+            content = read_weights_file(path)
         except UserError as error:
             warn(f"{error} Trying the checkpoint before it.")
-        else:
-            if "optimizer" in checkpoint.content or not resumable:
-                yield checkpoint
-
-
-def is_found_in(checkpoint: Path, folder: str | Path) -> bool:
-    """By its name and place alone."""
-    named = re.fullmatch(rf"({'|'.join(SERIES)})_\d+\.pth", checkpoint.name)
-    return bool(named) and checkpoint.parent == Path(folder)
-
-
-def series_in(folder: Path, series: str) -> list[Path]:
-    """The files `SERIES_N.pth`, newest first."""
-    found = (path for path in folder.glob(f"{series}_*.pth") if is_found_in(path, folder))
-    return sorted(found, key=lambda path: int(path.stem.rpartition("_")[2]), reverse=True)
-
-
-def _all_series(folder: Path) -> list[list[Path]]:
-    found = [series_in(folder, series) for series in SERIES]
-    if (pointer := folder / "last_checkpoint").is_file():  # CheckpointHook may save elsewhere
-        last = Path(pointer.read_text().strip())
-        last = folder / last.name if (folder / last.name).is_file() else last
-        if last.is_file() and not any(last in series for series in found):
-            found.append([last])
-    return found
+            continue
+        if "optimizer" in content or not resumable:
+            return Checkpoint(path, content)
+    return None
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
     return [path for series in _all_series(folder) for path in series]
+
+
+def _all_series(folder: Path) -> list[list[Path]]:
+    all_series = [series_in(folder, name) for name in SERIES]
+    last = _last_checkpoint(folder)
+    if last and not any(last in series for series in all_series):
+        all_series.append([last])
+    return all_series
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    """Follows the pointer of mmengine's CheckpointHook, which may have saved elsewhere."""
+    pointer = folder / "last_checkpoint"
+    if not pointer.is_file():
+        return None
+    saved_as = Path(pointer.read_text().strip())
+    for path in (folder / saved_as.name, saved_as):  # the folder may have been moved
+        if path.is_file():
+            return path
+    return None
+
+
+def series_in(folder: Path, series: str) -> list[Path]:
+    """Returns the files `SERIES_N.pth`, newest first."""
+    paths = [path for path in folder.glob(f"{series}_*.pth") if is_found_in(path, folder)]
+    return sorted(paths, key=lambda path: int(path.stem.rpartition("_")[2]), reverse=True)
+
+
+def is_found_in(checkpoint: Path, folder: str | Path) -> bool:
+    """Whether its name and place make the file part of one of the folder's series."""
+    is_of_series = re.fullmatch(rf"({'|'.join(SERIES)})_\d+\.pth", checkpoint.name) is not None
+    return is_of_series and checkpoint.parent == Path(folder)

@@ -32,8 +32,11 @@ def _value_of(node: ast.expr) -> Any:
         case ast.Call(func=ast.Name(id="dict"), args=[braces], keywords=[]):
             return _value_of(braces)
         case ast.Dict(keys=keys, values=values):
-            pairs = zip(keys, values, strict=True)
-            return {k.value: _value_of(v) for k, v in pairs if isinstance(k, ast.Constant)}
+            return {
+                key.value: _value_of(value)
+                for key, value in zip(keys, values, strict=True)
+                if isinstance(key, ast.Constant)
+            }
         case ast.List(elts=items):
             return [_value_of(item) for item in items]
         case ast.Tuple(elts=items):

@@ -1,11 +1,13 @@
 """Files from URLs and from the Hugging Face hub."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Event, Thread
+from typing import Any
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -23,16 +25,18 @@ def is_url(source: str | Path) -> bool:
 
 
 def local_path(source: str | Path) -> Path:
-    """A path as it is, or the copy of a URL in torch's cache."""
-    if not is_url(source):
-        return Path(source).expanduser()
-    url = str(source)
-    if urlsplit(url).scheme not in ("http", "https"):
+    """Returns a path as it is, or the copy of a URL in torch's cache."""
+    return _download(str(source)) if is_url(source) else Path(source).expanduser()
+
+
+def _download(url: str) -> Path:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https"):
         raise UserError(f"{url} is neither a path nor an http(s) URL. Download it first.")
-    folder = Path(torch.hub.get_dir(), "checkpoints", hashlib.sha256(url.encode()).hexdigest()[:16])
-    file = folder / (Path(urlsplit(url).path).name or "weights")
+    digest = hashlib.sha256(url.encode()).hexdigest()[:16]  # two URLs may end in the same name
+    file = Path(torch.hub.get_dir(), "checkpoints", digest, Path(parts.path).name or "weights")
     if not file.is_file():
-        folder.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         try:
             torch.hub.download_url_to_file(url, str(file), progress=False)
         except OSError as error:
@@ -41,9 +45,10 @@ def local_path(source: str | Path) -> Path:
 
 
 def repository_file(name: str, filename: str) -> Path | None:
-    """A file of a folder or a hub repository, or None if it has no such file."""
+    """Returns a file of a folder or a hub repository, or None if it has no such file."""
     if Path(name).is_dir():
-        return Path(name, filename) if Path(name, filename).is_file() else None
+        file = Path(name, filename)
+        return file if file.is_file() else None
     try:
         with hub_access():
             return Path(huggingface_hub.hf_hub_download(name, filename))
@@ -51,6 +56,12 @@ def repository_file(name: str, filename: str) -> Path | None:
         if is_gated(error):
             raise
         return None
+
+
+def repository_json(name: str, filename: str) -> dict[str, Any] | None:
+    """Returns the content of a `repository_file` in JSON, or None if there is no such file."""
+    file = repository_file(name, filename)
+    return json.loads(file.read_bytes()) if file else None
 
 
 def is_gated(error: BaseException | None) -> bool:
@@ -66,13 +77,13 @@ def is_gated(error: BaseException | None) -> bool:
 
 @contextmanager
 def hub_access() -> Iterator[None]:
-    """Only the cache is used if the hub does not answer. Its client would retry for minutes."""
-    before = constants.HF_HUB_OFFLINE
+    """Keeps to the cache if the hub does not answer, since its client would retry for minutes."""
+    was_offline = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = not hub_answers()
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def hub_answers() -> bool:
@@ -81,13 +92,14 @@ def hub_answers() -> bool:
 
 @cache
 def _answers(endpoint: str) -> bool:
+    answered = Event()
+
     def ask() -> None:
         with suppress(Exception):  # the client's errors depend on its version
             huggingface_hub.get_session().head(endpoint, timeout=HUB_PATIENCE)
             answered.set()
 
-    answered = Event()
-    # The client's limit holds for each of a host's addresses, and not for looking them up.
+    # The client's timeout holds for each of a host's addresses, and not for looking them up.
     thread = Thread(target=ask, daemon=True)
     thread.start()
     thread.join(HUB_PATIENCE)

@@ -13,39 +13,45 @@ from mmengine.runner.checkpoint import load_from_local as stock_load_from_local
 from cmtmae_mm.compat.pickles import allowing_log_history
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_checkpoint
 from cmtmae_mm.weights.downloads import local_path
-from cmtmae_mm.weights.encoder_file import read_result
+from cmtmae_mm.weights.encoder_file import read_final_weights
 
 
 def load_from_safetensors(filename: str, *args: Any, **kwargs: Any) -> dict:
-    return _with_record(read_checkpoint(local_path(filename)))
+    return _content_with_metadata(read_checkpoint(local_path(filename)))
 
 
 def load_from_local(filename: str, *args: Any, **kwargs: Any) -> Any:
-    if local_path(filename).is_dir():
-        return _with_record(read_result(local_path(filename)))
+    """Loads as mmengine does, and also takes a work folder."""
+    path = local_path(filename)
+    if path.is_dir():
+        return _content_with_metadata(read_final_weights(path))
     with allowing_log_history():
         content = stock_load_from_local(filename, *args, **kwargs)
-    is_named = isinstance(content, dict) and isinstance(content.get("meta", {}), dict)
-    return _with_record(Checkpoint(Path(filename), content)) if is_named else content
+    is_checkpoint = isinstance(content, dict) and isinstance(content.get("meta", {}), dict)
+    if not is_checkpoint:
+        return content
+    return _content_with_metadata(Checkpoint(Path(filename), content))
 
 
-def _with_record(checkpoint: Checkpoint) -> dict:
+def _content_with_metadata(checkpoint: Checkpoint) -> dict:
     content = checkpoint.content
     if "state_dict" not in content:
         return content
     if checkpoint.stored_record:
-        _add_metadata(content, {"cmtmae": checkpoint.stored_record})
+        _add_root_metadata(content, {"cmtmae": checkpoint.stored_record})
         task = checkpoint.record.task
         if task:
             palette = [tuple(colour) for colour in task["palette"] or ()]
             content["meta"]["dataset_meta"] = {"classes": task["classes"], "palette": palette}
     elif "cfg" in checkpoint.meta:
-        _add_metadata(content, {"cfg": checkpoint.meta["cfg"]})
+        _add_root_metadata(content, {"cfg": checkpoint.meta["cfg"]})
     return content
 
 
-def _add_metadata(content: dict, entries: dict[str, Any]) -> None:
-    metadata = getattr(content["state_dict"], "_metadata", {})
-    state: Any = OrderedDict(content["state_dict"])
-    state._metadata = {**metadata, "": {**metadata.get("", {}), **entries}}
+def _add_root_metadata(content: dict, entries: dict[str, Any]) -> None:
+    """Adds to what torch hands the outermost module, whose name is the empty string."""
+    by_module = dict(getattr(content["state_dict"], "_metadata", {}))
+    by_module[""] = {**by_module.get("", {}), **entries}
+    state: Any = OrderedDict(content["state_dict"])  # a plain dict takes no attribute
+    state._metadata = by_module
     content["state_dict"] = state

@@ -8,16 +8,18 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.config_text import parse_config
+from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.public import public_name
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import write_safetensors
 
 MODEL_FILE = "model.safetensors"
-RECORDED = ("tile", "mask_values", "photo_sizes")  # optional entries, which come from the config
 
 
 class TaskModel(NamedTuple):
+    """A classifier, segmenter or detector, as its file describes it."""
+
     classes: list[str]
     model: dict[str, Any]  # its config
     pipeline: list[dict[str, Any]]  # that of the test set
@@ -39,83 +41,131 @@ class TaskModel(NamedTuple):
         """The height and width that `finetune` chose. A pyramid resizes them for its ViT."""
         if self.model["backbone"]["type"].endswith("CMTMAEPyramid"):
             for step in self.pipeline:
-                scale = step.get("resize", step).get("scale")
-                if isinstance(scale, list | tuple):
-                    return scale[1], scale[0]
+                resize = step.get("resize", step)
+                if isinstance(resize.get("scale"), list | tuple):
+                    width, height = resize["scale"]
+                    return height, width
         return self.spec.image_size if self.spec else None
 
 
 def reading_in(pipeline: list[dict[str, Any]]) -> ImageOptions:
-    return ImageOptions.of(next((s for s in pipeline if s["type"].endswith("LoadAsDisplayed")), {}))
+    """Returns the options with which a pipeline loads its photos."""
+    for step in pipeline:
+        if step["type"].endswith("LoadAsDisplayed"):
+            return ImageOptions.of(step)
+    return ImageOptions()
 
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
-    """`state` is the model's own `state_dict()`, in which the backbone has described itself."""
-    task: dict[str, Any] = {key: metainfo.get(key) for key in ("classes", "palette", "trained_on")}
-    task |= _essentials(config)
-    task |= {key: config[key] for key in RECORDED if config.get(key)}
-    reading = replace(reading_in(task["pipeline"]), fit="whole")
-    # The task's own `trained_on` includes the start's.
-    encoder = replace(Checkpoint(path, state).record.encoder, reading=reading, trained_on="")
+    """Writes a model file.
+
+    Args:
+        state: The model's own `state_dict()`, in which the backbone has described itself.
+    """
+    pipeline = _test_pipeline(config)
+    task = {
+        "classes": metainfo.get("classes"),
+        "palette": metainfo.get("palette"),
+        "trained_on": metainfo.get("trained_on"),
+        "model": _standalone_model(config),
+        "pipeline": pipeline,
+    }
+    for key in ("tile", "mask_values", "photo_sizes"):
+        if config.get(key):
+            task[key] = config[key]
+    encoder = replace(
+        Checkpoint(path, state).record.encoder,
+        reading=replace(reading_in(pipeline), fit="whole"),
+        trained_on="",  # the task's own list includes the start's
+    )
     write_safetensors(path, state, new_record(encoder, task=task))
 
 
 def read_model(source: str | Path) -> TaskModel:
-    if model := find_model(source):
-        return model
-    raise UserError(
-        f"{source} is no fine-tuned model. Give the work folder of a finished `cmtmae finetune`, "
-        f"or its {MODEL_FILE}."
-    )
+    """Reads a model file, a downstream config's checkpoint or a work folder."""
+    model = find_model(source)
+    if model is None:
+        raise UserError(
+            f"{source} is no fine-tuned model. Give the work folder of a finished "
+            f"`cmtmae finetune`, or its {MODEL_FILE}."
+        )
+    return model
 
 
 def find_model(source: str | Path) -> TaskModel | None:
-    """In a model file, a downstream config's checkpoint or a work folder. None for an encoder."""
+    """Reads as `read_model` does, but returns None for an encoder or anything else."""
     path = Path(source).expanduser()
-    if public_name(source) or not path.exists() or (path / "encoder.safetensors").exists():
+    if public_name(source) or not path.exists() or (path / ENCODER_FILE).exists():
         return None
     if (path / MODEL_FILE).exists():
-        path /= MODEL_FILE
+        path = path / MODEL_FILE
     elif path.is_dir() and not any(path.glob("*.pth")):
         return None
-    saved = read_checkpoint(path)
-    if saved.stored_record and (task := _with_tuples(saved.record.task)):
-        classes = list(task["classes"])
-        parts = classes, task["model"], task["pipeline"], saved.state, saved.path
-        optional = {key: task.get(key) for key in (*RECORDED, "trained_on")}
-        return TaskModel(*parts, saved.record.encoder, **optional)
-    config = parse_config(saved.meta.get("cfg"))
-    has_head = any(name.split(".")[0].endswith("head") for name in saved.state)
-    is_tested = "pipeline" in (config.get("test_dataloader") or {}).get("dataset", {})
-    if not (has_head and is_tested and "backbone" in config.get("model", {})):
-        return None
-    metainfo = saved.meta.get("dataset_meta", {})
+    checkpoint = read_checkpoint(path)
+    if checkpoint.stored_record and checkpoint.record.task:
+        return _from_model_file(checkpoint)
+    return _from_config_checkpoint(checkpoint)
+
+
+def _from_model_file(checkpoint: Checkpoint) -> TaskModel:
+    task = _with_tuples(checkpoint.record.task)
     return TaskModel(
-        list(metainfo.get("classes", ())),
-        **_essentials(config),
-        state=saved.state,
-        source=saved.path,
+        classes=list(task["classes"]),
+        model=task["model"],
+        pipeline=task["pipeline"],
+        state=checkpoint.state,
+        source=checkpoint.path,
+        spec=checkpoint.record.encoder,
+        tile=task.get("tile"),
+        mask_values=task.get("mask_values"),
+        photo_sizes=task.get("photo_sizes"),
+        trained_on=task.get("trained_on"),
+    )
+
+
+def _with_tuples(value: Any) -> Any:
+    """Turns JSON's lists of numbers into the tuples that OpenMMLab takes as sizes."""
+    if isinstance(value, dict):
+        # A neck's widths must stay a list.
+        return {
+            key: item if key == "in_channels" else _with_tuples(item) for key, item in value.items()
+        }
+    if not isinstance(value, list):
+        return value
+    if all(isinstance(item, int | float) for item in value):
+        return tuple(value)
+    return [_with_tuples(item) for item in value]
+
+
+def _from_config_checkpoint(checkpoint: Checkpoint) -> TaskModel | None:
+    config = parse_config(checkpoint.meta.get("cfg"))
+    test_set = (config.get("test_dataloader") or {}).get("dataset", {})
+    has_backbone = "backbone" in config.get("model", {})
+    has_head = any(name.partition(".")[0].endswith("head") for name in checkpoint.state)
+    if not (has_backbone and has_head and "pipeline" in test_set):
+        return None
+    metainfo = checkpoint.meta.get("dataset_meta", {})
+    return TaskModel(
+        classes=list(metainfo.get("classes", ())),
+        model=_standalone_model(config),
+        pipeline=_test_pipeline(config),
+        state=checkpoint.state,
+        source=checkpoint.path,
         tile=config.get("tile"),
         photo_sizes=config.get("photo_sizes"),
         trained_on=metainfo.get("trained_on"),
     )
 
 
-def _essentials(config: dict[str, Any]) -> dict[str, Any]:
-    model = {**config["model"], "backbone": {**config["model"]["backbone"], "init_cfg": None}}
-    if "encoder" in model["backbone"]:  # `CMTMAEPyramid`'s, which has recorded its architecture
-        model["backbone"]["encoder"] = None
+def _standalone_model(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the model's config with its preprocessor, and without the path of its start."""
+    backbone = {**config["model"]["backbone"], "init_cfg": None}
+    if "encoder" in backbone:  # `CMTMAEPyramid`'s, which has recorded its architecture
+        backbone["encoder"] = None
+    model = {**config["model"], "backbone": backbone}
     model.setdefault("data_preprocessor", config.get("data_preprocessor"))
-    return {"model": model, "pipeline": config["test_dataloader"]["dataset"]["pipeline"]}
+    return model
 
 
-def _with_tuples(value: Any) -> Any:
-    """JSON has none, and OpenMMLab's sizes must be tuples. A neck's widths must be a list."""
-    if isinstance(value, dict):
-        return {
-            key: item if key == "in_channels" else _with_tuples(item) for key, item in value.items()
-        }
-    if isinstance(value, list):
-        numeric = all(isinstance(item, int | float) for item in value)
-        return tuple(value) if numeric else list(map(_with_tuples, value))
-    return value
+def _test_pipeline(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return config["test_dataloader"]["dataset"]["pipeline"]

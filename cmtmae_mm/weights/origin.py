@@ -9,7 +9,7 @@ HUB_NAME = r"(hf-hub:)?\w[\w.-]*(/[\w.-]+)?(:\w+)?"  # timm's, a repository, or 
 
 
 class Training(TypedDict):
-    """It names no local path, so that the file can be shared."""
+    """One stage of pre-training. It names no local path, so that the file can be shared."""
 
     recipe: str | None  # the one that its config descends from
     stage: int
@@ -21,8 +21,8 @@ class Training(TypedDict):
 
 
 def shareable(name: str | Path) -> str:
-    """A public model's name as it is. A path or a URL is private."""
-    text = str(name)
-    places = (text, text.partition(":")[2])
-    is_local = any(place and Path(place).exists() for place in places)
-    return text if re.fullmatch(HUB_NAME, text) and not is_local else LOCAL
+    """Returns a public model's name as it is, and `LOCAL` for a path or a URL."""
+    name = str(name)
+    after_colon = name.partition(":")[2]  # the FILE of ARCH:FILE
+    is_local = any(Path(place).exists() for place in (name, after_colon) if place)
+    return name if re.fullmatch(HUB_NAME, name) and not is_local else LOCAL

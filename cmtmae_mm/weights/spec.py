@@ -13,14 +13,19 @@ from cmtmae_mm.weights.positions import Grid
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CROP_SHARE = 0.875  # of the centre crop for evaluation: ImageNet's 224 of 256
+
 # Published ViTs up to ViT-L have heads of one width. Larger ones are listed by their own width.
-USUAL_HEAD_WIDTH, VIT_L_WIDTH = 64, 1024
+USUAL_HEAD_WIDTH = 64
+VIT_L_WIDTH = 1024
 HEADS_OF_LARGER_VITS = {1152: 16, 1280: 16, 1408: 16, 1664: 16, 1792: 16}
+
 TIMM_BACKBONE = "TimmBackbone"
 ONLY_FINETUNE = (
     "Masked pre-training and the commands that take an encoder stay with ViTs.\n"
     "It can be the student of `cmtmae finetune`."
 )
+# Two variants that differ only in these can take each other's weights.
+_INTERCHANGEABLE_KEYS = ("position_grid", "antialias", "family")
 
 
 @dataclass(frozen=True)
@@ -39,49 +44,47 @@ class Variant:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Variant":
-        return cls(
-            **lists_as_tuples({name: options[name] for name in VARIANT_KEYS if name in options})
-        )
+        """Takes its own keys from `options`, and ignores the rest."""
+        values = {key: options[key] for key in VARIANT_KEYS if key in options}
+        return cls(**lists_as_tuples(values))
 
     @property
     def prefix_tokens(self) -> int:
         """How many tokens come before the patches."""
-        return self.class_token + self.registers
+        return int(self.class_token) + self.registers
 
     def options(self) -> dict[str, Any]:
-        """The keys that differ from the defaults."""
-        return {name: value for name, value in asdict(self).items() if value != _DEFAULTS[name]}
+        """Returns the values that differ from the defaults."""
+        return self._values_unlike(Variant())
 
     def differences(self, other: "Variant") -> dict[str, Any]:
-        """This one's values for the keys that keep it from taking `other`'s place."""
-        names = (name for name in VARIANT_KEYS if name not in _INTERCHANGEABLE)
-        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(other, n)}
+        """Returns the values that keep this variant from taking `other`'s place."""
+        values = self._values_unlike(other)
+        return {key: value for key, value in values.items() if key not in _INTERCHANGEABLE_KEYS}
+
+    def _values_unlike(self, other: "Variant") -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value != getattr(other, key)}
 
 
-_DEFAULTS = {each.name: each.default for each in fields(Variant)}
-_INTERCHANGEABLE = ("position_grid", "antialias", "family")
-VARIANT_KEYS = tuple(_DEFAULTS)
+VARIANT_KEYS = tuple(variant_field.name for variant_field in fields(Variant))
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """`heads` is None where the file does not say. `mean` and `std` are of values in [0, 1].
-
-    `student` is None for the standard ViT. For a user's student it has the registered `type` and
-    its `options`; `mlp_width` is then 0 unless it extends that ViT.
-    """
+    """An encoder's architecture, the input that it takes, and how it was made."""
 
     width: int
     depth: int
-    heads: int | None
-    mlp_width: int
+    heads: int | None  # None where the file does not say
+    mlp_width: int  # 0 for a `student` that does not extend the standard ViT
     patch_size: int
     grid: Grid
-    mean: tuple[float, ...] = IMAGENET_MEAN
+    mean: tuple[float, ...] = IMAGENET_MEAN  # like `std`, of values from 0 to 1
     std: tuple[float, ...] = IMAGENET_STD
     variant: Variant = Variant()
     reading: ImageOptions = field(default_factory=ImageOptions)
     channels: int = 3
+    # The registered `type` and the `options` of any backbone but the standard ViT.
     student: dict[str, Any] | None = None
     # The packed `TrainedPhotos` whose labels its weights have learnt from.
     trained_on: str = field(default="", repr=False, compare=False)
@@ -89,50 +92,70 @@ class EncoderSpec:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "EncoderSpec":
-        """From the form that files hold."""
-        parts: dict[str, Any] = {
-            "variant": Variant.of(stored.get("variant", {})),
-            "reading": ImageOptions.of(stored.get("reading", {})),
-        }
-        return cls(**lists_as_tuples(stored) | parts)
+        """Reads the form that files hold."""
+        values = lists_as_tuples(stored)
+        values["variant"] = Variant.of(stored.get("variant", {}))
+        values["reading"] = ImageOptions.of(stored.get("reading", {}))
+        return cls(**values)
 
     def as_stored(self) -> dict[str, Any]:
-        """The form that `of` takes."""
+        """Returns the form that files hold, which leaves out an empty history."""
         return {key: value for key, value in asdict(self).items() if value not in ("", ())}
+
+    # The input.
 
     @property
     def image_size(self) -> tuple[int, int]:
-        return self.grid[0] * self.patch_size, self.grid[1] * self.patch_size
+        rows, columns = self.grid
+        return rows * self.patch_size, columns * self.patch_size
+
+    @property
+    def crop_share(self) -> float | None:
+        """The centre crop's share of the shorter side, or None if the whole image is stretched."""
+        return None if self.reading.fit == "whole" else CROP_SHARE
 
     @property
     def stock_statistics(self) -> dict[str, list[float]]:
         """`mean` and `std` from 0 to 255, as OpenMMLab's preprocessors take them."""
-        return {k: [round(255 * v, 4) for v in getattr(self, k)] for k in ("mean", "std")}
+        return {
+            "mean": [round(255 * value, 4) for value in self.mean],
+            "std": [round(255 * value, 4) for value in self.std],
+        }
 
-    @property
-    def is_timm(self) -> bool:
-        """A ConvNet or a Swin, which only `finetune` trains."""
-        return bool(self.student and self.student["type"] == TIMM_BACKBONE)
-
-    @property
-    def crop_share(self) -> float | None:
-        """None where the whole image is stretched to the input size."""
-        return None if self.reading.fit == "whole" else CROP_SHARE
+    # The position table.
 
     @property
     def position_grid(self) -> Grid:
         return self.variant.position_grid or self.grid
 
+    def table_grid(self, grid: Grid, declared: Grid | None = None) -> Grid:
+        """Returns the grid of the file's position table, for a backbone whose input has `grid`.
+
+        Args:
+            declared: The `position_grid` of that backbone's config.
+        """
+        return self.position_grid
+
     def on_grid(self, grid: Grid) -> "EncoderSpec":
-        """For another input size, with the same position table."""
-        table = self.table_grid(grid)
-        variant = replace(self.variant, position_grid=None if table == grid else table)
+        """Returns the spec for another input size, with the same position table."""
+        table_grid = self.table_grid(grid)
+        variant = replace(self.variant, position_grid=None if table_grid == grid else table_grid)
         return replace(self, grid=grid, variant=variant)
 
-    def as_standard(self, channels: int | None = 3) -> "EncoderSpec":
-        """For what is written for the standard ViT, on RGB unless `channels` is None.
+    # The architecture.
 
-        A subclass of it passes, and `Student.accept` warns when its weights are loaded.
+    @property
+    def is_timm(self) -> bool:
+        """Whether it is a ConvNet or a Swin from timm, which only `finetune` trains."""
+        return self.student is not None and self.student["type"] == TIMM_BACKBONE
+
+    def as_standard(self, channels: int | None = 3) -> "EncoderSpec":
+        """Returns the spec as the standard ViT's, and refuses an encoder that is no such ViT.
+
+        A subclass of that ViT passes, and `Student.accept` warns when its weights are loaded.
+
+        Args:
+            channels: How many the encoder must take. None allows any number.
         """
         if self.is_timm:
             raise UserError(f"This model's backbone is no ViT. {ONLY_FINETUNE}")
@@ -156,7 +179,7 @@ class EncoderSpec:
         raise UserError(
             f"The encoder's file does not say how many attention heads its width of {self.width} "
             "has.\nGive the backbone arch=dict(num_heads=N), or "
-            f"{config_cure('num_heads', 'N')}."
+            f"{how_to_describe('num_heads', 'N')}."
         )
 
     def arch(self) -> dict[str, Any]:
@@ -169,23 +192,18 @@ class EncoderSpec:
             **self.variant.options(),
         }
 
-    def table_grid(self, grid: Grid, declared: Grid | None = None) -> Grid:
-        """Returns the grid of the file's position table, for a backbone whose input has `grid`.
-
-        Args:
-            declared: The `position_grid` of that backbone's config.
-        """
-        return self.position_grid
-
     def backbone_options(self) -> dict[str, Any]:
-        """The arguments that rebuild the encoder, without its `type`."""
-        return {
-            **({"arch": self.arch()} if self.mlp_width else {}),
-            "img_size": self.image_size,
-            "patch_size": self.patch_size,
-            **({"in_channels": self.channels} if self.channels != 3 else {}),
-            **(self.student["options"] if self.student else {}),
-        }
+        """Returns the arguments that rebuild the encoder, without its `type`."""
+        options: dict[str, Any] = {}
+        if self.mlp_width:
+            options["arch"] = self.arch()
+        options["img_size"] = self.image_size
+        options["patch_size"] = self.patch_size
+        if self.channels != 3:
+            options["in_channels"] = self.channels
+        if self.student:
+            options.update(self.student["options"])
+        return options
 
 
 class GuessedGridSpec(EncoderSpec):
@@ -193,24 +211,25 @@ class GuessedGridSpec(EncoderSpec):
 
     def table_grid(self, grid: Grid, declared: Grid | None = None) -> Grid:
         square = self.position_grid
-        if declared and math.prod(declared) == math.prod(square):
-            return declared
-        if declared or grid == square or math.prod(grid) != math.prod(square):
-            return square
-        cure = config_cure("img_size", "[HEIGHT, WIDTH]")
-        raise UserError(
-            f"The encoder's file does not say whether it was trained on a grid of {square[0]} x "
-            f"{square[1]} or {grid[0]} x {grid[1]} patches.\nSay which: add "
-            f"position_grid=(ROWS, COLUMNS) to the backbone's arch dict, or {cure}."
-        )
-
-
-def config_cure(key: str, value: str) -> str:
-    """Words the way to describe a bare file that every command reads: a config in timm's form."""
-    content = f'{{"model_args": {{"{key}": {value}}}}}'
-    return f"put the file in a folder of its own, with a config.json of {content}"
+        patches = math.prod(square)
+        if declared:
+            return declared if math.prod(declared) == patches else square
+        if grid != square and math.prod(grid) == patches:
+            raise UserError(
+                f"The encoder's file does not say whether it was trained on a grid of {square[0]} "
+                f"x {square[1]} or {grid[0]} x {grid[1]} patches.\n"
+                "Say which: add position_grid=(ROWS, COLUMNS) to the backbone's arch dict, or "
+                f"{how_to_describe('img_size', '[HEIGHT, WIDTH]')}."
+            )
+        return square
 
 
 class EncoderWeights(NamedTuple):
     spec: EncoderSpec
     state: State  # under mmpretrain's names
+
+
+def how_to_describe(key: str, value: str) -> str:
+    """Returns the advice to give a bare file a config in timm's form, which every command reads."""
+    content = f'{{"model_args": {{"{key}": {value}}}}}'
+    return f"put the file in a folder of its own, with a config.json of {content}"

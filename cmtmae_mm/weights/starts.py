@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch.nn.functional as F
 
@@ -13,16 +14,16 @@ from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.spec import TIMM_BACKBONE, EncoderSpec, EncoderWeights
 
 # The arguments of a timm model that `finetune` sets by itself.
-_CHOSEN_HERE = ("in_chans", "num_classes", "global_pool", "strict_img_size")
+_SET_BY_FINETUNE = ("in_chans", "num_classes", "global_pool", "strict_img_size")
 
 
 def read_start(source: str | Path) -> EncoderWeights:
-    """As `read_encoder`, which takes only ViTs from the hub."""
+    """Reads anything that `read_encoder` does, or a timm network with four stages."""
     try:
         return read_encoder(source)
     except Unsupported as error:
         if error.is_timm_backbone:
-            return _from_timm(error.model)
+            return _timm_backbone_weights(error.model)
         raise UserError(
             f"{error.model.name} cannot be fine-tuned: the backbone cannot hold {error.feature}.\n"
             "Start from ViT, ViT-MAE, DINOv2, CLIP or SigLIP, or from a timm network with four "
@@ -30,46 +31,66 @@ def read_start(source: str | Path) -> EncoderWeights:
         ) from error
 
 
-def _from_timm(model: PublicModel) -> EncoderWeights:
-    """Its patch size is 1, so its grid is its input size."""
+def _timm_backbone_weights(model: PublicModel) -> EncoderWeights:
+    network = model.network
+    spec = EncoderSpec(
+        width=getattr(network, "head_hidden_size", network.num_features),
+        depth=0,
+        heads=None,
+        mlp_width=0,
+        patch_size=1,  # so that the grid is the input size
+        grid=model.image_size,
+        mean=model.mean,
+        std=model.std,
+        channels=len(model.mean) if "in_chans" in (model.model_args or {}) else 3,
+        student={"type": TIMM_BACKBONE, "options": _timm_backbone_options(model)},
+    )
+    state = {f"timm_model.{name}": tensor for name, tensor in network.state_dict().items()}
+    return EncoderWeights(spec, state)
+
+
+def _timm_backbone_options(model: PublicModel) -> dict[str, Any]:
     import timm
 
-    network, config = model.network, model.network.pretrained_cfg
-    name = config["architecture"]
-    usual = timm.get_pretrained_cfg(name)  # an export with more bands names no first layer
-    first_conv = config.get("first_conv") or getattr(usual, "first_conv", None)
-    options = {"model_name": name, "first_conv": first_conv}
-    arguments = {k: v for k, v in (model.model_args or {}).items() if k not in _CHOSEN_HERE}
-    if config.get("fixed_input_size") and usual and usual.input_size[1:] != model.image_size:
-        arguments["img_size"] = model.image_size
-    if arguments:
-        options["model_args"] = arguments
-    width = getattr(network, "head_hidden_size", network.num_features)
-    student = {"type": TIMM_BACKBONE, "options": options}
-    spec = EncoderSpec(width, 0, None, 0, 1, model.image_size, model.mean, model.std)
-    channels = len(model.mean) if "in_chans" in (model.model_args or {}) else 3
-    spec = replace(spec, channels=channels, student=student)
-    return EncoderWeights(spec, {f"timm_model.{k}": v for k, v in network.state_dict().items()})
+    config = model.network.pretrained_cfg
+    usual_config = timm.get_pretrained_cfg(config["architecture"])
+    # An export with more bands names no first layer.
+    first_conv = config.get("first_conv") or getattr(usual_config, "first_conv", None)
+    options = {"model_name": config["architecture"], "first_conv": first_conv}
+
+    saved_args = model.model_args or {}
+    model_args = {key: value for key, value in saved_args.items() if key not in _SET_BY_FINETUNE}
+    has_other_size = usual_config and usual_config.input_size[1:] != model.image_size
+    if config.get("fixed_input_size") and has_other_size:
+        model_args["img_size"] = model.image_size
+    if model_args:
+        options["model_args"] = model_args
+    return options
+
+
+def widened(weights: EncoderWeights, channels: int) -> EncoderWeights:
+    """Adds input channels. They begin with no weight, so the features stay the same."""
+    spec, state = weights
+    if channels == spec.channels:
+        return weights
+    padding = (0, 0, 0, 0, 0, channels - spec.channels)  # of (outputs, channels, height, width)
+    padded = {name: F.pad(state[name], padding) for name in first_layers(spec)}
+    return EncoderWeights(widened_spec(spec, channels), state | padded)
 
 
 def widened_spec(spec: EncoderSpec, channels: int) -> EncoderSpec:
-    if (extra := channels - spec.channels) and (extra < 0 or spec.channels != 3):
+    """Adds input channels, which are normalised as the average of red, green and blue is."""
+    added = channels - spec.channels
+    if added < 0 or (added > 0 and spec.channels != 3):
         raise UserError(
             f"The start takes {spec.channels} channels, and --bands gives {channels}. "
             "Give as many bands as it has, or start from an RGB encoder."
         )
-    mean, std = (own + (round(fmean(own), 4),) * extra for own in (spec.mean, spec.std))
-    return replace(spec, channels=channels, mean=mean, std=std)
 
+    def extended(values: tuple[float, ...]) -> tuple[float, ...]:
+        return values + (round(fmean(values), 4),) * added
 
-def widened(weights: EncoderWeights, channels: int) -> EncoderWeights:
-    """The channels after the first three begin with no weight, so the features stay the same."""
-    spec, state = weights
-    if channels == spec.channels:
-        return weights
-    new_channels = (0, 0, 0, 0, 0, channels - spec.channels)
-    padded = {name: F.pad(state[name], new_channels) for name in first_layers(spec)}
-    return EncoderWeights(widened_spec(spec, channels), state | padded)
+    return replace(spec, channels=channels, mean=extended(spec.mean), std=extended(spec.std))
 
 
 def first_layers(spec: EncoderSpec) -> list[str]:
@@ -77,5 +98,6 @@ def first_layers(spec: EncoderSpec) -> list[str]:
     if not (spec.student and spec.is_timm):
         return [PATCH_WEIGHT]
     layers = spec.student["options"]["first_conv"] or ()
-    layers = [layers] if isinstance(layers, str) else layers
+    if isinstance(layers, str):
+        layers = [layers]
     return [f"timm_model.{layer}.weight" for layer in layers]

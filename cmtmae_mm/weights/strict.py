@@ -9,20 +9,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.weights.keys import State
+from cmtmae_mm.weights.keys import State, not_under
 
 SAME_CONFIG = "Use the config of the same architecture."
-
-
-class Uninitialised(TorchFunctionMode):
-    """Skips the random draws of a network that is built in order to be loaded, strictly."""
-
-    def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if function in (nn.init.kaiming_uniform_, torch.Tensor.uniform_):
-            return args[0] if args else (kwargs or {})["tensor"]
-        return function(*args, **(kwargs or {}))
 
 
 def load_strictly(
@@ -34,27 +23,47 @@ def load_strictly(
 ) -> str:
     """Copies `state` into `module`, and returns a line for the log.
 
-    Tensors whose names start with one of `optional` may be absent from either side.
+    Args:
+        optional: Tensors whose names start with one of these may be absent from either side.
+        cure: The advice that ends the message if the tensors do not fit.
     """
-    own = module.state_dict()
-    shared = own.keys() & state.keys()
-    problems = {
-        "lacks": [name for name in own.keys() - shared if not name.startswith(optional)],
-        "has no place for": [n for n in state.keys() - shared if not n.startswith(optional)],
-        "has another shape for": [
-            f"{name} ({tuple(state[name].shape)}, not {tuple(own[name].shape)})"
-            for name in shared
-            if state[name].shape != own[name].shape
-        ],
-    }
-    for problem, names in problems.items():
-        if names:
-            holder = "the model" if problem == "has no place for" else "the file"
-            raise UserError(
-                f"{source} does not fit {type(module).__name__}: {holder} {problem} "
-                f"{some(names)}. {cure}"
-            )
+    module_name = type(module).__name__
+    wanted = module.state_dict()
+    misfit = _describe_misfit(wanted, state, optional)
+    if misfit:
+        raise UserError(f"{source} does not fit {module_name}: {misfit}. {cure}")
+
+    shared = wanted.keys() & state.keys()
     module.load_state_dict({name: state[name] for name in shared}, strict=False)
-    line = f"Loaded {len(shared)} of {len(own)} tensors of {type(module).__name__} from {source}"
-    fresh = own.keys() - shared
+    line = f"Loaded {len(shared)} of {len(wanted)} tensors of {module_name} from {source}"
+    fresh = wanted.keys() - shared
     return f"{line}; new to this model: {some(fresh, 2)}" if fresh else line
+
+
+def _describe_misfit(wanted: State, stored: State, optional: tuple[str, ...]) -> str | None:
+    missing = not_under(optional, wanted).keys() - stored.keys()
+    if missing:
+        return f"the file lacks {some(missing)}"
+    left_over = not_under(optional, stored).keys() - wanted.keys()
+    if left_over:
+        return f"the model has no place for {some(left_over)}"
+    misshapen = [
+        f"{name} ({tuple(stored[name].shape)}, not {tuple(wanted[name].shape)})"
+        for name in wanted.keys() & stored.keys()
+        if stored[name].shape != wanted[name].shape
+    ]
+    if misshapen:
+        return f"the file has another shape for {some(misshapen)}"
+    return None
+
+
+class Uninitialised(TorchFunctionMode):
+    """Skips the random draws of a network that is built in order to be loaded, strictly."""
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (nn.init.kaiming_uniform_, torch.Tensor.uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs)

@@ -14,14 +14,19 @@ from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.runtime.files import atomic_write
 from cmtmae_mm.weights.keys import State
 
+# What libraries call the weights in a model's folder, the preferred name first.
+LIBRARY_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
 
 def write_safetensors(path: Path, state: State, record: dict[str, Any]) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+    content = save(tensors, metadata={"cmtmae": json.dumps(record)})
     with atomic_write(path) as partial:
-        partial.write_bytes(save(tensors, metadata={"cmtmae": json.dumps(record)}))
+        partial.write_bytes(content)
 
 
 def read_weights_file(path: Path) -> dict[str, Any]:
+    """Returns a checkpoint in mmengine's layout, or bare tensors by name."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give a checkpoint or an encoder file.")
     try:
@@ -41,9 +46,12 @@ def read_weights_file(path: Path) -> dict[str, Any]:
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get("cmtmae")
+        metadata = file.metadata() or {}
     state = load_file(path)
-    return {"state_dict": state, "meta": {"cmtmae": json.loads(header)}} if header else state
+    record = metadata.get("cmtmae")
+    if not record:
+        return state
+    return {"state_dict": state, "meta": {"cmtmae": json.loads(record)}}
 
 
 def _read_torch(path: Path) -> Any:
@@ -56,11 +64,13 @@ def _read_torch(path: Path) -> Any:
 
 
 def refuse_torchscript(path: Path) -> None:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise UserError(
-                    f"{path} is a TorchScript program, as OpenAI's own CLIP files are, and is not "
-                    "run.\nName the same weights as ViT-B-16:openai, or give a downloaded copy of "
-                    "openai/clip-vit-base-patch16 as a folder; likewise for other sizes."
-                )
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        members = archive.namelist()
+    if any(member.endswith("/constants.pkl") for member in members):
+        raise UserError(
+            f"{path} is a TorchScript program, as OpenAI's own CLIP files are, and is not run.\n"
+            "Name the same weights as ViT-B-16:openai, or give a downloaded copy of "
+            "openai/clip-vit-base-patch16 as a folder; likewise for other sizes."
+        )

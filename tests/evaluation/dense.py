@@ -6,13 +6,15 @@ import torch
 def propagate_densely(features, first_labels):
     rows, columns, _ = first_labels.shape
     places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
-    near = ((places[:, None] - places).abs() <= 12).all(-1)
-    first, recent = (features[0].flatten(0, 1), first_labels.flatten(0, 1)), []
-    for frame in features[1:]:
-        frame = frame.flatten(0, 1)
-        keys, labels = (torch.cat(part) for part in zip(first, *recent[-7:], strict=True))
-        affinity = (frame @ keys.T / 0.1).exp() * near.repeat(1, len(keys) // len(frame))
-        fifth = affinity.topk(min(5, len(keys))).values[:, -1:]
-        affinity = affinity.where(affinity >= fifth, 0)
-        recent.append((frame, affinity / affinity.sum(1, keepdim=True) @ labels))
-        yield recent[-1][1].view(first_labels.shape)
+    is_near = ((places[:, None] - places).abs() <= 12).all(-1)
+    frames = features.flatten(1, 2)
+    labels = [first_labels.flatten(0, 1)]
+    for index in range(1, len(frames)):
+        context = [0, *range(max(1, index - 7), index)]
+        keys = frames[context].flatten(0, 1)
+        key_labels = torch.cat([labels[earlier] for earlier in context])
+        affinity = (frames[index] @ keys.T / 0.1).exp() * is_near.repeat(1, len(context))
+        fifth_best = affinity.topk(min(5, len(keys))).values[:, -1:]
+        affinity = affinity.where(affinity >= fifth_best, 0)
+        labels.append(affinity / affinity.sum(1, keepdim=True) @ key_labels)
+        yield labels[-1].view(first_labels.shape)

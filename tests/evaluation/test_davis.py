@@ -1,3 +1,5 @@
+"""DAVIS: the propagation, the scores and the two commands."""
+
 import json
 import shutil
 import weakref
@@ -10,12 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.nn.functional import normalize
 
-from cmtmae_mm.evaluation.davis import propagation
+from cmtmae_mm.evaluation.davis import comparison, propagation
 from cmtmae_mm.evaluation.davis.propagation import propagate
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.viz.masks import PALETTE, palette_image
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
-from cmtmae_mm.weights.spec import EncoderWeights
 from tests.evaluation.dense import propagate_densely
 from tests.support import shared
 
@@ -35,7 +36,8 @@ def test_propagation_holds_no_old_frames():
 
     def frames():
         for _ in range(40):
-            alive.add(frame := torch.rand(3, 3, 4))
+            frame = torch.rand(3, 3, 4)
+            alive.add(frame)
             yield frame
 
     assert max(len(alive) for _ in propagate(frames(), torch.rand(3, 3, 2))) <= 2
@@ -47,25 +49,26 @@ def test_working_sizes():
 
 
 def test_scores_equal_the_official_evaluators(cmtmae):
-    found = json.loads(cmtmae("davis-score", shared("davis-results"), shared("DAVIS"), "--json"))
+    scores = json.loads(cmtmae("davis-score", shared("davis-results"), shared("DAVIS"), "--json"))
     expected = json.loads((shared("davis-results") / "expected.json").read_text())
     objects = expected.pop("objects")
-    assert found.pop("objects") == {
+    assert scores.pop("objects") == {
         name: pytest.approx(pair, abs=1e-5) for name, pair in objects.items()
     }
-    assert found == pytest.approx(expected, abs=1e-5)
+    assert scores == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_void_label_is_background(davis, tmp_path):
-    source = sorted((shared("DAVIS") / "Annotations/480p/tennis").iterdir())
-    truth = next(mask for mask in (np.array(Image.open(path)) for path in source) if 255 in mask)
+    annotations = sorted((shared("DAVIS") / "Annotations/480p/tennis").iterdir())
+    masks = (np.array(Image.open(path)) for path in annotations)
+    truth = next(mask for mask in masks if 255 in mask)
     (tmp_path / "squares").mkdir()
     for path in (davis / "Annotations/480p/squares").iterdir():
         palette_image(truth).save(path)
         palette_image(np.where(truth == 255, 0, truth)).save(tmp_path / "squares" / path.name)
     scores = score_results(tmp_path, davis)
     assert (scores["J&F"], len(scores["objects"])) == (1, truth[truth < 255].max())
-    assert PALETTE[:30] == Image.open(source[0]).getpalette()[:30]
+    assert PALETTE[:30] == Image.open(annotations[0]).getpalette()[:30]
 
 
 def test_the_command_follows_moving_objects(davis, mini_run, tmp_path, cmtmae, monkeypatch):
@@ -102,29 +105,28 @@ def test_bad_input_is_named(davis, mini_run, tmp_path, refused):
 def test_compare_draws_frames_truth_and_each_encoders_masks(
     trained, davis, tmp_path, cmtmae, refused, monkeypatch
 ):
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.propagation.SHORT_SIDE", 96)
-    monkeypatch.setattr("cmtmae_mm.evaluation.davis.comparison.TILE_WIDTH", 128)  # the frames' own
-    encoder, other, out = trained / "stage2", tmp_path / "blind.safetensors", tmp_path / "out"
-    spec, state = read_encoder(encoder)
-    write_encoder(
-        other,
-        EncoderWeights(
-            spec,
-            state | {"patch_embed.projection.weight": 0 * state["patch_embed.projection.weight"]},
-        ),
-    )
+    monkeypatch.setattr(propagation, "SHORT_SIDE", 96)
+    monkeypatch.setattr(comparison, "FRAME_WIDTH", 128)  # the frames' own
+    encoder = trained / "stage2"
+    other = tmp_path / "blind.safetensors"
+    out = tmp_path / "out"
+    blind = read_encoder(encoder)
+    blind.state["patch_embed.projection.weight"].zero_()
+    write_encoder(other, blind)
+
     refused("davis", encoder, davis, "-o", out, "--compare", tmp_path / "none.pth")
     assert not out.exists()
     both = json.loads(cmtmae("davis", encoder, davis, "-o", out, "--compare", other, "--json"))
     alone = json.loads(cmtmae("davis", other, davis, "-o", tmp_path / "alone", "--json"))
     assert both["compare"] == alone
     assert both["J&F"] != alone["J&F"]
+
     sheet = np.array(Image.open(out / "compare/squares.png"))
-    frame, *rows = (sheet[24 + 120 * row :][:96, -128:] for row in range(4))
+    frame, *overlays = (sheet[top : top + 96, -128:] for top in (24, 144, 264, 384))  # last column
     assert np.array_equal(frame, Image.open(davis / "JPEGImages/480p/squares/00004.jpg"))
-    for row, folder in zip(
-        rows, (davis / "Annotations/480p", out, tmp_path / "alone"), strict=True
-    ):
+    is_grey = np.ptp(frame, axis=-1) < 30
+    mask_folders = davis / "Annotations/480p", out, tmp_path / "alone"
+    for overlay, folder in zip(overlays, mask_folders, strict=True):
         mask = np.array(Image.open(folder / "squares/00004.png"))
-        changed, grey = (row != frame).any(-1), np.ptp(frame, axis=-1) < 30
-        assert np.array_equal(changed[grey], mask[grey] > 0)
+        is_tinted = (overlay != frame).any(-1)
+        assert np.array_equal(is_tinted[is_grey], mask[is_grey] > 0)

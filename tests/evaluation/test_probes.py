@@ -1,3 +1,5 @@
+"""The probes against plain implementations, and the signs of a collapse."""
+
 import numpy as np
 import pytest
 import torch
@@ -24,34 +26,40 @@ def vote(features, labels, query):
 def test_knn_equals_a_plain_vote(monkeypatch):
     monkeypatch.setattr(probes, "SCORES_AT_ONCE", 700)
     bank, queries = clusters(100), clusters(50)
-    right = [vote(*bank, query) == label for query, label in zip(*queries, strict=True)]
-    assert probes.knn_accuracy(bank, queries) == pytest.approx(100 * np.mean(right))
-    others = ~torch.eye(100, dtype=torch.bool)
-    right = [
-        vote(bank.features[o], bank.labels[o], q) == y
-        for o, q, y in zip(others, *bank, strict=True)
-    ]
-    assert probes.knn_accuracy(bank) == pytest.approx(100 * np.mean(right))
+    hits = [vote(*bank, query) == label for query, label in zip(*queries, strict=True)]
+    assert probes.knn_accuracy(bank, queries) == pytest.approx(100 * np.mean(hits))
+
+
+def test_knn_without_queries_leaves_each_image_out(monkeypatch):
+    monkeypatch.setattr(probes, "SCORES_AT_ONCE", 700)
+    features, labels = clusters(100)
+    hits = []
+    for index in range(100):
+        others = torch.arange(100) != index
+        hits.append(vote(features[others], labels[others], features[index]) == labels[index])
+    assert probes.knn_accuracy(Labelled(features, labels)) == pytest.approx(100 * np.mean(hits))
 
 
 def test_the_linear_probe_equals_scipys_fit(monkeypatch):
     monkeypatch.setattr(probes, "SCORES_AT_ONCE", 200)
     train, val = clusters(300), clusters(1000)
-    x, labels = train.features.double().numpy(), train.labels.numpy()
+    train_features = train.features.double().numpy()
+    mean, std = train_features.mean(0), train_features.std(0)
 
-    def logits(flat, features):
-        return (features - x.mean(0)) / x.std(0) @ flat[3:].reshape(5, 3) + flat[:3]
+    def logits(parameters, features):
+        bias, weight = parameters[:3], parameters[3:].reshape(5, 3)
+        return (features - mean) / std @ weight + bias
 
-    def objective(flat):
-        scores = logits(flat, x)
-        return (logsumexp(scores, 1) - scores[range(300), labels]).mean() + 5e-4 * (
-            flat[3:] ** 2
-        ).sum()
+    def objective(parameters):
+        scores = logits(parameters, train_features)
+        cross_entropy = logsumexp(scores, 1) - scores[range(300), train.labels.numpy()]
+        return cross_entropy.mean() + 5e-4 * (parameters[3:] ** 2).sum()
 
-    guesses = logits(minimize(objective, np.zeros(18)).x, val.features.numpy()).argmax(1)
+    fitted = minimize(objective, np.zeros(18)).x
+    guesses = logits(fitted, val.features.numpy()).argmax(1)
     expected = 100 * (guesses == val.labels.numpy()).mean()
-    right = probes.linear_guesses(train, val) == val.labels
-    assert 100 * float(right.double().mean()) == pytest.approx(expected, abs=0.3)
+    hits = probes.linear_guesses(train, val) == val.labels
+    assert 100 * float(hits.double().mean()) == pytest.approx(expected, abs=0.3)
 
 
 def test_spread_and_effective_rank():

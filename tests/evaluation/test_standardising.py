@@ -24,10 +24,12 @@ WIDTH = 256
 @pytest.fixture(scope="module")
 def tinted(tmp_path_factory):
     """Green tells the two classes apart. Red and blue are noise."""
-    root, random = tmp_path_factory.mktemp("tinted"), np.random.default_rng(0)
+    root = tmp_path_factory.mktemp("tinted")
+    random = np.random.default_rng(0)
     for split in ("train", "val"):
         for index in range(60):
-            (folder := root / split / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+            folder = root / split / "ab"[index % 2]
+            folder.mkdir(parents=True, exist_ok=True)
             colour = int(random.integers(256)), 100 + 50 * (index % 2), int(random.integers(256))
             Image.new("RGB", (64, 64), colour).save(folder / f"{index}.png")
     return root
@@ -41,9 +43,12 @@ def save_encoder(path, loudness):
     )
     state = {name: torch.zeros_like(value) for name, value in vit.state_dict().items()}
     weight = state["patch_embed.projection.weight"]
-    weight[0, 0, 0, 0], weight[1, 2, 0, 0], weight[2:-2, 1, 0, 0] = 1, 1, torch.randn(WIDTH - 4)
+    weight[0, 0, 0, 0] = 1
+    weight[1, 2, 0, 0] = 1
+    weight[2:-2, 1, 0, 0] = torch.randn(WIDTH - 4)
     state["patch_embed.projection.bias"][-2:] = torch.tensor([100.0, -100])
-    state["ln1.weight"][:-2], state["ln1.weight"][:2] = 1, loudness
+    state["ln1.weight"][:2] = loudness
+    state["ln1.weight"][2:-2] = 1
     write_encoder(path, EncoderWeights(vit.spec((0.5,) * 3, (0.25,) * 3), state))
     return path
 
@@ -63,11 +68,12 @@ def test_probe_reports_both_forms(lopsided, tinted, cmtmae):
 
 def test_evening_out_the_channels_is_no_gain_in_the_verdict(lopsided, tinted, mini_run, tmp_path):
     save_encoder(tmp_path / "stage2" / ENCODER_FILE, 1)
-    found = judge(tmp_path, load_config(mini_run / "stage1.py"), str(lopsided), str(tinted / "val"))
-    assert (found.start, found.result) == (100, 100)
-    assert found.lines[2].endswith("px, standardised")
-    assert found.lines[4].endswith("px, as saved")
-    assert found.lines[-1] == "The result is no better and no worse than the start."
+    config = load_config(mini_run / "stage1.py")
+    verdict = judge(tmp_path, config, str(lopsided), str(tinted / "val"))
+    assert (verdict.start, verdict.result) == (100, 100)
+    assert verdict.lines[2].endswith("px, standardised")
+    assert verdict.lines[4].endswith("px, as saved")
+    assert verdict.lines[-1] == "The result is no better and no worse than the start."
 
 
 def test_embed_standardises_by_the_collection_that_it_is_given(lopsided, tinted, tmp_path, cmtmae):
@@ -77,14 +83,14 @@ def test_embed_standardises_by_the_collection_that_it_is_given(lopsided, tinted,
 
     plain, out = embedded(tinted / "train")
     assert "2 of the 256 channels hold 100% of these features' variance" in out
-    found, out = embedded(tinted / "train", "--standardise", *(tinted / "train").iterdir())
+    even, out = embedded(tinted / "train", "--standardise", *(tinted / "train").iterdir())
     assert "Warning" not in out
     wide = plain.std(0) > np.median(plain.std(0)) / 5  # no channel grows more than tenfold
-    spread = np.median(found.std(0))
-    np.testing.assert_allclose(found[:, wide] / spread, stats.zscore(plain)[:, wide], atol=0.01)
+    spread = np.median(even.std(0))
+    np.testing.assert_allclose(even[:, wide] / spread, stats.zscore(plain)[:, wide], atol=0.01)
     one = sorted((tinted / "train/a").iterdir())[0]
     alone = cmtmae_mm.embed(lopsided, one, standardise=tinted / "train")
-    np.testing.assert_allclose(alone[0, :-2], found[0], atol=1e-4)
+    np.testing.assert_allclose(alone[0, :-2], even[0], atol=1e-4)
     with pytest.raises(cmtmae_mm.UserError, match="needs 16 images or more"):
         cmtmae_mm.embed(lopsided, one, standardise=one)
     for wrong in (True, [np.zeros((8, 8, 3))] * 20):
@@ -95,8 +101,10 @@ def test_embed_standardises_by_the_collection_that_it_is_given(lopsided, tinted,
 @given(st.integers(0, 2**31), st.integers(16, 40))
 def test_a_folded_norm_gives_centred_channels_of_one_width(seed, count):
     torch.manual_seed(seed)
-    norm, inputs = torch.nn.LayerNorm(9).requires_grad_(False), torch.randn(count, 9)
-    norm.weight.uniform_(0.5, 2), norm.bias.normal_()
+    inputs = torch.randn(count, 9)
+    norm = torch.nn.LayerNorm(9).requires_grad_(False)
+    norm.weight.uniform_(0.5, 2)
+    norm.bias.normal_()
     before = norm(inputs).numpy()
     fold_into(norm, *equalising(norm(inputs)))
     expected = stats.zscore(before) * np.median(before.std(0))

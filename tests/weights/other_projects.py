@@ -13,7 +13,7 @@ NARROW_HEADS = dict(embed_dims=64, num_layers=2, num_heads=4, feedforward_channe
 
 
 def sharpened(network):
-    """Fresh weights attend evenly, which would hide wrong heads and wrong positions."""
+    """Makes attention uneven. Fresh weights would hide wrong heads and wrong positions."""
     with torch.no_grad():
         for name, parameter in perturb(network, 0.02).named_parameters():
             if name.endswith("qkv.weight"):
@@ -25,6 +25,7 @@ def sharpened(network):
 
 
 def save_bare(path, size=32, width=64, heads=1, **options):
+    """Returns a timm ViT, whose tensors it saves without a config."""
     vit = VisionTransformer(
         size, 8, embed_dim=width, depth=1, num_heads=heads, mlp_ratio=0.25, **options
     )
@@ -49,5 +50,5 @@ def backbone_from(path, **options):
     return backbone.eval()
 
 
-def assert_tokens(found, expected):
-    assert_close(found, expected, atol=2e-4, rtol=0)
+def assert_tokens(tokens, expected):
+    assert_close(tokens, expected, atol=2e-4, rtol=0)

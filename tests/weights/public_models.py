@@ -61,22 +61,32 @@ def save_transformers(folder, kind):
 
 
 def transformers_forward(name, images, **options):
-    """The normed tokens, and the model's whole output."""
-    transformers = pytest.importorskip("transformers")
+    """Returns the normed tokens, and the model's whole output."""
     attention = "eager" if options.get("output_attentions") else "sdpa"
+    tower = transformers_tower(name, attention).to(images.dtype)
+    return tower_forward(tower, images, **options)
+
+
+def transformers_tower(name, attention="sdpa"):
+    transformers = pytest.importorskip("transformers")
     model = transformers.AutoModel.from_pretrained(name, attn_implementation=attention)
-    model.to(images.dtype)
-    kind, tower = model.config.model_type, getattr(model, "vision_model", model)
-    if not kind.startswith("dino"):
+    return getattr(model, "vision_model", model)
+
+
+@torch.no_grad()
+def tower_forward(tower, images, **options):
+    model_type = tower.config.model_type
+    if not model_type.startswith("dino"):
         options["interpolate_pos_encoding"] = True
-    if kind == "vit_mae":
-        model.embeddings.config.mask_ratio = 0.0
-        patches = images[0, 0].numel() // model.config.patch_size**2
+    if model_type == "vit_mae":  # it hides no patch, and sorts them by their noise
+        tower.embeddings.config.mask_ratio = 0.0
+        patches = images[0, 0].numel() // tower.config.patch_size**2
         options["noise"] = torch.arange(patches).expand(len(images), -1)
-    with torch.no_grad():
-        output = tower(images, **options)
-        tokens = output.last_hidden_state
-        return tower.post_layernorm(tokens) if kind.startswith("clip") else tokens, output
+    output = tower(images, **options)
+    tokens = output.last_hidden_state
+    if model_type.startswith("clip"):
+        tokens = tower.post_layernorm(tokens)
+    return tokens, output
 
 
 def save_timm(folder, kind):
@@ -118,7 +128,7 @@ def open_clip_forward(folder, images):
     visual = open_clip.create_model(f"local-dir:{folder}", force_image_size=size).visual.eval()
     if hasattr(visual, "trunk"):
         return visual.trunk.forward_features(images)
-    seen = []
-    visual.ln_post.register_forward_hook(lambda _, __, output: seen.append(output))
+    normed_tokens = []
+    visual.ln_post.register_forward_hook(lambda _, __, output: normed_tokens.append(output))
     visual(images)
-    return seen[0]
+    return normed_tokens[0]

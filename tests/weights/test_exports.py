@@ -1,3 +1,5 @@
+"""Exports of our own encoders, as their libraries load them."""
+
 import os
 import stat
 
@@ -37,27 +39,31 @@ assert "cmtmae_mm" not in sys.modules
 
 
 def make_encoder(size):
-    vit = perturb(CMTMAEViT(ARCH | dict(feedforward_channels=70), size, 8))
+    vit = perturb(CMTMAEViT(ARCH | dict(num_layers=1, feedforward_channels=70), size, 8))
     return Encoder(EncoderWeights(vit.spec((0.4, 0.5, 0.6), (0.2, 0.3, 0.4)), vit.state_dict()))
 
 
 def test_exports_match_in_a_process_without_this_package(tmp_path):
     for name in ("transformers", "onnxruntime"):
         pytest.importorskip(name)
-    encoders = {tmp_path / "square": make_encoder(56), tmp_path / "wide": make_encoder((56, 112))}
+    square, wide = tmp_path / "square", tmp_path / "wide"
+    encoders = {square: make_encoder(56), wide: make_encoder((56, 112))}
     for folder, encoder in encoders.items():
-        for form in FORMATS:
-            export_encoder(encoder, form, folder / form)
+        for to in FORMATS:
+            export_encoder(encoder, to, folder / to)
         np.save(folder / "images.npy", torch.randn(5, 3, *encoder.spec.image_size))
     photo = sample_photos().path(1)
-    run_python(LOAD_WITHOUT_US, photo, *encoders)
+
+    run_python(LOAD_WITHOUT_US, photo, square, wide)
+
     for folder, encoder in encoders.items():
         expected = encoder(torch.tensor(np.load(folder / "images.npy"))).detach()
-        for form in FORMATS:
-            np.testing.assert_allclose(np.load(folder / f"{form}.npy"), expected, atol=1e-4, rtol=0)
-        own_input = encoder.normalise(centre_crop(photo, encoder.spec.image_size)).numpy()
-        for form in ("timm", "transformers")[: 2 if folder.name == "square" else 1]:
-            assert np.abs(np.load(folder / f"{form}_input.npy") - own_input).mean() < 0.08
+        for to in FORMATS:
+            np.testing.assert_allclose(np.load(folder / f"{to}.npy"), expected, atol=1e-4, rtol=0)
+    for folder, to in ((square, "timm"), (square, "transformers"), (wide, "timm")):
+        encoder = encoders[folder]
+        our_input = encoder.normalise(centre_crop(photo, encoder.spec.image_size)).numpy()
+        assert np.abs(np.load(folder / f"{to}_input.npy") - our_input).mean() < 0.08
 
 
 def test_a_wrong_export_is_not_written_and_nothing_is_overwritten(tmp_path):

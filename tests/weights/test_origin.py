@@ -51,9 +51,10 @@ def test_the_card_has_the_record_and_code_that_loads_the_export(
     assert f"| paper | 1 | random weights | {LOCAL} | 2 | 16 | {cmtmae_mm.__version__} |" in card
     assert f"whose terms apply: {LOCAL}." in card
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"(?s)```python\n(.*?)```", card)[1], names := {})
+    variables = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", card)[1], variables)
     token = read_encoder(mini_run).state["cls_token"]
-    assert any(each.equal(token) for each in names["model"].parameters())
+    assert any(parameter.equal(token) for parameter in variables["model"].parameters())
 
 
 def test_get_model_takes_a_work_folder(mini_run):

@@ -1,1 +1,1 @@
-"""The parts of benchmark.py."""
+"""The three benchmarks of benchmark.py, `speed`, `quality` and `counts`, and their contenders."""

@@ -17,7 +17,8 @@ from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.samples import sample_photos
 
 BATCH_SIZE = 240
-LARGE_PHOTOS, LARGE_SIZE = 12, (4032, 3024)
+LARGE_PHOTOS = 12
+LARGE_SIZE = (4032, 3024)  # 12 megapixels
 MAE_PIPELINE = [
     {"type": "LoadImageFromFile"},
     {
@@ -32,32 +33,23 @@ MAE_PIPELINE = [
 ]
 
 
-def _on_one_core(load: Callable[[list[Draw]], object], images: int, batch: int) -> Work:
-    torch.set_num_threads(1)
-    cv2.setNumThreads(0)
-
-    def work(step_done: Callable[[], None]) -> None:
-        for first in count(step=batch):
-            load([Draw(slot % images, slot) for slot in range(first, first + batch)])
-            step_done()
-
-    return work
-
-
-def stock(setting: Setting, batch: int = BATCH_SIZE) -> Work:
+def stock(setting: Setting, batch_size: int = BATCH_SIZE) -> Work:
+    """Loads through mmpretrain's pipeline for MAE."""
     init_default_scope("mmpretrain")
-    pipeline, files = Compose(MAE_PIPELINE), find_images(setting.images)
+    pipeline = Compose(MAE_PIPELINE)
+    files = find_images(setting.images)
 
     def load(draws: list[Draw]) -> object:
-        return default_collate([pipeline({"img_path": str(files.path(i))}) for i, _ in draws])
+        samples = [pipeline({"img_path": str(files.path(image))}) for image, _ in draws]
+        return default_collate(samples)
 
-    return _on_one_core(load, len(files), batch)
+    return _on_one_core(load, len(files), batch_size)
 
 
-def ours(setting: Setting, batch: int = BATCH_SIZE) -> Work:
+def ours(setting: Setting, batch_size: int = BATCH_SIZE) -> Work:
     crops = ImageCrops(str(setting.images), (224, 224))
-    crops.keep_copies_in(setting.scratch / f"copies-{batch}")
-    return _on_one_core(crops.__getitem__, len(crops), batch)
+    crops.keep_copies_in(setting.scratch / f"copies-{batch_size}")
+    return _on_one_core(crops.__getitem__, len(crops), batch_size)
 
 
 def stock_large(setting: Setting) -> Work:
@@ -65,13 +57,26 @@ def stock_large(setting: Setting) -> Work:
 
 
 def ours_large(setting: Setting) -> Work:
-    """A step is one pass, so the step that warms up is the only first pass."""
+    """Loads all the large photos in each step, so only the step that warms up meets them anew."""
     return ours(_with_large_photos(setting), LARGE_PHOTOS)
 
 
+def _on_one_core(load: Callable[[list[Draw]], object], images: int, batch_size: int) -> Work:
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+
+    def work(step_done: Callable[[], None]) -> None:
+        for first in count(step=batch_size):
+            load([Draw(slot % images, slot) for slot in range(first, first + batch_size)])
+            step_done()
+
+    return work
+
+
 def _with_large_photos(setting: Setting) -> Setting:
-    """12 megapixels, with the grain that makes a phone's file about 3 MB."""
-    if not (folder := setting.scratch / "large").exists():
+    """Returns the setting with photos that have the size and grain of a phone's 3 MB files."""
+    folder = setting.scratch / "large"
+    if not folder.exists():
         folder.mkdir()
         grain = Image.effect_noise(LARGE_SIZE, 64).convert("RGB")
         for index in range(LARGE_PHOTOS):

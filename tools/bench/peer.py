@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"  # its usage reporting
 
@@ -14,7 +15,9 @@ import lightly_train
 import timm
 from safetensors.torch import save_file
 
-ARCHITECTURE, SIZE = "vit_base_patch16_224", 112
+ARCHITECTURE = "vit_base_patch16_224"
+SIZE = 112
+BATCH_SIZE = 64
 STUDENT = {"img_size": SIZE, "patch_size": 14, "embed_dim": 192, "depth": 4, "num_heads": 3}
 PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed"}
 
@@ -26,30 +29,42 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1.7e-3)  # its best; see docs/performance.md
     parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
+
     student = timm.create_model(ARCHITECTURE, num_classes=0, **STUDENT)
+    teacher = timm.create_model(f"local-dir:{arguments.teacher}", pretrained=True)
     lightly_train.pretrain(
-        out=given.output / "log",
-        data=given.images,
+        out=arguments.output / "log",
+        data=arguments.images,
         model=student,
         method="distillation",
-        method_args={
-            "teacher": timm.create_model(f"local-dir:{given.teacher}", pretrained=True),
-            "reference_batch_size": 64,
-        },
-        epochs=given.epochs,
-        batch_size=64,
-        precision=PRECISIONS[given.precision],
+        method_args={"teacher": teacher, "reference_batch_size": BATCH_SIZE},
+        epochs=arguments.epochs,
+        batch_size=BATCH_SIZE,
+        precision=PRECISIONS[arguments.precision],
         optim="adamw",
-        optim_args={"lr": given.lr},
+        optim_args={"lr": arguments.lr},
         transform_args={"image_size": (SIZE, SIZE)},
     )
-    inputs = {key: student.pretrained_cfg[key] for key in ("first_conv", "classifier")}
-    inputs |= {"mean": timm.data.IMAGENET_DEFAULT_MEAN, "std": timm.data.IMAGENET_DEFAULT_STD}
-    config = {"architecture": ARCHITECTURE, "num_classes": 0, "model_args": STUDENT}
-    config["pretrained_cfg"] = inputs | {"input_size": (3, SIZE, SIZE), "num_classes": 0}
-    (given.output / "config.json").write_text(json.dumps(config))
-    save_file(student.state_dict(), given.output / "model.safetensors")
+    save_for_timm(student, arguments.output)
+
+
+def save_for_timm(student: Any, folder: Path) -> None:
+    config = {
+        "architecture": ARCHITECTURE,
+        "num_classes": 0,
+        "model_args": STUDENT,
+        "pretrained_cfg": {
+            "first_conv": student.pretrained_cfg["first_conv"],
+            "classifier": student.pretrained_cfg["classifier"],
+            "mean": timm.data.IMAGENET_DEFAULT_MEAN,
+            "std": timm.data.IMAGENET_DEFAULT_STD,
+            "input_size": (3, SIZE, SIZE),
+            "num_classes": 0,
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(student.state_dict(), folder / "model.safetensors")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Stage 2 as one would write it from stock mmpretrain modules and open_clip: the yardstick.
 
 It has fused attention, fused AdamW and a foreach EMA, and computes only the class token's
-attention row. tests/tools shows that it gives this package's loss.
+attention row. tests/tools/test_benchmark.py shows that it gives this package's loss.
 """
 
 import copy
-from typing import Any
+from collections.abc import Sequence
 
 import open_clip
 import torch
@@ -22,66 +22,83 @@ class PlainStage2(nn.Module):
         self.alpha = alpha
         self.teacher = open_clip.create_model(teacher).visual.requires_grad_(False).eval()
         self.student = MILANViT(**backbone)  # MAEViT, with visible patches drawn from a map
-        self.widths = [self.teacher.output_dim, self.student.embed_dims]
+        self.target_widths = [self.teacher.output_dim, self.student.embed_dims]
         self.decoder = MAEPretrainDecoder(
             num_patches=self.student.num_patches,
             embed_dim=self.student.embed_dims,
-            predict_feature_dim=sum(self.widths),
+            predict_feature_dim=sum(self.target_widths),
             **decoder,
         )
         self.student.init_weights()
         self.decoder.init_weights()
-        self.average = copy.deepcopy(self.student).requires_grad_(False)
+        self.momentum_encoder = copy.deepcopy(self.student).requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        clip = self.teacher.preprocess_cfg
+        """Returns the loss of a uint8 batch."""
         images = normalise(pixels, IMAGENET_MEAN, IMAGENET_STD)
-        with torch.no_grad():
-            f_t, a_t = self._teacher(normalise(pixels, clip["mean"], clip["std"]))
-            f_s, a_s = self._average(images)
-        latent, restore, _, hidden = self.student(images, self.alpha * a_s + (1 - self.alpha) * a_t)
-        pred_t, pred_s = self.decoder(latent, restore).float().split(self.widths, dim=-1)
-        errors = self.alpha * _distance(pred_s, f_s) + (1 - self.alpha) * _distance(pred_t, f_t)
+        teacher_target, teacher_attention = self._ask_teacher(pixels)
+        student_target, student_attention = self._ask_momentum_encoder(images)
+        attention = self.alpha * student_attention + (1 - self.alpha) * teacher_attention
+
+        latent, restore_order, _, hidden = self.student(images, attention)
+        predictions = self.decoder(latent, restore_order).float()
+        teacher_prediction, student_prediction = predictions.split(self.target_widths, dim=-1)
+        student_errors = _distance(student_prediction, student_target)
+        teacher_errors = _distance(teacher_prediction, teacher_target)
+        errors = self.alpha * student_errors + (1 - self.alpha) * teacher_errors
         return errors.gather(1, hidden).mean()
 
     @torch.no_grad()
-    def update_average(self, momentum: float = 0.999) -> None:
-        pairs = list(self.average.parameters()), list(self.student.parameters())
-        torch._foreach_lerp_(*pairs, 1 - momentum)
+    def update_momentum_encoder(self, momentum: float = 0.999) -> None:
+        averages = list(self.momentum_encoder.parameters())
+        torch._foreach_lerp_(averages, list(self.student.parameters()), 1 - momentum)
 
-    def _teacher(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.teacher._embeds(images)
-        *blocks, last = self.teacher.transformer.resblocks
+    @torch.no_grad()
+    def _ask_teacher(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns CLIP's projected patch features, and its attention map."""
+        clip = self.teacher
+        images = normalise(pixels, clip.preprocess_cfg["mean"], clip.preprocess_cfg["std"])
+        tokens = clip._embeds(images)
+        *blocks, last = clip.transformer.resblocks
         for block in blocks:
-            x = block(x)
+            tokens = block(tokens)
         attn = last.attn
-        row = _class_row(last.ln_1(x), attn.in_proj_weight, attn.in_proj_bias, attn.num_heads)
-        return self.teacher.ln_post(last(x))[:, 1:] @ self.teacher.proj, row
+        attention = _class_attention(
+            last.ln_1(tokens), attn.in_proj_weight, attn.in_proj_bias, attn.num_heads
+        )
+        return clip.ln_post(last(tokens))[:, 1:] @ clip.proj, attention
 
-    def _average(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        vit = self.average
-        x = torch.cat([vit.cls_token.expand(len(images), -1, -1), vit.patch_embed(images)[0]], 1)
-        x = x + vit.pos_embed
+    @torch.no_grad()
+    def _ask_momentum_encoder(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns its normed patch features, and its attention map."""
+        vit = self.momentum_encoder
+        patches, _ = vit.patch_embed(images)
+        tokens = torch.cat([vit.cls_token.expand(len(images), -1, -1), patches], dim=1)
+        tokens = tokens + vit.pos_embed
         *blocks, last = vit.layers
         for block in blocks:
-            x = block(x)
-        row = _class_row(last.ln1(x), last.attn.qkv.weight, last.attn.qkv.bias, last.attn.num_heads)
-        return F.layer_norm(last(x)[:, 1:], x.shape[-1:], eps=1e-6), row
+            tokens = block(tokens)
+        qkv = last.attn.qkv
+        attention = _class_attention(last.ln1(tokens), qkv.weight, qkv.bias, last.attn.num_heads)
+        return F.layer_norm(last(tokens)[:, 1:], tokens.shape[-1:], eps=1e-6), attention
 
 
-def normalise(pixels: Tensor, mean: Any, std: Any) -> Tensor:
-    mean, std = (255 * torch.tensor(each).view(3, 1, 1) for each in (mean, std))
-    return (pixels - mean.to(pixels.device, non_blocking=True)) / std.to(
-        pixels.device, non_blocking=True
-    )
+def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    def in_levels(shares: Sequence[float]) -> Tensor:
+        return (255 * torch.tensor(shares).view(3, 1, 1)).to(pixels.device, non_blocking=True)
+
+    return (pixels - in_levels(mean)) / in_levels(std)
 
 
-def _class_row(x: Tensor, weight: Tensor, bias: Tensor, heads: int) -> Tensor:
-    (w_q, w_k, _), (b_q, b_k, _) = weight.chunk(3), bias.chunk(3)
-    q = F.linear(x[:, :1], w_q, b_q).float().unflatten(-1, (heads, -1))
-    k = F.linear(x, w_k, b_k).float().unflatten(-1, (heads, -1))
-    row = ((q * k).sum(-1) * q.shape[-1] ** -0.5).softmax(1).mean(-1)[:, 1:]
-    return row / row.sum(1, keepdim=True)
+def _class_attention(tokens: Tensor, qkv_weight: Tensor, qkv_bias: Tensor, heads: int) -> Tensor:
+    """Returns the class token's attention to the patches, averaged over heads. It sums to 1."""
+    query_weight, key_weight, _ = qkv_weight.chunk(3)
+    query_bias, key_bias, _ = qkv_bias.chunk(3)
+    query = F.linear(tokens[:, :1], query_weight, query_bias).float().unflatten(-1, (heads, -1))
+    keys = F.linear(tokens, key_weight, key_bias).float().unflatten(-1, (heads, -1))
+    logits = (query * keys).sum(-1) * query.shape[-1] ** -0.5
+    attention = logits.softmax(1).mean(-1)[:, 1:]
+    return attention / attention.sum(1, keepdim=True)
 
 
 def _distance(prediction: Tensor, target: Tensor) -> Tensor:

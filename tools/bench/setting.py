@@ -1,4 +1,4 @@
-"""What the contenders share: seeded teacher weights, photos and sizes."""
+"""What the contenders share: the form of their work, seeded teacher weights, photos and sizes."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sources.samples import sample_photos
 
 TEACHER = "ViT-B-16-quickgelu"
-PHOTO_SIZE, PHOTO_COUNT = (500, 375), 56  # ImageNet's commonest size
+PHOTO_SIZE = (500, 375)  # ImageNet's commonest
+PHOTO_COUNT = 56
 
 # A contender's work. It calls its argument after each step, which ends it by raising.
 Work = Callable[[Callable[[], None]], None]
@@ -35,30 +36,33 @@ class Setting(NamedTuple):
     compile_blocks: bool
 
     @property
-    def teacher(self) -> str:
-        return f"local-dir:{self.scratch / 'clip'}"
-
-    @property
     def teacher_file(self) -> Path:
         return self.scratch / "clip" / "open_clip_pytorch_model.bin"
 
+    @property
+    def teacher(self) -> str:
+        """The teacher's name for open_clip."""
+        return f"local-dir:{self.teacher_file.parent}"
+
     def photos(self, count: int) -> list[Path]:
-        """JPEG files, repeated if there are too few."""
-        return list(islice(cycle(sorted(self.images.rglob("*.[jJ][pP]*[gG]"))), count))
+        """Returns that many JPEG files, repeated if there are too few."""
+        files = sorted(self.images.rglob("*.[jJ][pP]*[gG]"))
+        return list(islice(cycle(files), count))
 
 
-def prepare(setting: Setting) -> None:
-    """Speed does not depend on the teacher's values, so nothing is downloaded."""
+def write_teacher(file: Path) -> None:
+    """Writes CLIP with seeded weights, since its speed does not depend on their values."""
     config = open_clip.get_model_config(TEACHER)
     config["text_cfg"] = {"vocab_size": 64, "width": 64, "heads": 1, "layers": 1}
-    folder = setting.teacher_file.parent
-    folder.mkdir()
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    file.parent.mkdir()
+    file.with_name("open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     torch.manual_seed(0)
-    torch.save(open_clip.CLIP(**config).state_dict(), setting.teacher_file)
-    if setting.images.parent == setting.scratch:
-        setting.images.mkdir()
-        photos = sample_photos()
-        for index in range(PHOTO_COUNT):
-            photo = read_image(photos.path(index % len(photos))).resize(PHOTO_SIZE)
-            photo.save(setting.images / f"{index}.jpg", quality=95)
+    torch.save(open_clip.CLIP(**config).state_dict(), file)
+
+
+def write_photos(folder: Path) -> None:
+    samples = sample_photos()
+    photos = [read_image(samples.path(index)).resize(PHOTO_SIZE) for index in range(len(samples))]
+    folder.mkdir()
+    for index, photo in enumerate(islice(cycle(photos), PHOTO_COUNT)):
+        photo.save(folder / f"{index}.jpg", quality=95)

@@ -5,8 +5,8 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +18,10 @@ from bench.setting import Work
 
 # Forking saves the imports, and is safe as the parent runs no torch operation. CUDA forbids it.
 PROCESSES: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+MAX_PROFILED_STEPS = 3
 
 
-class Result(NamedTuple):
+class Timing(NamedTuple):
     seconds: list[float]  # for one step, in each round
     flops: int
     peak_bytes: int | None
@@ -29,103 +30,134 @@ class Result(NamedTuple):
     def median(self) -> float:
         return statistics.median(self.seconds)
 
-    def speedup_over(self, other: "Result") -> float:
-        """The median of the rounds' ratios, which drift in the machine's speed leaves alone."""
-        return statistics.median(a / b for a, b in zip(other.seconds, self.seconds, strict=True))
+    def speedup_over(self, other: "Timing") -> float:
+        """Returns the median of the rounds' ratios, which a drift in speed leaves alone."""
+        rounds = zip(self.seconds, other.seconds, strict=True)
+        return statistics.median(theirs / ours for ours, theirs in rounds)
 
 
-class _Finished(BaseException):
-    pass
+def in_child(function: Callable, *arguments: Any) -> Any:
+    """Calls a function in a process of its own, so that this one stays safe to fork."""
+    with PROCESSES.Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def time_in_turns(
     contenders: dict[str, Callable[[], Work]], rounds: int, steps: int, traces: Path | None
-) -> dict[str, Result]:
-    pipes, flops = {}, {}
+) -> dict[str, Timing]:
+    """Gives each contender `steps` steps in every round. `traces` is a folder for profiles."""
     try:
-        for name, build in contenders.items():
-            print(f"Warming up {name}", file=sys.stderr)
-            pipes[name], far_end = PROCESSES.Pipe()
-            PROCESSES.Process(target=_serve, args=(build, far_end, steps)).start()
-            far_end.close()
-            flops[name] = pipes[name].recv()
-
-        def ask(name: str, message: Any) -> Any:
-            pipes[name].send(message)
-            return pipes[name].recv()
-
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
+        workers = [_Worker(name, build, steps) for name, build in contenders.items()]
         for turn in range(rounds):
-            for name in list(contenders)[:: -1 if turn % 2 else 1]:  # drift then hits all alike
-                seconds[name].append(ask(name, "time"))
-        results = {name: Result(seconds[name], flops[name], ask(name, "peak")) for name in pipes}
-        for name in pipes:
+            for worker in reversed(workers) if turn % 2 else workers:  # drift then hits all alike
+                worker.time_round()
+        timings = {worker.name: worker.timing() for worker in workers}
+        for worker in workers:
             if traces:
-                ask(name, traces / name)
-            pipes[name].send("stop")
-        for process in PROCESSES.active_children():
-            process.join()
-        return results
+                worker.write_profile(traces)
+            worker.stop()
+        return timings
     finally:
         for process in PROCESSES.active_children():
             process.kill()
 
 
+class _Worker:
+    """A contender's process, which is warmed up and then waits for requests."""
+
+    def __init__(self, name: str, build: Callable[[], Work], steps: int) -> None:
+        print(f"Warming up {name}", file=sys.stderr)
+        self.name = name
+        self._pipe, far_end = PROCESSES.Pipe()
+        self._process = PROCESSES.Process(target=_serve, args=(build, far_end, steps))
+        self._process.start()
+        far_end.close()
+        self._flops = self._pipe.recv()
+        self._seconds: list[float] = []
+
+    def time_round(self) -> None:
+        self._seconds.append(self._ask("time"))
+
+    def timing(self) -> Timing:
+        return Timing(self._seconds, self._flops, peak_bytes=self._ask("peak"))
+
+    def write_profile(self, folder: Path) -> None:
+        self._ask(folder / self.name)
+
+    def stop(self) -> None:
+        self._pipe.send("stop")
+        self._process.join()
+
+    def _ask(self, request: str | Path) -> Any:
+        self._pipe.send(request)
+        return self._pipe.recv()
+
+
+# In a contender's process. The contender owns the loop, so the timing is written as generators that
+# run between its steps: each `yield` lets it take one.
+
+
+class _Finished(BaseException):
+    """Ends a contender's work, past any handler that it has."""
+
+
 def _serve(build: Callable[[], Work], pipe: Connection, steps: int) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # standard output is the parent's
     work = build()
-    script = _script(pipe, steps)
-    next(script)
+    between_steps = _answer_requests(pipe, steps)
+    next(between_steps)
     with suppress(_Finished):
-        work(lambda: next(script))
+        work(lambda: next(between_steps))
 
 
-def _script(pipe: Connection, steps: int) -> Any:
-    """Runs between the contender's steps; each `yield` lets it take one."""
-    _reset_peak()
+def _answer_requests(pipe: Connection, steps: int) -> Iterator[None]:
+    _reset_peak_memory()
     with torch.compiler.set_stance("force_eager"), flop_counter_mode() as counter:
         yield
-    for _ in range(steps - 1):  # a GPU needs these to compile and settle
-        yield
-    _wait()
+    yield from _take_steps(steps - 1)  # a GPU needs these to compile and settle
     pipe.send(counter.get_total_flops())
-    while (message := pipe.recv()) != "stop":
-        if message == "peak":
-            pipe.send(_peak())
-            continue
-        with ExitStack() as stack:
-            profile = None if message == "time" else stack.enter_context(torch.profiler.profile())
-            started = time.perf_counter()
-            for _ in range(min(steps, 3) if profile else steps):
-                yield
-            _wait()
-            seconds = (time.perf_counter() - started) / steps
-        if profile:
-            profile.export_chrome_trace(f"{message}.json")
-            key = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
-            Path(f"{message}.txt").write_text(profile.key_averages().table(key, row_limit=25))
-        pipe.send(seconds)
-    raise _Finished
+    while True:
+        match pipe.recv():
+            case "time":
+                seconds = yield from _take_steps(steps)
+                pipe.send(seconds / steps)
+            case "peak":
+                pipe.send(_peak_memory())
+            case Path() as stem:
+                yield from _profile_steps(min(steps, MAX_PROFILED_STEPS), stem)
+                pipe.send(None)
+            case "stop":
+                raise _Finished
 
 
-def _wait() -> None:
+def _take_steps(count: int) -> Generator[None, None, float]:
+    """Lets the contender take these steps, and returns their seconds."""
+    started = time.perf_counter()
+    for _ in range(count):
+        yield
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    return time.perf_counter() - started
 
 
-def _reset_peak() -> None:
+def _profile_steps(count: int, stem: Path) -> Iterator[None]:
+    with torch.profiler.profile() as profile:
+        yield from _take_steps(count)
+    profile.export_chrome_trace(f"{stem}.json")
+    sort_by = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    Path(f"{stem}.txt").write_text(profile.key_averages().table(sort_by, row_limit=25))
+
+
+def _reset_peak_memory() -> None:
     with suppress(OSError):  # Linux only
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak() -> int | None:
+def _peak_memory() -> int | None:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    with suppress(OSError):
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    with suppress(OSError):  # Linux only
+        status = Path("/proc/self/status").read_text()
+        kibibytes = int(status.split("VmHWM:")[1].split()[0])
+        return 1024 * kibibytes
     return None
-
-
-def in_child(function: Callable, *arguments: Any) -> Any:
-    with PROCESSES.Pool(1) as pool:
-        return pool.apply(function, arguments)

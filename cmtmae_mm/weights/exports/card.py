@@ -5,7 +5,7 @@ from cmtmae_mm.weights.origin import Training
 from cmtmae_mm.weights.spec import EncoderSpec
 
 CARD_FILE = "README.md"
-LOADING = {
+LOADING_CODE = {
     "timm": """import timm
 
 model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -24,18 +24,29 @@ model = onnxruntime.InferenceSession(f"{folder}/model.onnx")""",
 def model_card(
     spec: EncoderSpec, to: str, task: str | None = None, size: tuple[int, int] | None = None
 ) -> str:
-    """In Markdown, as the Hugging Face hub shows it. `task` and `size` are a fine-tuned model's."""
+    """Returns the card in Markdown, as the Hugging Face hub shows it.
+
+    Args:
+        task, size: The task and the input size of a fine-tuned model.
+    """
     height, width = size or spec.image_size
-    vit = f"ViT of {spec.depth} blocks, width {spec.width} and patches of {spec.patch_size}"
-    network = "timm backbone" if spec.is_timm else vit
-    kind = f"model for `{task}`, on a" if task else "encoder: a"
-    auto_model = "AutoModelForImageClassification" if task else "AutoModel"
+    if spec.is_timm:
+        network = "timm backbone"
+    else:
+        network = f"ViT of {spec.depth} blocks, width {spec.width} and patches of {spec.patch_size}"
+    if task:
+        title = f"An image model for `{task}`, on a {network}"
+        auto_model = "AutoModelForImageClassification"
+    else:
+        title = f"An image encoder: a {network}"
+        auto_model = "AutoModel"
+    loading_code = LOADING_CODE[to].replace("AUTO_MODEL", auto_model)
     return f"""---
 library_name: {to}
 tags: [cmtmae_mm]
 ---
 
-# An image {kind} {network}
+# {title}
 
 It takes images of {height} x {width} px. cmtmae_mm {__version__} exported it.
 
@@ -43,42 +54,47 @@ It takes images of {height} x {width} px. cmtmae_mm {__version__} exported it.
 
 ```python
 folder = "."  # where these files are
-{LOADING[to].replace("AUTO_MODEL", auto_model)}
+{loading_code}
 ```
 
 ## Pre-training
 
-{_history(spec.origin)}
+{_origin_table(spec.origin)}
 
 ## Terms
 
-{_terms(spec)} The terms of the training images apply too. The Apache-2.0 licence of
+{_terms(spec.origin)} The terms of the training images apply too. The Apache-2.0 licence of
 cmtmae_mm covers its code, and not these weights.
 """
 
 
-def _history(origin: tuple[Training, ...]) -> str:
+def _origin_table(origin: tuple[Training, ...]) -> str:
     if not origin:
         return "The encoder's file has no record of pre-training with cmtmae_mm."
     rows = [
         "| Recipe | Stage | Start | Teachers | Steps | Images | Version |",
         "| --- | --- | --- | --- | --- | --- | --- |",
     ]
-    for number, each in enumerate(origin):
-        start = each["start"] or ("the row above" if number else "random weights")
-        teachers = ", ".join(each["teachers"]) or "none"
+    for index, training in enumerate(origin):
+        recipe = training["recipe"] or "custom"
+        start = training["start"] or ("the row above" if index else "random weights")
+        teachers = ", ".join(training["teachers"]) or "none"
         rows.append(
-            f"| {each['recipe'] or 'custom'} | {each['stage']} | {start} | {teachers} "
-            f"| {each['steps']:,} | {each['images']:,} | {each['version']} |"
+            f"| {recipe} | {training['stage']} | {start} | {teachers} "
+            f"| {training['steps']:,} | {training['images']:,} | {training['version']} |"
         )
     return "\n".join(rows)
 
 
-def _terms(spec: EncoderSpec) -> str:
-    sources = [name for each in spec.origin for name in (each["start"], *each["teachers"]) if name]
-    if sources:
-        names = ", ".join(dict.fromkeys(sources))
-        return f"These weights began as or learnt from other models, whose terms apply: {names}."
-    if spec.origin:
+def _terms(origin: tuple[Training, ...]) -> str:
+    if not origin:
+        return "The terms of the model that these weights began as, and of any teacher, apply."
+    models = []
+    for training in origin:
+        if training["start"]:
+            models.append(training["start"])
+        models += training["teachers"]
+    if not models:
         return "No other model took part in pre-training."
-    return "The terms of the model that these weights began as, and of any teacher, apply."
+    names = ", ".join(dict.fromkeys(models))
+    return f"These weights began as or learnt from other models, whose terms apply: {names}."

@@ -1,6 +1,5 @@
 """What the export formats share."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 from safetensors.torch import save
 from torch import Tensor
 
+from cmtmae_mm.runtime.files import write_json
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.positions import Grid, resize_positions
 
-Forward = Callable[[Tensor], Tensor]
+Forward = Callable[[Tensor], Tensor]  # takes normalised images
 
 
 class Classifier(NamedTuple):
@@ -26,21 +26,23 @@ class Classifier(NamedTuple):
 
 
 def labels_config(classes: Sequence[str]) -> dict[str, dict]:
-    numbers = {name: number for number, name in enumerate(classes)}
-    return {"id2label": dict(enumerate(classes)), "label2id": numbers}
+    """Returns the class names as transformers' configs hold them."""
+    return {
+        "id2label": dict(enumerate(classes)),
+        "label2id": {name: index for index, name in enumerate(classes)},
+    }
 
 
-def write_json(path: Path, content: dict) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def write_tensors(folder: Path, state: keys.State) -> None:
-    """safetensors' own `save_file` ignores the umask, and lets only the owner read."""
+def write_model_folder(folder: Path, config: dict[str, Any], state: keys.State) -> None:
+    """Writes the two files that timm and transformers both read."""
+    # safetensors' own `save_file` ignores the umask, and lets only the owner read.
     (folder / "model.safetensors").write_bytes(save(state, metadata={"format": "pt"}))
+    write_json(folder / "config.json", config)
 
 
 def timm_state(encoder: Any, grid: Grid) -> keys.State:
-    """Under timm's names, with the position table on `grid`."""
-    spec, state = encoder.spec, keys.to_timm(encoder.backbone.state_dict(), keys.MMPRETRAIN)
+    """Returns an `Encoder`'s tensors under timm's names, with the position table on `grid`."""
+    spec = encoder.spec
+    state = keys.to_timm(encoder.backbone.state_dict(), keys.MMPRETRAIN)
     table = resize_positions(state["pos_embed"], spec.position_grid, grid, spec.variant.antialias)
     return state | {"pos_embed": table.contiguous()}

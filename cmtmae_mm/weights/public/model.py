@@ -1,14 +1,16 @@
-"""A public model as its library defines it."""
+"""A public model as its library defines it, and the two ways in which one can fail."""
 
 from typing import Any, NamedTuple
 
+from cmtmae_mm import migrations
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.spec import ONLY_FINETUNE
 
 
 class PublicModel(NamedTuple):
-    """`network` is a timm model wherever timm can express it, and otherwise transformers' own.
+    """A published network with the input that it takes.
 
+    `network` is a timm model wherever timm can express it, and otherwise transformers' own.
     A timm model's `head` is CLIP's projection, or nothing.
     """
 
@@ -23,15 +25,23 @@ class PublicModel(NamedTuple):
     model_args: dict[str, Any] | None = None  # how a timm config changes its architecture
 
 
-class Unreadable(UserError):
-    """A name, a folder or a network failure that gives no model."""
+def recorded_family(config: dict[str, Any], default: str) -> str | None:
+    """Returns the family that our export wrote in its config, or `default` for any other model."""
+    if "cmtmae_family" in config:
+        return config["cmtmae_family"]
+    return None if migrations.is_export_without_family(config) else default
+
+
+class ModelUnavailable(UserError):
+    """A wrong name, a damaged folder or a network failure, which gives no model."""
 
 
 class Unsupported(UserError):
     """An architecture that the backbone cannot hold. It may still be a teacher."""
 
     def __init__(self, model: PublicModel, feature: str) -> None:
-        self.model, self.feature = model, feature
+        self.model = model
+        self.feature = feature
         if self.is_timm_backbone:
             super().__init__(f"{model.name} is no plain ViT. {ONLY_FINETUNE}")
         else:
@@ -42,8 +52,9 @@ class Unsupported(UserError):
 
     @property
     def is_timm_backbone(self) -> bool:
-        """One whose stages shrink the picture step by step, as a ConvNet's or Swin's do."""
+        """Whether the model is timm's and has features at four strides, as a ConvNet or Swin."""
         network = self.model.network
         if self.model.form != "timm" or not hasattr(network, "forward_intermediates"):
             return False
-        return len({stage["reduction"] for stage in getattr(network, "feature_info", ())}) >= 4
+        strides = {stage["reduction"] for stage in getattr(network, "feature_info", ())}
+        return len(strides) >= 4

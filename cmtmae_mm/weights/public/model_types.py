@@ -2,7 +2,17 @@
 
 from typing import Any, NamedTuple
 
-_VIT_STEM = [
+from cmtmae_mm.weights.keys import NameTable
+
+
+class ModelType(NamedTuple):
+    names: NameTable
+    prefix: str  # of the vision tower's names in a larger model
+    architecture: str  # the class of the tower alone
+    defaults: dict[str, Any]  # of its config, which may leave them out
+
+
+_SHARED_NAMES = [  # of ViT and DINOv2
     ("embeddings.cls_token", "cls_token"),
     ("embeddings.position_embeddings", "pos_embed"),
     ("embeddings.patch_embeddings.projection.", "patch_embed.proj."),
@@ -10,21 +20,21 @@ _VIT_STEM = [
     ("encoder.layer.#.attention.attention.", "blocks.#.attn."),
     ("layernorm.", "norm."),
 ]
-_VIT = [
-    *_VIT_STEM,
+_VIT_NAMES = [
+    *_SHARED_NAMES,
     ("encoder.layer.#.layernorm_before.", "blocks.#.norm1."),
     ("encoder.layer.#.layernorm_after.", "blocks.#.norm2."),
     ("encoder.layer.#.intermediate.dense.", "blocks.#.mlp.fc1."),
     ("encoder.layer.#.output.dense.", "blocks.#.mlp.fc2."),
 ]
-_DINOV2 = [
-    *_VIT_STEM,
+_DINOV2_NAMES = [
+    *_SHARED_NAMES,
     ("embeddings.register_tokens", "reg_token"),
     ("encoder.layer.#.layer_scale1.lambda1", "blocks.#.ls1.gamma"),
     ("encoder.layer.#.layer_scale2.lambda1", "blocks.#.ls2.gamma"),
     ("encoder.layer.#.", "blocks.#."),
 ]
-_CLIP = [
+_CLIP_NAMES = [
     ("embeddings.class_embedding", "cls_token"),
     ("embeddings.position_embedding.weight", "pos_embed"),
     ("embeddings.patch_embedding.", "patch_embed.proj."),
@@ -38,15 +48,15 @@ _CLIP = [
     ("encoder.layers.#.", "blocks.#."),
     ("post_layernorm.", "norm."),
 ]
-_SIGLIP = [
-    *_CLIP,
+_SIGLIP_NAMES = [
+    *_CLIP_NAMES,
     ("head.probe", "attn_pool.latent"),
     ("head.attention.out_proj.", "attn_pool.proj."),
     ("head.layernorm.", "attn_pool.norm."),
     ("head.", "attn_pool."),
 ]
-# A config may leave out what equals its class's defaults.
-_BASE = {
+
+_VIT_B = {
     "hidden_size": 768,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
@@ -58,37 +68,47 @@ _BASE = {
     "qkv_bias": True,
 }
 
-
-class ModelType(NamedTuple):
-    names: list[tuple[str, str]]  # a table as in weights/keys.py
-    prefix: str  # of the vision tower's names in a larger model
-    architecture: str  # the class of the tower alone
-    defaults: dict[str, Any]
-
-
-_DINOV2_BASE = _BASE | {"mlp_ratio": 4, "patch_size": 14}
 MODEL_TYPES = {
-    "vit": ModelType(_VIT, "vit.", "ViTModel", _BASE | {"layer_norm_eps": 1e-12}),
-    "vit_mae": ModelType(_VIT, "vit.", "ViTMAEModel", _BASE | {"layer_norm_eps": 1e-12}),
-    "dinov2": ModelType(_DINOV2, "dinov2.", "Dinov2Model", _DINOV2_BASE),
+    "vit": ModelType(
+        names=_VIT_NAMES,
+        prefix="vit.",
+        architecture="ViTModel",
+        defaults=_VIT_B | {"layer_norm_eps": 1e-12},
+    ),
+    "vit_mae": ModelType(
+        names=_VIT_NAMES,
+        prefix="vit.",
+        architecture="ViTMAEModel",
+        defaults=_VIT_B | {"layer_norm_eps": 1e-12},
+    ),
+    "dinov2": ModelType(
+        names=_DINOV2_NAMES,
+        prefix="dinov2.",
+        architecture="Dinov2Model",
+        defaults=_VIT_B | {"mlp_ratio": 4, "patch_size": 14},
+    ),
     "dinov2_with_registers": ModelType(
-        _DINOV2,
-        "dinov2_with_registers.",
-        "Dinov2WithRegistersModel",
-        _DINOV2_BASE | {"num_register_tokens": 4, "patch_size": 16},
+        names=_DINOV2_NAMES,
+        prefix="dinov2_with_registers.",
+        architecture="Dinov2WithRegistersModel",
+        defaults=_VIT_B | {"mlp_ratio": 4, "num_register_tokens": 4},
     ),
     "clip": ModelType(
-        _CLIP,
-        "vision_model.",
-        "CLIPVisionModel",
-        _BASE | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
+        names=_CLIP_NAMES,
+        prefix="vision_model.",
+        architecture="CLIPVisionModel",
+        defaults=_VIT_B | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
     ),
     "siglip": ModelType(
-        _SIGLIP, "vision_model.", "SiglipVisionModel", _BASE | {"hidden_act": "gelu_pytorch_tanh"}
+        names=_SIGLIP_NAMES,
+        prefix="vision_model.",
+        architecture="SiglipVisionModel",
+        defaults=_VIT_B | {"hidden_act": "gelu_pytorch_tanh"},
     ),
 }
+
 # transformers' names for the backbone's activations, the usual one first.
-ACTIVATIONS = {
+HIDDEN_ACTS = {
     "gelu": ("gelu",),
     "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
     "quick_gelu": ("quick_gelu",),

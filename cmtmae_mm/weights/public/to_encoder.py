@@ -11,86 +11,122 @@ from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, Variant
 
 _HEADS = ("head.", "attn_pool.")
-_PLAIN_PARTS = {
-    *("norm1", "attn.qkv", "attn.proj", "ls1"),
-    *("norm2", "mlp.fc1", "mlp.fc2", "ls2"),
-}
+_BLOCK_LAYERS = {"norm1", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp.fc1", "mlp.fc2", "ls2"}
+_ACTIVATION_OF_CLASS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
 
 
 def to_encoder(model: PublicModel, takes_fc_norm: bool = False) -> EncoderWeights:
-    """Raises `Unsupported` with what stands in the way.
+    """Converts a plain ViT, and raises `Unsupported` for any other model.
 
     Args:
         takes_fc_norm: Also take a classifier whose only final norm follows the mean of the
             patches. An encoder applies that norm to each token, which timm does not.
     """
-    has_fc_norm = isinstance(getattr(model.network, "fc_norm", None), nn.LayerNorm)
-    final_norm = "fc_norm" if takes_fc_norm and has_fc_norm else "norm"
-    obstacle = _obstacle(model.network, final_norm)
+    vit = model.network
+    final_norm = getattr(vit, "norm", None)
+    if takes_fc_norm and isinstance(getattr(vit, "fc_norm", None), nn.LayerNorm):
+        final_norm = vit.fc_norm
+    obstacle = _other_class(vit) or _other_setting(vit, final_norm)
     if obstacle:
         raise Unsupported(model, obstacle)
-    vit, block = model.network, model.network.blocks[0]
-    patch_size, table = vit.patch_embed.patch_size[0], tuple(vit.patch_embed.grid_size)
-    grid = model.image_size[0] // patch_size, model.image_size[1] // patch_size
+    spec = _spec_of(model, final_norm)
+    state = keys.from_timm(_encoder_state(vit, spec.variant), keys.MMPRETRAIN)
+    return EncoderWeights(spec, state)
+
+
+def activation_of(vit: Any) -> str | None:
+    """Returns our name for a timm ViT's activation, or None if the backbone lacks it."""
+    activation = dict(vit.named_modules()).get("blocks.0.mlp.act")
+    if getattr(activation, "approximate", None) == "tanh":
+        return "gelu_tanh"
+    return _ACTIVATION_OF_CLASS.get(type(activation).__name__)
+
+
+def _other_class(vit: Any) -> str | None:
+    """Names the network, or the first part of it, that is not of timm's plain class."""
+    from timm.layers import Mlp, PatchEmbed
+    from timm.models.vision_transformer import Attention, Block, VisionTransformer
+
+    if type(vit) is not VisionTransformer:
+        has_swiglu = getattr(getattr(vit, "config", None), "use_swiglu_ffn", False)
+        network = f"a {type(vit).__name__}"
+        return f"{network} with a SwiGLU" if has_swiglu else network
+    block = vit.blocks[-1]
+    plain_classes = [(vit.patch_embed, PatchEmbed), (block, Block)]
+    if type(block) is Block:
+        plain_classes += [(block.attn, Attention), (block.mlp, Mlp)]
+    for part, plain_class in plain_classes:
+        if type(part) is not plain_class:
+            return f"its {type(part).__name__}"
+    return None
+
+
+def _other_setting(vit: Any, final_norm: Any) -> str | None:
+    """Names the first setting of a timm ViT that the backbone lacks."""
+    block = vit.blocks[-1]
+    layers = {name.rpartition(".")[0] for name, _ in block.named_parameters()}
+    if layers - _BLOCK_LAYERS:
+        return f"its blocks' {some(layers - _BLOCK_LAYERS)}"
+    if vit.pos_embed is None:
+        return "a ViT without a position table"
+    if not isinstance(final_norm, nn.LayerNorm):
+        return "a ViT without a final LayerNorm"
+    if activation_of(vit) is None:
+        return f"the activation {type(block.mlp.act).__name__}"
+    if not isinstance(vit.patch_embed.norm, nn.Identity):
+        return "a norm in the patch embedding"
+    _, channels, patch_height, patch_width = vit.patch_embed.proj.weight.shape
+    if channels != 3 or patch_height != patch_width:
+        return "patches that are not square RGB"
+    return None
+
+
+def _spec_of(model: PublicModel, final_norm: Any) -> EncoderSpec:
+    vit = model.network
+    block = vit.blocks[0]
+    patch_size = vit.patch_embed.patch_size[0]
+    height, width = model.image_size
+    grid = height // patch_size, width // patch_size
+    table_grid = tuple(vit.patch_embed.grid_size)
     variant = Variant(
         class_token=vit.cls_token is not None,
         registers=vit.num_reg_tokens,
         layer_scale=hasattr(block.ls1, "gamma"),
         pre_norm=isinstance(vit.norm_pre, nn.LayerNorm),
         activation=str(activation_of(vit)),
-        eps=getattr(vit, final_norm).eps,
-        position_grid=None if table == grid else table,
+        eps=final_norm.eps,
+        position_grid=None if table_grid == grid else table_grid,
         antialias=model.antialias and model.family is not None,
         family=model.family,
     )
-    sizes = vit.embed_dim, len(vit.blocks), block.attn.num_heads, block.mlp.fc1.out_features
-    spec = EncoderSpec(*sizes, patch_size, grid, model.mean, model.std, variant)
-    return EncoderWeights(spec, keys.from_timm(_state(vit, variant), keys.MMPRETRAIN))
+    return EncoderSpec(
+        width=vit.embed_dim,
+        depth=len(vit.blocks),
+        heads=block.attn.num_heads,
+        mlp_width=block.mlp.fc1.out_features,
+        patch_size=patch_size,
+        grid=grid,
+        mean=model.mean,
+        std=model.std,
+        variant=variant,
+    )
 
 
-def activation_of(vit: Any) -> str | None:
-    activation = dict(vit.named_modules()).get("blocks.0.mlp.act")
-    if getattr(activation, "approximate", None) == "tanh":
-        return "gelu_tanh"
-    names = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
-    return names.get(type(activation).__name__)
+def _encoder_state(vit: Any, variant: Variant) -> keys.State:
+    """Returns the tensors in our layout, still under timm's names."""
+    state = keys.not_under(_HEADS, vit.state_dict())
 
-
-def _obstacle(vit: Any, final_norm: str) -> str | None:
-    from timm.layers import Mlp, PatchEmbed
-    from timm.models.vision_transformer import Attention, Block, VisionTransformer
-
-    if type(vit) is not VisionTransformer:
-        gated = getattr(getattr(vit, "config", None), "use_swiglu_ffn", False)
-        return f"a {type(vit).__name__}{' with a SwiGLU' * gated}"
-    block, stem = vit.blocks[-1], vit.patch_embed
-    parts = [(stem, PatchEmbed), (block, Block)]
-    if type(block) is Block:
-        parts += (block.attn, Attention), (block.mlp, Mlp)
-    if other := [type(part).__name__ for part, plain in parts if type(part) is not plain]:
-        return f"its {other[0]}"
-    extra = {name.rpartition(".")[0] for name, _ in block.named_parameters()} - _PLAIN_PARTS
-    obstacles = {
-        f"its blocks' {some(extra)}": bool(extra),
-        "a ViT without a position table": vit.pos_embed is None,
-        "a ViT without a final LayerNorm": not isinstance(getattr(vit, final_norm), nn.LayerNorm),
-        f"the activation {type(block.mlp.act).__name__}": activation_of(vit) is None,
-        "a norm in the patch embedding": not isinstance(stem.norm, nn.Identity),
-        "patches that are not square RGB": stem.proj.weight.shape[1:]
-        != (3, stem.patch_size[0], stem.patch_size[0]),
-    }
-    return next((feature for feature, present in obstacles.items() if present), None)
-
-
-def _state(vit: Any, variant: Variant) -> keys.State:
-    """Our table has a row for the class token and none for registers; a missing bias is zero."""
-    state = {k: v for k, v in vit.state_dict().items() if not k.startswith(_HEADS)}
-    table, first = state["pos_embed"], int(variant.class_token)
+    # Our table has a row for the class token, and none for the registers.
+    table = state["pos_embed"]
+    class_tokens = int(variant.class_token)
+    class_rows = table[:, :class_tokens]
     if vit.no_embed_class:
-        state["pos_embed"] = torch.cat([torch.zeros_like(table[:, :first]), table], dim=1)
+        state["pos_embed"] = torch.cat([torch.zeros_like(class_rows), table], dim=1)
     elif variant.registers:
-        state["reg_token"] = state["reg_token"] + table[:, first : variant.prefix_tokens]
-        state["pos_embed"] = torch.cat([table[:, :first], table[:, variant.prefix_tokens :]], dim=1)
+        state["reg_token"] = state["reg_token"] + table[:, class_tokens : variant.prefix_tokens]
+        state["pos_embed"] = torch.cat([class_rows, table[:, variant.prefix_tokens :]], dim=1)
+
+    # Our blocks' layers always have a bias.
     for name, layer in vit.blocks.named_modules(prefix="blocks"):
         if isinstance(layer, nn.Linear) and layer.bias is None:
             state[f"{name}.bias"] = torch.zeros(layer.out_features)

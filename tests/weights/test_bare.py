@@ -39,7 +39,8 @@ def test_a_bare_vit_has_the_heads_of_its_published_size(tmp_path, warnings, widt
 
 @pytest.mark.parametrize(("is_moco", "heads"), [(True, 12), (False, 6)])
 def test_a_bare_vit_s_is_told_from_mocos(tmp_path, is_moco, heads):
-    vit = save_bare(file := tmp_path / "bare.pth", 32, 384, heads)
+    file = tmp_path / "bare.pth"
+    vit = save_bare(file, 32, 384, heads)
     vit.pos_embed.copy_(build_2d_sincos_position_embedding(4, 384, cls_token=True))
     if is_moco:
         vit.patch_embed.proj.bias.zero_()
@@ -51,7 +52,8 @@ def test_a_bare_vit_s_is_told_from_mocos(tmp_path, is_moco, heads):
 @pytest.mark.parametrize("name", ["bare.pth", "pytorch_model.bin"])
 def test_the_heads_of_an_unpublished_size_are_asked_for(tmp_path, name):
     file = tmp_path / name
-    vit, images = save_bare(file, width=96, heads=3), torch.randn(1, 3, 32, 32)
+    vit = save_bare(file, width=96, heads=3)
+    images = torch.randn(1, 3, 32, 32)
     for load in (load_encoder, backbone_from):
         with pytest.raises(UserError, match=r"(?s)how many attention heads.*num_heads"):
             load(file)
@@ -66,7 +68,8 @@ def test_the_heads_of_an_unpublished_size_are_asked_for(tmp_path, name):
 
 def test_a_bare_grid_that_may_have_another_shape_is_asked_for(tmp_path):
     file = tmp_path / "bare.pth"
-    vit, images = save_bare(file, (16, 64)), torch.randn(1, 3, 16, 64)
+    vit = save_bare(file, (16, 64))
+    images = torch.randn(1, 3, 16, 64)
     with pytest.raises(UserError, match="4 x 4 or 2 x 8"):
         backbone_from(file, img_size=(16, 64))
     with pytest.raises(UserError, match="4 x 4 or 2 x 8"):
@@ -81,7 +84,8 @@ def test_a_bare_grid_that_may_have_another_shape_is_asked_for(tmp_path):
 
 def test_a_bare_grid_that_is_no_square_is_asked_for(tmp_path):
     file = tmp_path / "bare.pth"
-    vit, images = save_bare(file, (16, 24)), torch.randn(1, 3, 16, 24)
+    vit = save_bare(file, (16, 24))
+    images = torch.randn(1, 3, 16, 24)
     with pytest.raises(UserError, match=r"(?s)6 patch positions.*img_size"):
         load_encoder(file)
     describe_beside(file, img_size=[16, 24])
@@ -108,7 +112,8 @@ def test_a_checkpoints_own_config_gives_mmpretrains_tokens(tmp_path, warnings, o
 @settings(max_examples=12)
 @given(rows=st.integers(1, 8), columns=st.integers(1, 8), heads=st.sampled_from([1, 2, 8]))
 def test_any_grid_and_any_heads_of_a_config_are_used(tmp_path_factory, rows, columns, heads):
-    file, size = tmp_path_factory.mktemp("grid") / "theirs.pth", (8 * rows, 8 * columns)
+    file = tmp_path_factory.mktemp("grid") / "theirs.pth"
+    size = (8 * rows, 8 * columns)
     vit = save_stock(file, img_size=size, arch=NARROW_HEADS | dict(num_heads=heads))
     images = torch.randn(1, 3, *size)
     assert_tokens(load_encoder(file)(images), vit(images)[0])
@@ -184,7 +189,8 @@ def test_get_model_compares_the_heads_of_a_checkpoints_config(tmp_path):
 @pytest.mark.parametrize("form", ["file", "folder"])
 def test_a_norm_after_the_mean_is_taken(tmp_path, form):
     source = tmp_path / "bare.pth"
-    vit, images = save_bare(source, global_pool="avg"), torch.randn(2, 3, 32, 32)
+    vit = save_bare(source, global_pool="avg")
+    images = torch.randn(2, 3, 32, 32)
     if form == "folder":
         source = tmp_path
         sizes = dict(img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=1, mlp_ratio=0.25)
@@ -208,8 +214,8 @@ def test_frozen_stages_freezes_what_mmpretrain_does(stages):
     options = dict(arch=ARCH, img_size=32, patch_size=8, out_type="avg_featmap")
     ours = CMTMAEViT(**options, frozen_stages=stages, learn_positions=True)
     theirs = MODELS.build(dict(type="VisionTransformer", frozen_stages=stages, **options))
-    found, expected = (
-        {name: parameter.requires_grad for name, parameter in vit.named_parameters()}
-        for vit in (ours, theirs)
-    )
-    assert found == expected
+    assert trainable(ours) == trainable(theirs)
+
+
+def trainable(vit):
+    return {name: parameter.requires_grad for name, parameter in vit.named_parameters()}

@@ -1,3 +1,5 @@
+"""Reading an encoder from our own files, and refusing files that do not fit or are unsafe."""
+
 import json
 import os
 
@@ -22,11 +24,19 @@ WIDE = dict(embed_dims=128, num_layers=2, num_heads=2, feedforward_channels=512)
 
 def test_every_form_of_a_run_gives_the_same_encoder(trained):
     stage = trained / "stage2"
+    expected = EncoderSpec(
+        width=32,
+        depth=2,
+        heads=2,
+        mlp_width=64,
+        patch_size=8,
+        grid=(4, 4),
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+    )
     for source in (stage / "encoder.safetensors", stage / "step_8.pth", stage, trained):
         spec, state = read_encoder(source)
-        assert spec == EncoderSpec(
-            32, 2, 2, 64, 8, (4, 4), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-        )
+        assert spec == expected
         assert_same_bits(state, keys.under("backbone.", final_state(stage)))
     assert not load_encoder(stage).training
 
@@ -46,11 +56,11 @@ def test_format_version_1_as_documented(tmp_path):
     for version in (1, 5):
         header = json.dumps({"format_version": version, "encoder": spec})
         save_file(vit.state_dict(), tmp_path / f"{version}.safetensors", {"cmtmae": header})
-    encoder, images = load_encoder(tmp_path / "1.safetensors"), torch.randn(1, 3, 16, 24)
+    encoder = load_encoder(tmp_path / "1.safetensors")
+    images = torch.randn(1, 3, 16, 24)
     assert_close(encoder(images), vit(images)[0])
-    assert_close(
-        encoder.normalise(torch.full((3, 1, 1), 255, dtype=torch.uint8)), torch.full((3, 1, 1), 2.0)
-    )
+    white = torch.full((3, 1, 1), 255, dtype=torch.uint8)
+    assert_close(encoder.normalise(white), torch.full((3, 1, 1), 2.0))
     with pytest.raises(UserError, match="format version 5"):
         load_encoder(tmp_path / "5.safetensors")
 
@@ -72,34 +82,29 @@ def test_timm_weights_load_with_their_normalisation(tmp_path):
     torch.save({"model": model.state_dict()}, tmp_path / "meta.pth")
     timm.models._hub.save_for_hf(model, tmp_path / "hub", safe_serialization=True)
     images = torch.randn(1, 3, 224, 224)
+    expected = model.forward_features(images)
     for source in ("meta.pth", "hub"):
-        assert_close(
-            load_encoder(tmp_path / source)(images),
-            model.forward_features(images),
-            atol=1e-4,
-            rtol=0,
-        )
+        assert_close(load_encoder(tmp_path / source)(images), expected, atol=1e-4, rtol=0)
     assert load_encoder(tmp_path / "hub").spec.mean == (0.5, 0.5, 0.5)
 
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda s: {"conv1.weight": torch.zeros(1)}, "holds no ViT encoder"),
+        (lambda state: {"conv1.weight": torch.zeros(1)}, "holds no ViT encoder"),
+        (lambda state: keys.not_under("layers.1.ln2.bias", state), r"lacks layers\.1\.ln2\.bias"),
         (
-            lambda s: {k: v for k, v in s.items() if k != "layers.1.ln2.bias"},
-            r"lacks layers\.1\.ln2\.bias",
+            lambda state: state | {"layers.0.ls1.gamma": torch.ones(1)},
+            r"no place for layers\.0\.ls1",
         ),
-        (lambda s: s | {"layers.0.ls1.gamma": torch.ones(1)}, r"no place for layers\.0\.ls1"),
-        (lambda s: s | {"cls_token": torch.ones(3)}, "another shape for cls_token"),
+        (lambda state: state | {"cls_token": torch.ones(3)}, "another shape for cls_token"),
     ],
 )
 def test_a_file_that_does_not_fit_is_an_error(tmp_path, spoil, cause):
     torch.save(spoil(CMTMAEViT(WIDE, 32, 8).state_dict()), tmp_path / "a.pth")
+    init_cfg = dict(type="Pretrained", checkpoint=tmp_path / "a.pth")
     with pytest.raises(UserError, match=cause):
-        CMTMAEViT(
-            WIDE, 32, 8, init_cfg=dict(type="Pretrained", checkpoint=tmp_path / "a.pth")
-        ).init_weights()
+        CMTMAEViT(WIDE, 32, 8, init_cfg=init_cfg).init_weights()
 
 
 def test_another_head_count_is_an_error(trained):
