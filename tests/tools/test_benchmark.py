@@ -8,7 +8,7 @@ from functools import partial
 import benchmark
 import pytest
 import torch
-from bench import loaders, products, speed
+from bench import products, speed
 from bench.plain import PlainStage2
 from bench.quality import curves, minutes_to, speedup_over
 from bench.setting import repeated
@@ -62,17 +62,19 @@ def test_the_plain_implementation_gives_our_loss_and_gradients(clip, monkeypatch
     )
 
 
-def test_the_command_prints_json_and_writes_traces(report_of, tmp_path):
+def test_the_command_prints_json_and_writes_traces(report_of, tmp_path, monkeypatch):
+    batch_size = 12
+    monkeypatch.setattr(speed, "GROUPS", [speed.loader_group(batch_size)])
     report = report_of("--only", "stock_loader", "loader", "--profile", tmp_path)
     rows = report["contenders"]
     assert report["speedup"] == {
         "loader": rows["stock_loader"]["seconds"] / rows["loader"]["seconds"]
     }
     for row in rows.values():
-        assert row["images_per_second"] * row["seconds"] == pytest.approx(loaders.BATCH_SIZE)
+        assert row["images_per_second"] * row["seconds"] == pytest.approx(batch_size)
     events = json.loads((tmp_path / "loader.json").read_text())["traceEvents"]
     resizes = [event for event in events if event["name"] == "aten::_upsample_bicubic2d_aa"]
-    assert len(resizes) in (loaders.BATCH_SIZE, 2 * loaders.BATCH_SIZE)  # torch may nest one call
+    assert len(resizes) in (batch_size, 2 * batch_size)  # torch may nest one call
 
 
 def idle(setting):

@@ -16,7 +16,8 @@ from cmtmae_mm.weights.spec import EncoderWeights
 from tests.support import ARCH, centre_crop, perturb, run_python
 
 LOAD_WITHOUT_US = """
-import pathlib, sys
+import gc, os, pathlib, sys
+gc.disable()  # which shortens the imports
 import numpy as np, onnxruntime, timm, torch, transformers
 from PIL import Image
 
@@ -35,6 +36,7 @@ for folder in map(pathlib.Path, sys.argv[2:]):
     session = onnxruntime.InferenceSession(folder / "onnx/model.onnx")
     np.save(folder / "onnx.npy", session.run(None, {"images": images})[0])
 assert "cmtmae_mm" not in sys.modules
+os._exit(0)  # without unloading them
 """
 
 

@@ -18,6 +18,7 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.exports import export_encoder
+from cmtmae_mm.weights.strict import Uninitialised
 from tests.support import ARCH, assert_same_bits, centre_crop
 from tests.weights import public_models as public
 
@@ -110,14 +111,19 @@ def test_real_models_equal_transformers(name, other_size, photos):
         hf_hub_download(name, "model.safetensors")
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    # In fp32, SigLIP's own rounding is 2e-4, and differs between kernels.
-    encoder = load_encoder(name).requires_grad_(False).double()
-    tower = public.transformers_tower(name).double()
+    with Uninitialised():  # loading replaces every weight
+        encoder = load_encoder(name).requires_grad_(False)
     assert encoder.spec.image_size == (224, 224)
-    for size in ((224, 224), other_size):
-        images = encoder.normalise(centre_crop(photos / "cat/0.jpg", size)[None]).double()
+    encoder.double()  # in fp32, SigLIP's own rounding is 2e-4, and differs between kernels
+    crops = [centre_crop(photos / "cat/0.jpg", size)[None] for size in ((224, 224), other_size)]
+    inputs = [encoder.normalise(crop).double() for crop in crops]
+    our_tokens = [encoder(images) for images in inputs]
+    del encoder  # so that the next model takes its memory
+
+    tower = public.transformers_tower(name).double()
+    for images, tokens in zip(inputs, our_tokens, strict=True):
         expected, _ = public.tower_forward(tower, images)
-        assert_tokens(encoder(images), expected)
+        assert_tokens(tokens, expected)
 
 
 def test_our_own_export_is_still_an_encoder_trained_from_scratch(trained, tmp_path):

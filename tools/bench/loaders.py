@@ -16,7 +16,6 @@ from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.data.sources.samples import sample_photos
 
-BATCH_SIZE = 240
 LARGE_PHOTOS = 12
 LARGE_SIZE = (4032, 3024)  # 12 megapixels
 MAE_PIPELINE = [
@@ -33,7 +32,7 @@ MAE_PIPELINE = [
 ]
 
 
-def stock(setting: Setting, batch_size: int = BATCH_SIZE) -> Work:
+def stock(setting: Setting, batch_size: int) -> Work:
     """Loads through mmpretrain's pipeline for MAE."""
     init_default_scope("mmpretrain")
     pipeline = Compose(MAE_PIPELINE)
@@ -46,7 +45,7 @@ def stock(setting: Setting, batch_size: int = BATCH_SIZE) -> Work:
     return _on_one_core(load, len(files), batch_size)
 
 
-def ours(setting: Setting, batch_size: int = BATCH_SIZE) -> Work:
+def ours(setting: Setting, batch_size: int) -> Work:
     crops = ImageCrops(str(setting.images), (224, 224))
     crops.keep_copies_in(setting.scratch / f"copies-{batch_size}")
     return _on_one_core(crops.__getitem__, len(crops), batch_size)

@@ -30,6 +30,12 @@ class Group(NamedTuple):
         return self.images_a_step is None
 
 
+def loader_group(batch_size: int) -> Group:
+    stock = partial(loaders.stock, batch_size=batch_size)
+    ours = partial(loaders.ours, batch_size=batch_size)
+    return Group({"stock_loader": stock, "loader": ours}, images_a_step=batch_size)
+
+
 GROUPS = (
     Group(
         {
@@ -47,7 +53,7 @@ GROUPS = (
             "stage1": partial(training.ours, "cmtmae_vit-b_stage1.py"),
         }
     ),
-    Group({"stock_loader": loaders.stock, "loader": loaders.ours}, loaders.BATCH_SIZE),
+    loader_group(batch_size=240),
     Group(
         {"stock_large_photos": loaders.stock_large, "large_photos": loaders.ours_large},
         loaders.LARGE_PHOTOS,
