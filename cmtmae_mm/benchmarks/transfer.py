@@ -6,41 +6,53 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 
 from cmtmae_mm.benchmarks.configs import BENCHMARKS, benchmark_config
-from cmtmae_mm.benchmarks.scores import SCORES_FILE, Scores, table
+from cmtmae_mm.benchmarks.scores import TRANSFER_SCORES_FILE, TransferScores, markdown_table
 from cmtmae_mm.compat.installs import require
 from cmtmae_mm.compat.text_files import config_text
+from cmtmae_mm.data.digests import digest_of_state
+from cmtmae_mm.engine.label_checks import check_labels
 from cmtmae_mm.engine.launch import train
-from cmtmae_mm.engine.own_labels import check_labels
 from cmtmae_mm.engine.runner import StrictRunner
-from cmtmae_mm.engine.settings import check_unchanged
+from cmtmae_mm.engine.settings import Settings, check_unchanged
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.evaluation.davis.propagation import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.davis.videos import first_mask, list_videos
 from cmtmae_mm.models.encoder import load_encoder
-from cmtmae_mm.models.teachers.base import fingerprint_of
 from cmtmae_mm.runtime.devices import best_device, check_devices
 from cmtmae_mm.runtime.files import absolute, read_json, write_json, write_text
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.public import public_name
+from cmtmae_mm.weights.spec import EncoderWeights
 
-TASKS = (*BENCHMARKS, "davis")
-RECORD_FILE, TABLE_FILE = "transfer.json", "table.md"
+TRANSFER_TASKS = (*BENCHMARKS, "davis")
+TRANSFER_RECORD_FILE = "transfer.json"
+TRANSFER_TABLE_FILE = "table.md"
+LONGEST_LABEL = 60  # of an encoder's name, in its folder's
 
 
-class Job(NamedTuple):
-    encoder: str  # as it was given
+class TransferJob(NamedTuple):
+    """One task for one encoder."""
+
+    encoder: str  # as the user named it
     task: str
-    folder: Path
+    folder: Path  # WORK_DIR/ENCODER/TASK
     config: Config | None  # DAVIS needs no training
+
+
+class TransferRecord(NamedTuple):
+    """What `transfer.json` holds."""
+
+    settings: dict[str, Settings]  # by task: what its scores were measured on
+    encoders: dict[str, str]  # each one's name, by its folder's
 
 
 def transfer(
@@ -50,93 +62,145 @@ def transfer(
     *,
     tasks: Sequence[str] | None = None,
     devices: int = 1,
-) -> dict[str, Scores]:
+) -> dict[str, TransferScores]:
     """Does what `cmtmae transfer` does, and returns what `--json` prints."""
-    given = [encoders] if isinstance(encoders, str | Path) else encoders
-    names, chosen = list(dict.fromkeys(map(str, given))), list(dict.fromkeys(tasks or TASKS))
-    for task in chosen:
-        check_choice("--tasks", task, TASKS)
+    if isinstance(encoders, str | Path):
+        encoders = [encoders]
+    names = list(dict.fromkeys(map(str, encoders)))
+    tasks = list(dict.fromkeys(tasks or TRANSFER_TASKS))
+    for task in tasks:
+        check_choice("--tasks", task, TRANSFER_TASKS)
     check_devices(devices)
-    root, folder = Path(absolute(data)), Path(absolute(work_dir))
-    if (folder / TABLE_FILE).exists() and not (folder / RECORD_FILE).exists():
-        raise UserError(f"{folder} holds a {TABLE_FILE} of its own. Choose another --work-dir.")
-    with locked(folder):
-        jobs = _plan(names, chosen, root, folder, devices)
-        rows = _record(jobs, root, folder, devices)
-        results: dict[str, Scores] = {name: {} for name in names}
+    folder = TransferFolder(Path(absolute(work_dir)), Path(absolute(data)), devices)
+    return folder.run(names, tasks)
+
+
+class TransferFolder:
+    """Holds a folder for each encoder, which is named after its weights too, and the table."""
+
+    def __init__(self, path: Path, data: Path, devices: int) -> None:
+        self.path = path
+        self.data = data
+        self.devices = devices
+        self.record_file = path / TRANSFER_RECORD_FILE
+        self.table_file = path / TRANSFER_TABLE_FILE
+
+    def run(self, encoders: list[str], tasks: list[str]) -> dict[str, TransferScores]:
+        if self.table_file.exists() and not self.record_file.exists():
+            raise UserError(
+                f"{self.path} holds a {TRANSFER_TABLE_FILE} of its own. Choose another --work-dir."
+            )
+        results: dict[str, TransferScores] = {encoder: {} for encoder in encoders}
+        with locked(self.path):
+            record = self._read_record()
+            jobs = self._plan(encoders, tasks, record)
+            self._check_and_record(jobs, record)
+            for job in jobs:
+                if not (job.folder / TRANSFER_SCORES_FILE).exists():
+                    self._run_job(job)
+                results[job.encoder] |= read_json(job.folder / TRANSFER_SCORES_FILE)
+                table = self._table(record)
+                write_text(self.table_file, table)
+        print(f"\n{table}\nTable: {self.table_file}")
+        return results
+
+    def _read_record(self) -> TransferRecord:
+        if not self.record_file.exists():
+            return TransferRecord(settings={}, encoders={})
+        content = read_json(self.record_file)
+        return TransferRecord(settings=content["settings"], encoders=content["encoders"])
+
+    def _plan(
+        self, encoders: list[str], tasks: list[str], record: TransferRecord
+    ) -> list[TransferJob]:
+        jobs = []
+        encoder_folders = list(record.encoders)
+        for encoder in encoders:
+            weights = read_encoder(encoder)
+            encoder_folders.append(_folder_name(encoder, weights, encoder_folders))
+            source = encoder if public_name(encoder) or "://" in encoder else absolute(encoder)
+            for task in tasks:
+                folder = self.path / encoder_folders[-1] / task
+                config = None
+                if task in BENCHMARKS:
+                    spec = weights.spec.as_standard()
+                    config = benchmark_config(task, source, spec, self.data, self.devices)
+                    config.work_dir = str(folder)
+                    config.resume = True
+                    config.custom_hooks = [{"type": "mmpretrain.ScoresHook", "task": task}]
+                jobs.append(TransferJob(encoder, task, folder, config))
+        return jobs
+
+    def _check_and_record(self, jobs: list[TransferJob], record: TransferRecord) -> None:
+        """Checks all the data before any training. It must be what earlier scores were of."""
+        with_largest_batch = {job.task: job for job in sorted(jobs, key=_batch_size)}
+        for task, job in with_largest_batch.items():
+            print(f"Checking the data of {task}", flush=True)
+            settings: Settings
+            if job.config:
+                size = _check_images(job.config, self.devices)
+                settings = {f"the data of {task}": size, "--devices": self.devices}
+            else:
+                settings = {f"the data of {task}": _check_videos(self.data / "DAVIS")}
+            task_folders = [self.path / name / task for name in record.encoders]
+            has_begun = any(any(folder.glob("*")) for folder in task_folders)
+            if has_begun:
+                check_unchanged(record.settings[task], settings, self.path)
+            record.settings[task] = settings
         for job in jobs:
-            if not (job.folder / SCORES_FILE).exists():
-                _run(job, root, devices)
-                gc.collect()
-                torch.cuda.empty_cache()  # the next job may run in other processes
-            results[job.encoder] |= read_json(job.folder / SCORES_FILE)
-            text = _table_of(rows, folder)
-            write_text(folder / TABLE_FILE, text)
-    print(f"\n{text}\nTable: {folder / TABLE_FILE}")
-    return results
+            record.encoders[job.folder.parent.name] = job.encoder
+        write_json(self.record_file, record._asdict())
 
-
-def _plan(names: list[str], tasks: list[str], data: Path, folder: Path, devices: int) -> list[Job]:
-    """An encoder's folder is named after its weights too, so other weights get new scores."""
-    jobs: list[Job] = []
-    earlier = _read_record(folder)["encoders"]
-    for name in names:
-        spec, state = read_encoder(name)
-        digest = fingerprint_of(state, [spec.heads, *spec.mean, *spec.std])[:8]
-        label = re.sub(r"[^\w-]+", "-", "/".join(Path(name).parts[-2:])).strip("-")[:60]
-        known = [*earlier, *(job.folder.parent.name for job in jobs)]
-        own = next((each for each in known if each.endswith(digest)), f"{label}-{digest}")
-        source = name if public_name(name) or "://" in name else absolute(name)
-        for task in tasks:
-            job = Job(name, task, folder / own / task, None)
-            if task in BENCHMARKS:
-                config = benchmark_config(task, source, spec.as_standard(), data, devices)
-                config.work_dir, config.resume = str(job.folder), True
-                config.custom_hooks = [{"type": "mmpretrain.ScoresHook", "task": task}]
-                job = job._replace(config=config)
-            jobs.append(job)
-    return jobs
-
-
-def _read_record(folder: Path) -> dict[str, Any]:
-    """The `settings` of each task, and the name of each of the `encoders` by its folder."""
-    file = folder / RECORD_FILE
-    return read_json(file) if file.exists() else {"settings": {}, "encoders": {}}
-
-
-def _record(jobs: list[Job], data: Path, folder: Path, devices: int) -> dict[str, str]:
-    """Checks all the data, which must be what earlier scores were of. Returns the `encoders`."""
-    record = _read_record(folder)
-    largest_batch_last = sorted(jobs, key=_batch_size)
-    for task, job in {job.task: job for job in largest_batch_last}.items():
-        print(f"Checking the data of {task}", flush=True)
-        if job.config:
-            now = {f"the data of {task}": _check_data(job.config, devices), "--devices": devices}
+    def _run_job(self, job: TransferJob) -> None:
+        print(f"\n{job.task} of {job.encoder}, in {job.folder}", flush=True)
+        if job.config is None:
+            _score_on_davis(job, self.data / "DAVIS")
         else:
-            now = {f"the data of {task}": _check_videos(data / "DAVIS")}
-        if any(any((folder / own / task).glob("*")) for own in record["encoders"]):
-            check_unchanged(record["settings"][task], now, folder)
-        record["settings"][task] = now
-    for job in jobs:
-        record["encoders"][job.folder.parent.name] = job.encoder
-    write_json(folder / RECORD_FILE, record)
-    return record["encoders"]
+            config_file = job.folder.with_suffix(".py")
+            write_text(config_file, config_text(job.config))
+            train(config_file, self.devices)
+        gc.collect()
+        torch.cuda.empty_cache()  # the next job may run in other processes
+
+    def _table(self, record: TransferRecord) -> str:
+        """Returns all scores so far. A name that stood for several weights gets their folder's."""
+        uses = Counter(record.encoders.values())
+        rows = []
+        for folder_name, encoder in record.encoders.items():
+            label = f"{encoder} ({folder_name})" if uses[encoder] > 1 else encoder
+            rows.append((label, _saved_scores(self.path / folder_name)))
+        return markdown_table(rows)
 
 
-def _batch_size(job: Job) -> int:
+def _folder_name(encoder: str, weights: EncoderWeights, earlier: list[str]) -> str:
+    """Returns the folder of these weights. They keep an earlier one under any name."""
+    spec = weights.spec
+    # The same tensors give other features with other heads or another normalisation.
+    how_used = torch.tensor([spec.heads, *spec.mean, *spec.std], dtype=torch.float64)
+    digest = digest_of_state({**weights.state, "heads_and_normalisation": how_used})
+    for name in earlier:
+        if name.endswith(digest):
+            return name
+    last_parts = "/".join(Path(encoder).parts[-2:])
+    label = re.sub(r"[^\w-]+", "-", last_parts).strip("-")[:LONGEST_LABEL]
+    return f"{label}-{digest}"
+
+
+def _batch_size(job: TransferJob) -> int:
     return job.config.train_dataloader.batch_size if job.config else 0
 
 
-def _check_data(given: Config, devices: int) -> str:
-    """As the run would when it starts. Returns the size of the data, in words."""
-    require(given.default_scope)
-    config, sizes = copy.deepcopy(given), []
+def _check_images(config: Config, devices: int) -> str:
+    """Checks the data as the run would when it starts. Returns its size, in words."""
+    require(config.default_scope)
+    config = copy.deepcopy(config)
+    sizes = []
     with DefaultScope.overwrite_default_scope(config.default_scope):
         StrictRunner.complete(config)
         model = MODELS.build(config.model)
         for split in ("train", "val"):
             loader = config[f"{split}_dataloader"]
-            dataset = StrictRunner.build_dataloader({**loader, "drop_last": False}, 0).dataset
+            dataset = StrictRunner.build_dataloader({**loader, "drop_last": False}, seed=0).dataset
             fewest = devices * loader.batch_size if loader.get("drop_last") else 1
             if len(dataset) < fewest:
                 raise UserError(
@@ -149,32 +213,23 @@ def _check_data(given: Config, devices: int) -> str:
 
 
 def _check_videos(root: Path) -> str:
+    """Checks that each video has its first mask. Returns the size of the data, in words."""
     videos = list_videos(root, "val")
     for video in videos:
         first_mask(video)
     return f"{sum(len(video.frames) for video in videos):,} frames"
 
 
-def _run(job: Job, data: Path, devices: int) -> None:
-    print(f"\n{job.task} of {job.encoder}, in {job.folder}", flush=True)
-    if job.config is None:
-        segment_videos(load_encoder(job.encoder).to(best_device()), data / "DAVIS", job.folder)
-        mean = score_results(job.folder, data / "DAVIS")["J&F"]
-        write_json(job.folder / SCORES_FILE, {"davis": 100 * mean})
-        return
-    file = job.folder.with_suffix(".py")
-    write_text(file, config_text(job.config))
-    train(file, devices)
+def _score_on_davis(job: TransferJob, root: Path) -> None:
+    segment_videos(load_encoder(job.encoder).to(best_device()), root, job.folder)
+    mean = score_results(job.folder, root)["J&F"]
+    write_json(job.folder / TRANSFER_SCORES_FILE, {"davis": 100 * mean})
 
 
-def _table_of(encoders: dict[str, str], folder: Path) -> str:
-    """A name that has stood for several weights gets their folder's name too."""
-    uses, rows = Counter(encoders.values()), []
-    for own, name in encoders.items():
-        rows.append((f"{name} ({own})" if uses[name] > 1 else name, _saved_scores(folder / own)))
-    return table(rows)
-
-
-def _saved_scores(folder: Path) -> Scores:
-    files = (folder / task / SCORES_FILE for task in TASKS)
-    return {key: value for file in files if file.exists() for key, value in read_json(file).items()}
+def _saved_scores(encoder_folder: Path) -> TransferScores:
+    scores: TransferScores = {}
+    for task in TRANSFER_TASKS:
+        file = encoder_folder / task / TRANSFER_SCORES_FILE
+        if file.exists():
+            scores |= read_json(file)
+    return scores

@@ -15,23 +15,41 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel holds the shipped configs in the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.with_name("configs")
 
-
-_OWN_PATHS = ("report", "stage1_from", "listing", "ann_file")
-_RUNNER_KEYS = {
-    *("work_dir", "load_from", "resume", "launcher", "randomness", "experiment_name", "log_level"),
-    *("custom_hooks", "custom_imports", "visualizer", "log_processor", "auto_scale_lr", "compile"),
-    *("model_wrapper_cfg", "find_unused_parameters", "sync_bn", "activation_checkpointing"),
-    *("stage1_from", "data_preprocessor", "val_dataloader", "val_cfg", "val_evaluator"),
+# A runner reads these, so they may be set where the config lacks them.
+RUNNER_KEYS = {
+    "activation_checkpointing",
+    "auto_scale_lr",
+    "compile",
+    "custom_hooks",
+    "custom_imports",
+    "data_preprocessor",
+    "experiment_name",
+    "find_unused_parameters",
+    "launcher",
+    "load_from",
+    "log_level",
+    "log_processor",
+    "model_wrapper_cfg",
+    "randomness",
+    "resume",
+    "stage1_from",
+    "sync_bn",
+    "val_cfg",
+    "val_dataloader",
+    "val_evaluator",
+    "visualizer",
+    "work_dir",
 }
+# In a config that `pretrain` or `finetune` saved, these name files in the command's work folder.
+WORK_FOLDER_KEYS = ("report", "stage1_from", "listing", "ann_file")
 
 
 def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Config:
-    """`name` is a file, or the path of a shipped config. A new `data_root` moves every data set."""
-    options = options or {}
-    shipped = CONFIGS / str(name).removeprefix("configs/")
-    path = Path(name) if Path(name).is_file() else shipped
-    if not path.is_file():
-        raise UserError(f"There is no config {name}. The shipped ones are in {CONFIGS}.")
+    """Reads a file, or the shipped config of that name, and applies `options` by dotted keys.
+
+    A new `data_root` moves every data set.
+    """
+    path = _find_config(name)
     try:
         config = read_config(path)
     except Exception as error:  # a config is a program, and can raise anything
@@ -39,29 +57,46 @@ def load_config(name: str | Path, options: dict[str, Any] | None = None) -> Conf
     if "model" not in config:
         raise UserError(f"{path} defines no model. Inherit a shipped config through `_base_`.")
     upgrade_config(config)
-    _follow_folder(config, path.absolute())
-    if unknown := {key.split(".")[0] for key in options} - {*config.keys(), *_RUNNER_KEYS}:
-        raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
-    if "data_root" in options:
-        several = isinstance(options["data_root"], list | tuple)
-        set_data_root(config, options["data_root"] if several else str(options["data_root"]))
-    if options.get("load_from"):
-        config.pop("resume", None)  # a saved config's would take the weights for a run to resume
-    config.merge_from_dict({key: value for key, value in options.items() if key != "data_root"})
+    _follow_work_folder(config, path.absolute().parent)
+    _apply_options(config, options or {}, path)
     config.setdefault("work_dir", f"work_dirs/{path.stem}")
     return config
 
 
-def _follow_folder(config: Config, file: Path) -> None:
-    """A config that `pretrain` or `finetune` saved keeps to its work folder, if that is copied."""
-    here, written = file.parent, Path(config.get("work_dir", "")).parent
-    parts = [config._cfg_dict, *sections([*config.values()])]
-    places = [(part, key) for part in parts for key in _OWN_PATHS if part.get(key)]
-    # Paths that lead here already show that the user moved `work_dir`, and not the folder.
-    places = [(s, key) for s, key in places if not Path(str(s[key])).is_relative_to(here)]
-    places = [(s, key) for s, key in places if Path(str(s[key])).is_relative_to(written)]
-    saved = any((here / name).exists() for name in ("request.json", "finetune.json"))
-    if saved and places and written.is_absolute():
-        config.work_dir = str(here / Path(config.work_dir).name)
-        for section, key in places:
-            section[key] = str(here / Path(section[key]).relative_to(written))
+def _find_config(name: str | Path) -> Path:
+    for path in (Path(name), CONFIGS / str(name).removeprefix("configs/")):
+        if path.is_file():
+            return path
+    raise UserError(f"There is no config {name}. The shipped ones are in {CONFIGS}.")
+
+
+def _follow_work_folder(config: Config, folder: Path) -> None:
+    """Keeps a config that `pretrain` or `finetune` saved in `folder` to it, though it was moved."""
+    is_work_folder = any((folder / name).exists() for name in ("request.json", "finetune.json"))
+    old_folder = Path(config.get("work_dir", "")).parent
+    if not is_work_folder or not old_folder.is_absolute():
+        return
+    has_moved = False
+    for section in list(sections(config._cfg_dict)):
+        for key in filter(section.get, WORK_FOLDER_KEYS):
+            path = Path(str(section[key]))
+            # A path that leads here already shows that the user changed `work_dir` instead.
+            if path.is_relative_to(old_folder) and not path.is_relative_to(folder):
+                section[key] = str(folder / path.relative_to(old_folder))
+                has_moved = True
+    if has_moved:
+        config.work_dir = str(folder / Path(config.work_dir).name)
+
+
+def _apply_options(config: Config, options: dict[str, Any], path: Path) -> None:
+    top_keys = {key.split(".")[0] for key in options}
+    unknown = top_keys - set(config) - RUNNER_KEYS
+    if unknown:
+        raise UserError(f"{path.name} has no setting {some(unknown)}. Check the spelling.")
+    options = dict(options)
+    if "data_root" in options:
+        root = options.pop("data_root")
+        set_data_root(config, root if isinstance(root, list | tuple) else str(root))
+    if options.get("load_from"):
+        config.pop("resume", None)  # a saved config's would take the weights for a run to resume
+    config.merge_from_dict(options)

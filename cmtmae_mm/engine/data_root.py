@@ -14,6 +14,8 @@ from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.class_folders import classes_of
 
+Root = Any  # a path, or for pre-training a list of paths
+
 PRETRAINING_ROOT = "data/imagenet/train"
 SHIPPED_ROOTS = (
     PRETRAINING_ROOT,
@@ -22,13 +24,13 @@ SHIPPED_ROOTS = (
     "data/coco",
     "data/ade/ADEChallengeData2016",
 )
-AFTER_READING = math.inf
+AFTER_READING = math.inf  # the place of a root that is not in the config's text
 
 
-def set_data_root(config: Config, root: Any) -> None:
+def set_data_root(config: Config, root: Root) -> None:
     """Moves every data set, as `--cfg-options data_root=...` does."""
-    old_roots = [config.data_root, _training_set(config).get("data_root")]
-    for section in _data_sections(config):
+    old_roots = [config.data_root, training_set(config).get("data_root")]
+    for section in data_sections(config):
         if "data_root" in section:
             section["data_root"] = _moved(section["data_root"], config.data_root, root)
     _move_annotations(config, old_roots, root)
@@ -39,59 +41,75 @@ def set_data_root(config: Config, root: Any) -> None:
 
 def follow_data_root(config: Config) -> None:
     """Where `data_root` and the training set's differ, obeys the one that was given later."""
-    dataset = _training_set(config)
-    given, current = config.get("data_root"), dataset.get("data_root")
-    is_wrapper = bool(dataset.keys() & {"dataset", "datasets"})
-    if not given or given == current or is_wrapper:
+    dataset = training_set(config)
+    top_root = config.get("data_root")
+    dataset_root = dataset.get("data_root")
+    if not top_root or top_root == dataset_root or is_dataset_wrapper(dataset):
         return
-    if not current:
+    if not dataset_root:
         takes_root = type_name(dataset) == "ImageCrops" or dataset.get("data_root", "") is None
-        if takes_root and given != PRETRAINING_ROOT:
-            dataset["data_root"] = given
-    elif _replaces(config, given, current):
-        for section in _data_sections(config):
-            if section.get("data_root") == current:
-                section["data_root"] = given
-        _move_annotations(config, [current], given)
+        if takes_root and top_root != PRETRAINING_ROOT:
+            dataset["data_root"] = top_root
+    elif _top_root_wins(config, top_root, dataset_root):
+        for section in data_sections(config):
+            if section.get("data_root") == dataset_root:
+                section["data_root"] = top_root
+        _move_annotations(config, [dataset_root], top_root)
         _count_classes(config)
-    elif given not in SHIPPED_ROOTS and not _is_within(current, given):
-        config.data_root = current  # so that the saved config names one root
+    elif top_root not in SHIPPED_ROOTS and not _is_within(dataset_root, top_root):
+        config.data_root = dataset_root  # so that the saved config names one root
 
 
-def _replaces(config: Config, given: Any, current: Any) -> bool:
-    """Whether `given` takes the place of the training set's `current` root. Refuses if unclear."""
-    given_at, current_at = _written_at(config, given), _written_at(config, current)
-    if given_at > current_at:
+def training_set(config: Config) -> Any:
+    """Returns the config of the training set, which is empty if there is none."""
+    dataset = (config.get("train_dataloader") or {}).get("dataset")
+    return dataset if isinstance(dataset, dict) else {}
+
+
+def is_dataset_wrapper(dataset: dict) -> bool:
+    return "dataset" in dataset or "datasets" in dataset
+
+
+def data_sections(config: Config) -> list[Any]:
+    """Returns every dict within the config's loaders and evaluators."""
+    return list(sections([config[key] for key in config if key.endswith(("loader", "evaluator"))]))
+
+
+def _top_root_wins(config: Config, top_root: Root, dataset_root: Root) -> bool:
+    """Whether `data_root` takes the place of the training set's. Refuses if that is unclear."""
+    top_at = _written_at(config, top_root)
+    dataset_at = _written_at(config, dataset_root)
+    if top_at > dataset_at:
         return True
-    if given in SHIPPED_ROOTS or _is_within(current, given):
+    if top_root in SHIPPED_ROOTS or _is_within(dataset_root, top_root):
         return False
-    if given_at == AFTER_READING:
-        if current in SHIPPED_ROOTS:
+    if top_at == AFTER_READING:
+        if dataset_root in SHIPPED_ROOTS:
             return True
-    elif current_at == AFTER_READING or _is_absent(given):
+    elif dataset_at == AFTER_READING or _is_absent(top_root):
         return False
     raise UserError(
-        f"data_root is {given}, but train_dataloader.dataset.data_root is {current}. Give both "
-        "the same value."
+        f"data_root is {top_root}, but train_dataloader.dataset.data_root is {dataset_root}. "
+        "Give both the same value."
     )
 
 
-def _written_at(config: Config, root: Any) -> float:
-    """Its last place in the config's text, in which base files come before those that inherit."""
+def _written_at(config: Config, root: Root) -> float:
+    """Returns its last place in the config's text, where a base file precedes its heirs."""
     place = max(config.text.rfind(repr(root)), config.text.rfind(f'"{root}"'))
     return place if place >= 0 else AFTER_READING
 
 
-def _is_within(path: Any, folder: Any) -> bool:
+def _is_within(path: Root, folder: Root) -> bool:
     return isinstance(path, str) and isinstance(folder, str) and Path(path).is_relative_to(folder)
 
 
-def _is_absent(root: Any) -> bool:
-    """As the root of a stock base config usually is."""
+def _is_absent(root: Root) -> bool:
+    """Whether it names nothing, as the root of a stock base config usually does."""
     return isinstance(root, str) and not Path(root).exists()
 
 
-def _moved(root: Any, old: Any, new: Any) -> Any:
+def _moved(root: Root, old: Root, new: Root) -> Root:
     """A data set in a folder below `old` keeps that folder, if `new` has it too."""
     if not _is_within(root, old) or Path(root) == Path(old) or not isinstance(new, str):
         return new
@@ -99,9 +117,9 @@ def _moved(root: Any, old: Any, new: Any) -> Any:
     return str(below) if below.exists() else new
 
 
-def _move_annotations(config: Config, old_roots: list, new: Any) -> None:
-    """Metrics name their file by its whole path."""
-    for section in _data_sections(config):
+def _move_annotations(config: Config, old_roots: list[Root], new: Root) -> None:
+    """Moves the metrics' files, which they name by their whole paths."""
+    for section in data_sections(config):
         file = section.get("ann_file")
         for old in old_roots:
             if _is_within(file, old) and file.startswith(old):
@@ -110,20 +128,14 @@ def _move_annotations(config: Config, old_roots: list, new: Any) -> None:
 
 
 def _count_classes(config: Config) -> None:
-    dataset = _training_set(config)
+    """Fits a classifier and its metrics to the class folders at the new root."""
+    dataset = training_set(config)
     if type_name(dataset) != "ClassFolders":
         return
-    classes = len(classes_of(find_images(Path(dataset["data_root"], dataset["split"]))))
-    config.model.head.num_classes = config.model.data_preprocessor.num_classes = classes
+    images = find_images(Path(dataset["data_root"], dataset["split"]))
+    classes = len(classes_of(images))
+    config.model.head.num_classes = classes
+    config.model.data_preprocessor.num_classes = classes
     for metric in sections([config.get("val_evaluator"), config.get("test_evaluator")]):
         if "topk" in metric:
             metric["topk"] = tuple(k for k in metric["topk"] if k < classes)
-
-
-def _training_set(config: Config) -> Any:
-    dataset = (config.get("train_dataloader") or {}).get("dataset")
-    return dataset if isinstance(dataset, dict) else {}
-
-
-def _data_sections(config: Config) -> list[Any]:
-    return list(sections([config[key] for key in config if key.endswith(("loader", "evaluator"))]))

@@ -5,15 +5,14 @@ mmengine merges a new `type` into the inherited dict, so keys that only our part
 
 from typing import Any
 
-import torch
 from mmengine.config import Config
 
 from cmtmae_mm.data.pipelines import sections, type_name
-from cmtmae_mm.engine.data_root import PRETRAINING_ROOT
+from cmtmae_mm.engine.data_root import PRETRAINING_ROOT, is_dataset_wrapper, training_set
 from cmtmae_mm.errors import UserError
 
-# For each of our parts, the values that the shipped configs give its own keys.
-SHIPPED: dict[str, dict[str, list]] = {
+# For each of our parts, the keys that only it takes, with the values that the shipped configs give.
+SHIPPED_VALUES: dict[str, dict[str, list]] = {
     "ImageCrops": {
         "area": [(0.2, 1.0), [0.2, 1.0]],
         "flip": [True],
@@ -24,66 +23,65 @@ SHIPPED: dict[str, dict[str, list]] = {
 }
 
 
-def drop_leftovers(section: Any, name: str, ours: str, stock: tuple[str, ...] = ()) -> None:
-    """If `section` has one of the `stock` types, or by default any but `ours`."""
-    kind = type_name(section)
-    if not isinstance(section, dict) or kind == ours or (stock and kind not in stock):
-        return
-    for key, shipped in SHIPPED[ours].items():
-        if key in section and section.pop(key) not in shipped:
-            raise UserError(
-                f"{name}.{key} is a setting of {ours}, which {kind} ignores. Remove it."
-            )
-
-
 def complete_wrapper(config: Config) -> None:
     wrapper = config.get("optim_wrapper")
-    stock = ("OptimWrapper", "AmpOptimWrapper")
-    drop_leftovers(wrapper, "optim_wrapper", "GuardedOptimWrapper", stock)
-
-
-def check_amp(wrapper: Any) -> None:
-    if type_name(wrapper) == "AmpOptimWrapper" and not torch.cuda.is_available():
-        raise UserError(
-            "mmengine's AmpOptimWrapper, which --amp chooses, needs a GPU. Leave it out; on a CPU, "
-            "GuardedOptimWrapper with precision='bf16' gives mixed precision."
-        )
+    if type_name(wrapper) in ("OptimWrapper", "AmpOptimWrapper"):
+        _drop_leftovers(wrapper, "optim_wrapper", ours="GuardedOptimWrapper")
 
 
 def complete_pretraining(config: Config) -> None:
-    _check_loop(config.get("train_cfg") or {})
-    hooks = config.get("default_hooks") or {}
-    name = "default_hooks.checkpoint"
-    drop_leftovers(hooks.get("checkpoint"), name, "StepCheckpointHook", ("CheckpointHook",))
-    dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
-    drop_leftovers(dataset, "train_dataloader.dataset", "ImageCrops")
-    wraps = dataset.keys() & {"dataset", "datasets"}
-    if wraps and dataset.get("data_root") in (None, PRETRAINING_ROOT, config.get("data_root")):
-        dataset.pop("data_root", None)  # a wrapper's data sets have their own
+    _complete_loop(config.get("train_cfg") or {})
+    checkpoint_hook = (config.get("default_hooks") or {}).get("checkpoint")
+    if type_name(checkpoint_hook) == "CheckpointHook":
+        _drop_leftovers(checkpoint_hook, "default_hooks.checkpoint", ours="StepCheckpointHook")
+    _complete_dataset(config)
     _take_top_level_preprocessor(config)
 
 
-def supply_size(dataset: Any, size: tuple[int, int]) -> None:
-    for section in sections(dataset):
+def supply_size(loader: Any, size: tuple[int, int]) -> None:
+    """Gives each `ImageCrops` in a loader's config the model's input size, unless it has one."""
+    for section in sections(loader):
         if type_name(section) == "ImageCrops":
             section.setdefault("size", size)
 
 
-def _check_loop(loop: dict) -> None:
+def _drop_leftovers(section: Any, section_key: str, ours: str) -> None:
+    """Removes our part's keys from a stock part's config. A value that the user set is refused."""
+    for key, shipped in SHIPPED_VALUES[ours].items():
+        if key in section and section.pop(key) not in shipped:
+            raise UserError(
+                f"{section_key}.{key} is a setting of {ours}, which {type_name(section)} ignores. "
+                "Remove it."
+            )
+
+
+def _complete_loop(loop: dict) -> None:
     if loop.pop("by_epoch", True) is False or "max_iters" in loop:
         raise UserError(
             "PretrainLoop counts epochs. Give train_cfg.max_epochs, which may be a fraction."
         )
-    if (kind := type_name(loop)) in ("", "EpochBasedTrainLoop"):
+    name = type_name(loop)
+    if name in ("", "EpochBasedTrainLoop"):
         loop["type"] = "mmpretrain.PretrainLoop"  # its subclass
-    elif kind in ("IterBasedTrainLoop", "QuickResumeLoop"):
-        raise UserError(f"PretrainRunner cannot run {kind}. Set train_cfg.type='PretrainLoop'.")
+    elif name in ("IterBasedTrainLoop", "QuickResumeLoop"):
+        raise UserError(f"PretrainRunner cannot run {name}. Set train_cfg.type='PretrainLoop'.")
+
+
+def _complete_dataset(config: Config) -> None:
+    dataset = training_set(config)
+    if type_name(dataset) != "ImageCrops":
+        _drop_leftovers(dataset, "train_dataloader.dataset", ours="ImageCrops")
+    inherited_roots = (None, PRETRAINING_ROOT, config.get("data_root"))
+    if is_dataset_wrapper(dataset) and dataset.get("data_root") in inherited_roots:
+        dataset.pop("data_root", None)  # a wrapper's data sets have their own
 
 
 def _take_top_level_preprocessor(config: Config) -> None:
-    """mmengine ignores the top-level one if the model has any."""
-    if not (outer := config.get("data_preprocessor")):
+    """Hands it to the model, since mmengine ignores it if the model has any."""
+    top_level = config.get("data_preprocessor")
+    if not top_level:
         return
-    if config.model.get("data_preprocessor") not in (None, outer, {"type": "BatchPreprocessor"}):
+    in_model = config.model.get("data_preprocessor")
+    if in_model not in (None, top_level, {"type": "BatchPreprocessor"}):
         raise UserError("data_preprocessor and model.data_preprocessor differ. Remove one.")
-    config.model.data_preprocessor = outer
+    config.model.data_preprocessor = top_level

@@ -35,9 +35,29 @@ def train(config: Path, processes: int = 1, options: dict[str, int] | None = Non
 
 
 def launch(config: Path, processes: int, options: dict[str, int] | None = None) -> None:
-    """As `tools/dist_train.sh` does on one node."""
+    """Trains in new processes, as `tools/dist_train.sh` does on one node.
+
+    If they stop for lack of memory, they are started again with smaller micro-batches.
+    """
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
+    command = ["-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch"]
+    command += [f"--cfg-options={key}={value}" for key, value in (options or {}).items()]
+    limit_file = Path(load_config(config).work_dir, LIMIT_FILE)
+    while True:
+        limit_before = read_limit(limit_file)
+        try:
+            elastic_launch(_one_node(processes), sys.executable)(*command)
+            return
+        except SignalException as error:
+            raise Interrupted(error.sigval) from None
+        except ChildFailedError:
+            if read_limit(limit_file) >= limit_before:
+                raise UserError("A training process stopped; its reason is above.") from None
+        print("Starting again with smaller micro-batches.", flush=True)
+
+
+def _one_node(processes: int) -> LaunchConfig:
     settings = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -50,15 +70,4 @@ def launch(config: Path, processes: int, options: dict[str, int] | None = None) 
     )
     if under_nohup():  # which the launcher would undo
         settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-    command = ["-m", "cmtmae_mm", "train", str(config), "--launcher", "pytorch"]
-    command += [f"--cfg-options={key}={value}" for key, value in (options or {}).items()]
-    before = read_limit(limit := Path(load_config(config).work_dir, LIMIT_FILE))
-    try:
-        elastic_launch(settings, sys.executable)(*command)
-    except SignalException as error:
-        raise Interrupted(error.sigval) from None
-    except ChildFailedError:
-        if read_limit(limit) >= before:
-            raise UserError("A training process stopped; its reason is above.") from None
-        print("Starting again with smaller micro-batches.", flush=True)
-        launch(config, processes, options)
+    return settings

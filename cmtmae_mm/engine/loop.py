@@ -3,10 +3,10 @@
 import math
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from mmengine.dist import all_reduce
@@ -17,55 +17,27 @@ from torch import Tensor
 from cmtmae_mm.data.sampler import derive_seed
 from cmtmae_mm.engine.batches import Batch, rows_in, split
 from cmtmae_mm.engine.micro_batches import MicroBatches
-from cmtmae_mm.engine.pretrain_runner import PretrainRunner
+from cmtmae_mm.engine.rank_sync import RankSync
 from cmtmae_mm.engine.rolling_store import RollingStore
 from cmtmae_mm.engine.step_loader import StepLoader
+from cmtmae_mm.engine.step_runner import StepRunner
 from cmtmae_mm.errors import Interrupted, UserError, check_keys
 from cmtmae_mm.evaluation.health import gradient_shares
-from cmtmae_mm.runtime.console import Progress, warn
-from cmtmae_mm.runtime.ranks import Ranks
+from cmtmae_mm.runtime.console import Progress
 from cmtmae_mm.runtime.signals import StopRequest
 from cmtmae_mm.weights.checkpoints import Record
 
-SECONDS_APART = 5  # well within the 30 that Slurm and older torchruns allow after a signal
+MOST_IMAGES_FOR_SHARES = 32
+STOCK_SCALARS = re.compile(r"(val|test)/.*|loss(_.*)?|(base_)?lr|(data_)?time|grad_norm|alpha")
 
 
-class RankSync:
-    """Its attributes are equal on all ranks.
+@dataclass
+class _Interval:
+    """The steps since the losses were last read."""
 
-    They exchange them every few seconds, and at least every `max_steps`, instead of at every step.
-    """
-
-    def __init__(self, ranks: Ranks, max_steps: int) -> None:
-        self.ranks, self.max_steps = ranks, max_steps if ranks.several else 1
-        self.signal_number = 0
-        self.damaged: dict[int, str] = {}
-        self.seconds = 0.0  # on rank 0's clock, since the first step ended
-        self._started: float | None = None
-        self._unshared: dict[int, str] = {}
-        self._steps, self._due = 0, 1
-
-    def exchange(self, signal_number: int, damaged: dict[int, str], last: bool) -> None:
-        """Every rank calls it after every step."""
-        self._unshared |= damaged
-        self._steps += 1
-        if self._steps < self._due and not last:
-            return
-        first, self._started = self._started is None, self._started or time.monotonic()
-        own = signal_number, self._unshared, time.monotonic() - self._started
-        signals, found, clocks = zip(*self.ranks.gather(own), strict=True)
-        for reasons in found:
-            for image in sorted(reasons.keys() - self.damaged.keys()):
-                warn(f"Skipped: {reasons[image]}")
-                self.damaged[image] = reasons[image]
-        fitting = SECONDS_APART * self._steps / max(clocks[0] - self.seconds, 1e-6)
-        self._due = 1 if first else max(1, min(self.max_steps, int(fitting)))
-        self.signal_number, self.seconds = max(signals), clocks[0]
-        self._unshared, self._steps = {}, 0
-
-
-MOST_SHARE_IMAGES = 32
-STOCK_SCALARS = r"(val|test)/.*|loss(_.*)?|(base_)?lr|(data_)?time|grad_norm|alpha"
+    losses: list[Tensor] = field(default_factory=list)  # each step's, still on the device
+    seconds: float = 0.0
+    seconds_waiting: float = 0.0  # for the loader
 
 
 @LOOPS.register_module()
@@ -84,7 +56,7 @@ class PretrainLoop(EpochBasedTrainLoop):
 
     _iter: int
     _epoch: int
-    runner: PretrainRunner
+    runner: StepRunner
     dataloader: StepLoader
 
     def __new__(cls, runner: Runner, dataloader: Any, max_epochs: float, **options: Any) -> Any:
@@ -95,35 +67,41 @@ class PretrainLoop(EpochBasedTrainLoop):
 
     def __init__(
         self,
-        runner: PretrainRunner,
+        runner: StepRunner,
         dataloader: dict,
         max_epochs: float,
         log_interval: int = 20,
         store: dict | None = None,
         **validation: Any,
     ) -> None:
-        if not isinstance(runner, PretrainRunner):
+        if not isinstance(runner, StepRunner):
             raise UserError("PretrainLoop needs runner_type='mmpretrain.PretrainRunner'.")
         if max_epochs <= 0 or dataloader["batch_size"] < 1 or log_interval < 1:
             raise UserError("max_epochs, batch_size and log_interval must all be above zero.")
+        self.ranks = runner.ranks
         # With `diff_rank_seed`, the ranks must still agree on the order. Their masks always differ.
-        self.seed = derive_seed(runner.ranks.gather(runner.seed)[0], runner.bare_model.stage)
+        first_ranks_seed = self.ranks.gather(runner.seed)[0]
+        self.seed = derive_seed(first_ranks_seed, runner.bare_model.stage)
+
         loader = StepLoader(dataloader, max_epochs, self.seed, runner)
-        self.dataset, self.sampler = loader.dataset, loader.sampler
+        self.dataset = loader.dataset
+        self.sampler = loader.sampler
         super().__init__(runner, loader, math.ceil(self.sampler.steps / len(loader)), **validation)
-        self._max_iters, self.log_interval = self.sampler.steps, log_interval
-        self.ranks, self.stop = runner.ranks, StopRequest()
-        self.sync = RankSync(self.ranks, log_interval)
-        self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
-        self.means: dict[str, float] | None = None  # since they were last read; else None
-        self.user_scalars: dict[str, float] = {}  # those of `means` that the message hub gave
+        self._max_iters = self.sampler.steps
         self.store = None if store is None else self._build_store(store)
         self.micro_batches = MicroBatches(runner, loader.batch_size, self.sampler.accumulation)
-        self.slowest_rank = 0  # the one whose `data_wait` is reported
         self._stream: Any = None
-        self._fill_seconds = 0.0  # that the frozen networks last took for a step's new crops
+        self.stop_request = StopRequest()
+        self.sync = RankSync(self.ranks, log_interval)
+
+        self.log_interval = log_interval
+        self.history: list[dict[str, float]] = []  # rows for the report; saved with checkpoints
+        self.means: dict[str, float] | None = None  # None after a step that does not read them
+        self.user_scalars: dict[str, float] = {}  # those of `means` that the message hub gave
+        self.slowest_rank = 0  # the one whose `data_wait` is reported
         self.synchronise: Callable[[], None] = lambda: None  # a trial waits here, to time a GPU
-        self._start_interval()
+        self._interval = _Interval()
+        self._fill_seconds = 0.0  # that the frozen networks last took for a step's new crops
 
     def _build_store(self, options: dict) -> RollingStore:
         check_keys("train_cfg.store", options, ("times_seen", "steps", "gib", "mirror", "shift"))
@@ -135,37 +113,24 @@ class PretrainLoop(EpochBasedTrainLoop):
             )
         return RollingStore(self.runner, self.sampler, **options)
 
-    @property
-    def damaged(self) -> dict[int, str]:
-        """Image index to reason; saved with checkpoints."""
-        return self.sync.damaged
-
-    def recorded(self) -> dict[str, Any]:
-        """Its part of a checkpoint's `Record`."""
-        window = {"window_encoder": self.store.state_dict()} if self.store else {}
-        return {"steps": self.max_iters, "history": self.history, "damaged": self.damaged, **window}
-
-    def restore(self, record: Record) -> None:
-        self.history = record.history
-        self.damaged.update(record.damaged)
-        if self.store:
-            self.store.load_state_dict(record.window_encoder)
+    # Training.
 
     def run(self) -> torch.nn.Module:
-        self._first = self._iter
+        self._first_step = self._iter
         self.micro_batches.start()
         with ExitStack() as self._cleanup:
             return super().run()
 
     def run_epoch(self) -> None:
-        if self._stream is None:
+        if self._stream is None:  # it waits for the `before_train` hooks, which prepare the data
             self._open_stream()  # until now a signal could simply end the process
-            self._cleanup.enter_context(self.stop.listening())
+            self._cleanup.enter_context(self.stop_request.listening())
         self.runner.call_hook("before_train_epoch")
         self.runner.model.train()
-        first = self._epoch * len(self.dataloader)
-        while self._iter < min(first + len(self.dataloader), self.max_iters):
-            self._run_step(self._iter - first)
+        epoch_start = self._epoch * len(self.dataloader)
+        epoch_end = min(epoch_start + len(self.dataloader), self.max_iters)
+        while self._iter < epoch_end:
+            self._run_step(batch_index=self._iter - epoch_start)
             if self.sync.signal_number:
                 self.runner.save_step(self._iter)
                 self.runner.call_hook("after_interrupt")  # for what can be lost to a kill
@@ -175,17 +140,72 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.runner.call_hook("after_train_epoch")
         self._epoch += 1
 
+    def _run_step(self, batch_index: int) -> None:
+        started = time.perf_counter()
+        batch = self._next_batch()
+        damaged = batch["damaged"]
+        seed = derive_seed(self.seed, self.runner.rank, self._iter)
+        torch.manual_seed(seed)
+        self.runner.call_hook("before_train_iter", batch_idx=batch_index, data_batch=batch)
+
+        losses = self.micro_batches.train_on(batch, seed)
+
+        steps_done = self._iter + 1
+        self._measure(steps_done, losses, batch, started)
+        is_last = steps_done == self.max_iters
+        self.sync.exchange(self.stop_request.signal_number, damaged, last=is_last)
+        self.runner.call_hook(
+            "after_train_iter", batch_idx=batch_index, data_batch=batch, outputs=losses
+        )
+        self._iter = steps_done
+
+    # Batches.
+
     def _open_stream(self) -> None:
-        """A resumed run first stores again what its window has loaded so far."""
-        first, last, loaded = self._iter, self.max_iters, 0
-        if self.store and self._iter < last:
-            window, turn, position, length = (windows := self.store.windows).place(self._iter)
-            first, last = window * windows.length, windows.loading_steps
-            loaded = length if turn else position
-        self._stream = self._cleanup.enter_context(closing(self.dataloader.stream(first, last)))
-        quiet = not loaded or self.runner.rank > 0
-        for position in Progress(range(loaded), desc="Refilling the store, step", disable=quiet):
-            self._fill(cast(RollingStore, self.store), position, next(self._stream))
+        """Starts the loader. A resumed run first stores again what its cycle has loaded so far."""
+        if not self.store or self._iter >= self.max_iters:
+            self._start_loader(self._iter, self.max_iters)
+            return
+        cycles = self.store.windows
+        place = cycles.place(self._iter)
+        self._start_loader(place.cycle * cycles.round_steps, cycles.loading_steps)
+        steps_stored = place.position if place.round == 0 else place.round_steps
+        is_quiet = not steps_stored or self.runner.rank > 0
+        positions = Progress(
+            range(steps_stored), desc="Refilling the store, step", disable=is_quiet
+        )
+        for position in positions:
+            self._fill(self.store, position, next(self._stream))
+
+    def _start_loader(self, start: int, stop: int) -> None:
+        self._stream = self._cleanup.enter_context(closing(self.dataloader.stream(start, stop)))
+
+    def _next_batch(self) -> Batch:
+        if not self.store:
+            return self._load()
+        place = self.store.windows.place(self._iter)
+        damaged = {}
+        if place.round == 0:
+            if place.position == 0:
+                self.store.begin_cycle()
+            new_crops = self._load()
+            damaged = new_crops["damaged"]
+            self._fill(self.store, place.position, new_crops)
+            self._interval.seconds -= self._fill_seconds
+        # The reported speed spreads the frozen passes over the steps that they serve.
+        self._interval.seconds += self._fill_seconds / self.store.windows.times_seen
+        return self.store.batch(self._iter) | {"damaged": damaged}
+
+    def _load(self) -> Batch:
+        started = time.perf_counter()
+        try:
+            batch = next(self._stream)
+        except UserError:  # the images have gone, or a worker has
+            if self._iter > self._first_step:
+                self.runner.save_step_alone(self._iter)
+            raise
+        self._interval.seconds_waiting += time.perf_counter() - started
+        return batch
 
     def _fill(self, store: RollingStore, position: int, batch: Batch) -> None:
         self.synchronise()
@@ -194,100 +214,98 @@ class PretrainLoop(EpochBasedTrainLoop):
         self.synchronise()
         self._fill_seconds = time.perf_counter() - started
 
-    def _next_batch(self) -> Batch:
-        if not self.store:
-            return self._load()
-        _, turn, position, _ = self.store.windows.place(self._iter)
-        damaged = {}
-        if turn == position == 0:
-            self.store.begin_window()
-        if turn == 0:
-            damaged = (batch := self._load())["damaged"]
-            self._fill(self.store, position, batch)
-            self._seconds["step"] -= self._fill_seconds
-        # The reported speed spreads the frozen passes over the steps that they serve.
-        self._seconds["step"] += self._fill_seconds / self.store.windows.times_seen
-        return self.store.batch(self._iter) | {"damaged": damaged}
+    # Measurements.
 
-    def _load(self) -> Batch:
-        started = time.perf_counter()
-        try:
-            batch = next(self._stream)
-        except UserError:  # the images have gone, or a worker has
-            if self._iter > self._first:
-                self.runner.save_alone(self._iter)
-            raise
-        self._seconds["data"] += time.perf_counter() - started
-        return batch
-
-    def _run_step(self, index: int) -> None:
-        runner, started = self.runner, time.perf_counter()
-        batch = self._next_batch()
-        damaged = batch["damaged"]
-        torch.manual_seed(seed := derive_seed(self.seed, runner.rank, self._iter))
-        runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
-        losses = self.micro_batches.train_on(batch, seed)
-        self._losses.append(torch.stack(list(losses.values())))
-        done = self._iter + 1
-        due = done % self.log_interval == 0 or done in (self._first + 1, self.max_iters)
+    def _measure(self, step: int, losses: dict[str, Tensor], batch: Batch, started: float) -> None:
+        """Adds a step to the interval, which ends at the first and last steps and when due."""
+        self._interval.losses.append(torch.stack(list(losses.values())))
         self.means = None
-        if due:
-            self.user_scalars = self._read_user_scalars()
-            measured = self._close_interval(list(losses), started) | self._balance(batch)
-            self.means = self.user_scalars | measured
-            self.record(done, self.means)
-        else:
-            self._seconds["step"] += time.perf_counter() - started
-        self.sync.exchange(self.stop.signal_number, damaged, last=done == self.max_iters)
-        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=losses)
-        self._iter = done
+        if step % self.log_interval and step not in (self._first_step + 1, self.max_iters):
+            self._interval.seconds += time.perf_counter() - started
+            return
+        self.user_scalars = self._read_user_scalars()
+        mean_losses = self._mean_losses(list(losses))
+        self._interval.seconds += time.perf_counter() - started  # the GPU has finished by now
+        self.means = {
+            **self.user_scalars,
+            **mean_losses,
+            **self._optimiser_scalars(),
+            **self._speed(),
+            "alpha": self.runner.bare_model.target_alpha,
+            **self._gradient_shares(batch),
+        }
+        self._interval = _Interval()
+        self.record(step, self.means)
 
-    def _start_interval(self) -> None:
-        self._losses: list[Tensor] = []
-        self._seconds: dict[str, float] = defaultdict(float)
+    def _read_user_scalars(self) -> dict[str, float]:
+        """Returns the latest value of each scalar that a user's code put in the message hub."""
+        scalars = {}
+        for key, history in self.runner.message_hub.log_scalars.items():
+            name = key.removeprefix("train/")
+            if not STOCK_SCALARS.fullmatch(name):
+                scalars[name] = float(history.current())
+        return scalars
 
-    def _close_interval(self, names: list[str], step_started: float) -> dict[str, float]:
-        """Means over the steps since the last call, and over the ranks."""
-        losses, wrapper = torch.stack(self._losses).mean(0), self.runner.optim_wrapper
+    def _mean_losses(self, names: list[str]) -> dict[str, float]:
+        """Returns the means over the interval and the ranks, and stops a run that has diverged."""
+        losses = torch.stack(self._interval.losses).mean(0)
         all_reduce(losses, "mean")
         means = dict(zip(names, losses.tolist(), strict=True))
         self.runner.check_finite(means["loss"])
-        seconds = self._seconds["step"] + time.perf_counter() - step_started
-        waits = self.ranks.gather(self._seconds["data"] / seconds)
-        self.slowest_rank = waits.index(max(waits))
-        if hasattr(wrapper, "grad_norm"):
-            means["grad_norm"] = float(wrapper.grad_norm)
-        means |= {
-            "lr": wrapper.param_groups[-1]["lr"],  # with several groups, mmengine's base one
-            "time": seconds / len(self._losses),
-            "images_per_second": len(self._losses) * self.sampler.step_size / seconds,
-            "data_wait": max(waits),
-        }
-        self._start_interval()
         return means
 
-    def _read_user_scalars(self) -> dict[str, float]:
-        """The latest value of each scalar that a user's part or hook put in the message hub."""
-        found = {}
-        for key, history in self.runner.message_hub.log_scalars.items():
-            name = key.removeprefix("train/")
-            if not re.fullmatch(STOCK_SCALARS, name):
-                found[name] = float(history.current())
-        return found
+    def _optimiser_scalars(self) -> dict[str, float]:
+        wrapper = self.runner.optim_wrapper
+        scalars = {"grad_norm": float(wrapper.grad_norm)} if hasattr(wrapper, "grad_norm") else {}
+        scalars["lr"] = wrapper.param_groups[-1]["lr"]  # with several groups, mmengine's base one
+        return scalars
 
-    def _balance(self, batch: Batch) -> dict[str, float]:
-        """Alpha, and each term's share of the encoder's gradient on the batch's first images."""
-        model, rows = self.runner.bare_model, rows_in(batch)
-        shares = torch.ones(1, device=model.device)
-        if len(model.terms) > 1:
-            images = min(rows, self.micro_batches.size, max(2, min(rows // 8, MOST_SHARE_IMAGES)))
-            with self.runner.optim_wrapper.optim_context(model):
-                shares = gradient_shares(model, split(batch, math.ceil(rows / images))[0])
-            all_reduce(shares, "mean")
-        names = (f"gradient_share_{term.name}" for term in model.terms)
-        return {"alpha": model.target_alpha, **dict(zip(names, shares.tolist(), strict=True))}
+    def _speed(self) -> dict[str, float]:
+        steps, seconds = len(self._interval.losses), self._interval.seconds
+        waits = self.ranks.gather(self._interval.seconds_waiting / seconds)
+        self.slowest_rank = waits.index(max(waits))
+        return {
+            "time": seconds / steps,
+            "images_per_second": steps * self.sampler.step_size / seconds,
+            "data_wait": max(waits),
+        }
+
+    def _gradient_shares(self, batch: Batch) -> dict[str, float]:
+        """Returns each term's share of the encoder's gradient, on the batch's first images."""
+        model = self.runner.bare_model
+        names = [f"gradient_share_{term.name}" for term in model.terms]
+        if len(names) == 1:
+            return {names[0]: 1.0}
+        rows = rows_in(batch)
+        wanted = max(2, min(rows // 8, MOST_IMAGES_FOR_SHARES))
+        images = min(wanted, rows, self.micro_batches.size)
+        first_images = split(batch, math.ceil(rows / images))[0]
+        with self.runner.optim_wrapper.optim_context(model):
+            shares = gradient_shares(model, first_images)
+        all_reduce(shares, "mean")
+        return dict(zip(names, shares.tolist(), strict=True))
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """Keeps measurements for the report, and sends them to the visualiser's back ends."""
         self.history.append({"stage": self.runner.bare_model.stage, "step": step, **values})
         self.runner.visualizer.add_scalars(dict(values), step=step)
+
+    # The state in a checkpoint.
+
+    @property
+    def damaged(self) -> dict[int, str]:
+        """Why each image that was skipped could not be read, by its index."""
+        return self.sync.damaged
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns the loop's part of a checkpoint's `Record`."""
+        state = {"steps": self.max_iters, "history": self.history, "damaged": self.damaged}
+        if self.store:
+            state["window_encoder"] = self.store.state_dict()
+        return state
+
+    def restore(self, record: Record) -> None:
+        self.history = record.history
+        self.damaged.update(record.damaged)
+        if self.store:
+            self.store.load_state_dict(record.window_encoder)

@@ -2,32 +2,38 @@
 
 from pathlib import Path
 
+from mmengine.config import Config
+
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.checkpoints import Checkpoint, checkpoints_in
 from cmtmae_mm.weights.config_text import parse_config
 
 
 def last_saved(folder: Path) -> str | None:
-    """The checkpoint that mmengine saved last, or else the folder if it holds any.
+    """Returns the checkpoint that mmengine saved last, or else the folder if it holds any.
 
     The highest number may be that of an earlier run in the same folder.
     """
-    checkpoints = checkpoints_in(folder)
     pointer = folder / "last_checkpoint"
     if not pointer.is_file():
-        return str(folder) if checkpoints else None
+        return str(folder) if checkpoints_in(folder) else None
     named = pointer.read_text().strip()
     moved = folder / Path(named).name
     return str(moved) if moved.is_file() else named
+
+
+def stage1_source(config: Config, in_model: str | None) -> str | None:
+    """Returns where stage 2 starts from. The config's top-level key wins over the model's."""
+    return config.get("stage1_from") or in_model
 
 
 def belongs_to(checkpoint: str | None, folder: Path) -> bool:
     """Whether the file is in the work folder, or where that folder's run saves its checkpoints."""
     if not checkpoint:
         return False
-    places = {folder, *(path.parent for path in checkpoints_in(folder))}
-    given = Path(checkpoint).resolve()
-    return any(place.resolve() in (given, given.parent) for place in places)
+    path = Path(checkpoint).resolve()
+    places = {folder, *(saved.parent for saved in checkpoints_in(folder))}
+    return any(place.resolve() in (path, path.parent) for place in places)
 
 
 def check_nothing_overwritten(folder: Path, start: str | None, resumes: bool) -> None:
@@ -41,7 +47,8 @@ def check_nothing_overwritten(folder: Path, start: str | None, resumes: bool) ->
 
 def check_began_from(load_from: str, latest: Checkpoint) -> None:
     """A work folder's progress takes the place of `load_from` only if the run began with that."""
-    if parse_config(latest.meta.get("cfg", "")).get("load_from") != load_from:
+    saved_config = parse_config(latest.meta.get("cfg", ""))
+    if saved_config.get("load_from") != load_from:
         raise UserError(
             f"{latest.path.parent} holds an earlier run, so load_from={load_from} would be "
             "ignored.\nChoose another --work-dir, or add --resume to go on with that run."

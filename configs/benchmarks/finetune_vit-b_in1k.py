@@ -11,12 +11,13 @@ model = dict(
     ),
     train_cfg=dict(augments=[dict(type="Mixup", alpha=0.8), dict(type="CutMix", alpha=1.0)]),
 )
-_bgr_mean, _bgr_std = (_base_.rgb_statistics[key][::-1] for key in ("mean", "std"))
+_bgr_mean = _base_.rgb_statistics["mean"][::-1]
+_bgr_std = _base_.rgb_statistics["std"][::-1]
 train_dataloader = dict(
     batch_size=128,  # 1,024 on 8 GPUs
     dataset=dict(
         pipeline=[
-            *_base_.train_dataloader.dataset.pipeline[:-1],
+            *_base_.train_dataloader.dataset.pipeline[:-1],  # all but PackInputs
             dict(
                 type="RandAugment",
                 policies="timm_increasing",

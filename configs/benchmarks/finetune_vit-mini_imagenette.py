@@ -13,10 +13,12 @@ model = dict(
 )
 data_root = "data/imagenette"
 _loader = dict(batch_size=64, num_workers=0, pin_memory=False, dataset=dict(data_root=data_root))
-train_dataloader, val_dataloader, test_dataloader = _loader, _loader, _loader
+train_dataloader = val_dataloader = test_dataloader = _loader
+# The inherited crops and resizes, for 64 px.
 _base_.train_dataloader.dataset.pipeline[1].update(scale=64, crop_ratio_range=(0.35, 1.0))
 for _pipeline in (_base_.val_dataloader.dataset.pipeline, _base_.test_dataloader.dataset.pipeline):
-    _pipeline[1].scale, _pipeline[2].crop_size = 73, 64
+    _pipeline[1].scale = 73
+    _pipeline[2].crop_size = 64
 
 train_cfg = dict(max_epochs=3, val_interval=3)
 optim_wrapper = dict(optimizer=dict(lr=1e-3))

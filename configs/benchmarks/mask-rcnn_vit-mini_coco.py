@@ -1,7 +1,9 @@
 # For a CPU. All changes are ours. Patches of 8 halve every stride.
 _base_ = "mask-rcnn_vit-b_coco.py"
 
-_size, _width, _strides = (256, 256), 32, [2, 4, 8, 16, 32]
+_size = (256, 256)
+_width = 32
+_strides = [2, 4, 8, 16, 32]
 _extract = dict(out_channels=_width, featmap_strides=_strides[:4], finest_scale=28)
 _head = dict(in_channels=_width, conv_out_channels=_width)
 model = dict(
@@ -32,6 +34,7 @@ model = dict(
 )
 train_dataloader = dict(batch_size=2, num_workers=0)
 val_dataloader = test_dataloader = dict(num_workers=0)
+# The inherited resizes and crop, for the smaller size.
 _base_.train_dataloader.dataset.pipeline[3].update(scale=_size, ratio_range=(0.8, 1.25))
 _base_.train_dataloader.dataset.pipeline[4].crop_size = _size
 _base_.val_dataloader.dataset.pipeline[1].scale = _size

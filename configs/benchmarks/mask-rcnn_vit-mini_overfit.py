@@ -8,7 +8,7 @@ _photos = dict(
     filter_cfg=None,
 )
 _resize = dict(type="Resize", scale=(256, 256), keep_ratio=True)
-_load = _base_.train_dataloader.dataset.pipeline[:2]
+_load = _base_.train_dataloader.dataset.pipeline[:2]  # the photo and its annotations
 _facts = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "instances")
 _pipeline = [*_load, _resize, dict(type="PackDetInputs", meta_keys=_facts)]
 train_dataloader = dict(batch_size=1, dataset=dict(pipeline=_pipeline, **_photos))

@@ -5,7 +5,8 @@ _base_ = "../_base_/downstream.py"
 custom_imports = dict(imports=["cmtmae_mm", "cmtmae_mm.compat.mmcv_ops"])
 default_scope = "mmseg"
 
-_crop, _scale = (512, 512), (2048, 512)
+_crop = (512, 512)
+_scale = (2048, 512)
 _head = dict(num_classes=150, dropout_ratio=0.1, norm_cfg=dict(type="SyncBN"))
 model = dict(
     type="EncoderDecoder",

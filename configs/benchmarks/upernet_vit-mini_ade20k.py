@@ -1,7 +1,8 @@
 # For a CPU. All changes are ours.
 _base_ = "upernet_vit-b_ade20k.py"
 
-_crop, _scale = (96, 96), (384, 96)
+_crop = (96, 96)
+_scale = (384, 96)
 model = dict(
     data_preprocessor=dict(size=_crop),
     backbone=dict(
@@ -18,6 +19,7 @@ model = dict(
     test_cfg=dict(crop_size=_crop, stride=(64, 64)),
 )
 train_dataloader = val_dataloader = test_dataloader = dict(num_workers=0)
+# The inherited resizes and crop, for the smaller size.
 _base_.train_dataloader.dataset.pipeline[2].update(scale=_scale, ratio_range=(1.0, 1.25))
 _base_.train_dataloader.dataset.pipeline[3].crop_size = _crop
 _base_.val_dataloader.dataset.pipeline[1].scale = _scale

@@ -24,16 +24,16 @@ class _WarmupLR(_ParamScheduler):
         super().__init__(optimizer, param_name="lr", **options)
 
     def fall(self, progress: float) -> float:
-        """The share of the peak rate, as `progress` runs from 0 to 1 after the warm-up."""
+        """Returns the share of the peak rate, as `progress` runs from 0 to 1 after the warm-up."""
         raise NotImplementedError
 
     def _get_value(self) -> list[float]:
         steps = self.end - self.begin
-        rise = round(self.warmup * steps)
-        if self.last_step < rise:
-            factor = (self.last_step + 1) / rise
+        warmup_steps = round(self.warmup * steps)
+        if self.last_step < warmup_steps:
+            factor = (self.last_step + 1) / warmup_steps
         else:
-            factor = self.fall((self.last_step - rise) / max(1, steps - rise))
+            factor = self.fall((self.last_step - warmup_steps) / max(1, steps - warmup_steps))
         return [rate * factor for rate in self.base_values]
 
     def load_state_dict(self, state_dict: dict) -> None:
@@ -63,4 +63,5 @@ class WarmupStepLR(_WarmupLR):
 
     def fall(self, progress: float) -> float:
         steps = self.end - self.begin
-        return 0.1 ** sum(self.last_step >= round(drop * steps) for drop in self.drops)
+        passed = [drop for drop in self.drops if self.last_step >= round(drop * steps)]
+        return 0.1 ** len(passed)

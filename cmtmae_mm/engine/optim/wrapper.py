@@ -10,6 +10,7 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmpretrain.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
+from cmtmae_mm.data.pipelines import type_name
 from cmtmae_mm.engine.optim.muon import MuonAdamW
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import auto_precision
@@ -31,14 +32,16 @@ class GuardedOptimWrapper(OptimWrapper):
     def __init__(self, precision: str = "auto", defer_check: bool = False, **options: Any) -> None:
         super().__init__(**options)
         check_choice("optim_wrapper.precision", precision, ("auto", *DTYPES))
-        self.defer_check, self._is_auto = defer_check, precision == "auto"
+        self.defer_check = defer_check
+        self._is_auto = precision == "auto"
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.tripped = torch.zeros((), device=self._parameters[0].device)
         self.grad_norm = torch.zeros_like(self.tripped)
         self._use(auto_precision() if self._is_auto else precision)
 
     def _use(self, precision: str) -> None:
-        self.precision, self.bf16 = precision, precision == "bf16"
+        self.precision = precision
+        self.bf16 = precision == "bf16"
         self.scaler = torch.amp.GradScaler(self.tripped.device.type, enabled=precision == "fp16")
         if isinstance(self.optimizer, MuonAdamW):
             self.optimizer.dtype = DTYPES[precision]
@@ -46,7 +49,7 @@ class GuardedOptimWrapper(OptimWrapper):
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        autocast = torch.autocast(self.tripped.device.type, dtype, self.precision != "fp32")
+        autocast = torch.autocast(self.tripped.device.type, dtype, enabled=self.precision != "fp32")
         with super().optim_context(model), autocast:
             yield
 
@@ -58,13 +61,20 @@ class GuardedOptimWrapper(OptimWrapper):
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         if self.scaler.is_enabled():
-            self.grad_norm = norm.where(norm.isfinite(), self.grad_norm)
-            if self.clip_grad_kwargs:
-                self._clip_grad()
-            self.scaler.step(self.optimizer, **options)
-            self.scaler.update()
-            return
-        self.grad_norm, self.tripped = norm, self.tripped.masked_fill(~norm.isfinite(), 1)
+            self._scaled_step(norm, **options)
+        else:
+            self._guarded_step(norm, **options)
+
+    def _scaled_step(self, norm: Tensor, **options: Any) -> None:
+        self.grad_norm = norm.where(norm.isfinite(), self.grad_norm)
+        if self.clip_grad_kwargs:
+            self._clip_grad()
+        self.scaler.step(self.optimizer, **options)
+        self.scaler.update()
+
+    def _guarded_step(self, norm: Tensor, **options: Any) -> None:
+        self.grad_norm = norm
+        self.tripped = self.tripped.masked_fill(~norm.isfinite(), 1)
         if self.defer_check and self.optimizer.defaults.get("fused"):
             self.optimizer.found_inf = self.tripped  # the kernel skips, as it does for GradScaler
         else:
@@ -72,15 +82,17 @@ class GuardedOptimWrapper(OptimWrapper):
         super().step(**options)
 
     def state_dict(self) -> dict:
-        scale = self.scaler.state_dict()
         state = super().state_dict() | {"precision": self.precision}
-        return state | ({"loss_scaler": scale} if scale else {})
+        if self.scaler.is_enabled():
+            state["loss_scaler"] = self.scaler.state_dict()
+        return state
 
     def load_state_dict(self, state_dict: dict) -> None:
         """A run that did not begin in fp16 does not fall to it by itself."""
         self.keep_cpu_precision(state_dict.pop("precision", None))
-        if scale := state_dict.pop("loss_scaler", None):
-            self.scaler.load_state_dict(scale)
+        scaler_state = state_dict.pop("loss_scaler", None)
+        if scaler_state:
+            self.scaler.load_state_dict(scaler_state)
         elif self._is_auto and self.precision == "fp16":
             self._use("fp32")
         super().load_state_dict(state_dict)
@@ -100,7 +112,16 @@ class GuardedOptimWrapper(OptimWrapper):
 
 
 def precision_of(wrapper: OptimWrapper) -> str:
+    """Returns the precision that any wrapper trains in, as a key of `DTYPES`."""
     if isinstance(wrapper, AmpOptimWrapper):
         names = {torch.bfloat16: "bf16", torch.float32: "fp32"}
         return names.get(wrapper.cast_dtype, "fp16")
     return getattr(wrapper, "precision", "fp32")
+
+
+def check_amp(wrapper_config: Any) -> None:
+    if type_name(wrapper_config) == "AmpOptimWrapper" and not torch.cuda.is_available():
+        raise UserError(
+            "mmengine's AmpOptimWrapper, which --amp chooses, needs a GPU. Leave it out; on a CPU, "
+            "GuardedOptimWrapper with precision='bf16' gives mixed precision."
+        )
