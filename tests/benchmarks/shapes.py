@@ -14,21 +14,22 @@ def make_shapes(root, mask_values=(1, 23)):
     """The masks have these values for grey and red; by default ADE20K's wall and painting."""
     random = np.random.default_rng(0)
     for coco, ade in SPLITS.items():
-        folders = [root / coco, root / "images" / ade, root / "annotations" / ade]
-        for folder in folders:
+        coco_photos = root / coco
+        ade_photos = root / "images" / ade
+        ade_masks = root / "annotations" / ade
+        for folder in (coco_photos, ade_photos, ade_masks):
             folder.mkdir(parents=True)
         images, annotations = [], []
         for index in range(1, 5 if ade == "training" else 3):
-            x, y, width, height = map(
-                int, (*random.integers(4, 30, 2), *random.integers(30, 60, 2))
-            )
+            x, y = random.integers(4, 30, 2).tolist()
+            width, height = random.integers(30, 60, 2).tolist()
             labels = np.ones((96, 128), np.uint8)
             labels[y : y + height, x : x + width] = 2
             photo = Image.fromarray(np.uint8([[0] * 3, [128] * 3, [255, 0, 0]])[labels])
-            photo.save(folders[0] / f"{index}.jpg")
-            photo.save(folders[1] / f"ADE_{index}.jpg")
+            photo.save(coco_photos / f"{index}.jpg")
+            photo.save(ade_photos / f"ADE_{index}.jpg")
             mask = np.uint8([0, *mask_values])[labels]
-            Image.fromarray(mask).save(folders[2] / f"ADE_{index}.png")
+            Image.fromarray(mask).save(ade_masks / f"ADE_{index}.png")
             outline = [x, y, x + width, y, x + width, y + height, x, y + height]
             shape = dict(bbox=[x, y, width, height], segmentation=[outline], area=width * height)
             images.append(dict(id=index, file_name=f"{index}.jpg", height=96, width=128))

@@ -11,8 +11,8 @@ from PIL import Image
 
 from cmtmae_mm import UserError
 from cmtmae_mm.cli.configs import overrides
+from cmtmae_mm.engine.label_checks import _could_be_ade20k
 from cmtmae_mm.engine.launch import build_runner
-from cmtmae_mm.engine.own_labels import _could_be_ade20k
 from tests.benchmarks.shapes import make_shapes
 from tests.benchmarks.tiny_configs import WIDTH, class_folders, tiny_config
 from tests.support import shared
@@ -104,7 +104,8 @@ class Precisions(Hook):
     """Notes the types that the layers compute in, and that regions have, in each mode."""
 
     def __init__(self):
-        self.layers, self.regions = {"training": set(), "scoring": set()}, set()
+        self.layers = {"training": set(), "scoring": set()}
+        self.regions = set()
 
     def before_run(self, runner):
         for module in runner.model.modules():
@@ -120,7 +121,8 @@ class Precisions(Hook):
 @pytest.mark.parametrize("task", ["finetune", "mask-rcnn", "upernet"])
 def test_bf16_trains_the_layers_but_boxes_and_scores_stay_in_fp32(data, tmp_path, task):
     runner = build_runner(tiny_config(task, data, tmp_path, {"optim_wrapper.precision": "bf16"}))
-    runner.register_hook(seen := Precisions())
+    seen = Precisions()
+    runner.register_hook(seen)
     runner.train()
     assert seen.layers == {"training": {torch.bfloat16}, "scoring": {torch.float32}}
     assert seen.regions == ({torch.float32} if task == "mask-rcnn" else set())
@@ -149,7 +151,8 @@ def test_folders_get_the_numbers_that_the_checkpoint_learnt(tmp_path, trained_on
         config = tiny_config("linear", class_folders(tmp_path / name, folders, 1), tmp_path)
         config.load_from = str(tmp_path / "run/epoch_1.pth")
         runner = build_runner(config)
-        runner.register_hook(hook := LabelsByGrey())
+        hook = LabelsByGrey()
+        runner.register_hook(hook)
         runner.test()
         return hook.labels
 

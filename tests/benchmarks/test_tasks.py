@@ -1,3 +1,5 @@
+"""The mini benchmark configs, around a pre-trained encoder."""
+
 import json
 import re
 import shutil
@@ -18,8 +20,8 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.benchmarks.shapes import make_shapes
+from tests.engine.launchers import launch
 from tests.finetuning import labelled
-from tests.support import ROOT, run
 
 DATA = {"linear": "imagenette", "finetune": "imagenette", "mask-rcnn": "coco", "upernet": "ade20k"}
 METRIC = {
@@ -27,6 +29,12 @@ METRIC = {
     "finetune": "accuracy/top1",
     "mask-rcnn": "coco/bbox_mAP",
     "upernet": "aAcc",
+}
+FEW_REGIONS = {
+    "model.train_cfg.rcnn.sampler.num": 8,
+    "model.test_cfg.rpn.max_per_img": 4,
+    "model.test_cfg.rcnn.score_thr": 0,
+    "model.test_cfg.rcnn.max_per_img": 4,
 }
 
 
@@ -80,13 +88,14 @@ def initialised(config):
 
 @pytest.mark.parametrize("task", DATA)
 def test_the_backbone_is_the_encoder_after_the_runners_initialisation(configure, mini_run, task):
-    options = {"model.backbone.img_size": 64} | (
-        {"model.backbone.window_size": 0} if task == "mask-rcnn" else {}
-    )
+    options = {"model.backbone.img_size": 64}
+    if task == "mask-rcnn":
+        options["model.backbone.window_size"] = 0
     backbone = initialised(configure(task, options)).model.backbone.cpu().eval()
-    own, pretrained = backbone.state_dict(), read_encoder(mini_run).state
+    loaded = backbone.state_dict()
+    pretrained = read_encoder(mini_run).state
     left_out = {"ln1.weight", "ln1.bias"} if task == "finetune" else set()
-    assert all(torch.equal(own[name], pretrained[name]) for name in pretrained.keys() - left_out)
+    assert all(torch.equal(loaded[name], pretrained[name]) for name in pretrained.keys() - left_out)
 
     images, encoder = torch.randn(2, 3, 64, 96), load_encoder(mini_run)
     if task == "finetune":  # a fresh norm after the mean, in place of the final one
@@ -127,7 +136,11 @@ def test_layer_rates_follow_the_formula(configure, task, decay):
     for name, parameter in model.named_parameters():
         block = re.match(r"backbone\.layers\.(\d+)\.", name)
         embedding = re.match(r"backbone\.(patch_embed|cls_token|pos_embed)", name)
-        power = 4 - int(block[1]) if block else 5 if embedding else 0
+        power = 0
+        if block:
+            power = 4 - int(block[1])
+        elif embedding:
+            power = 5
         assert group_of[parameter]["lr"] == pytest.approx(
             config.optim_wrapper.optimizer.lr * decay**power
         )
@@ -148,7 +161,8 @@ def test_schedules_hit_the_recipes_steps(name, rates):
     steps = config.train_cfg.max_iters // config.optim_wrapper.get("accumulative_counts", 1)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     scheduler = PARAM_SCHEDULERS.build(dict(config.param_scheduler, optimizer=optimizer, end=steps))
-    for scheduler.last_step, rate in rates.items():
+    for step, rate in rates.items():
+        scheduler.last_step = step
         assert scheduler._get_value() == pytest.approx([rate])
 
 
@@ -156,7 +170,7 @@ def test_schedules_hit_the_recipes_steps(name, rates):
 def test_each_task_trains_resumes_and_evaluates(
     configure, mini_run, task, tmp_path, cmtmae, refused
 ):
-    config = configure(task, {"model.test_cfg.rcnn.score_thr": 0} if task == "mask-rcnn" else {})
+    config = configure(task, FEW_REGIONS if task == "mask-rcnn" else {})
     config.dump(tmp_path / "task.py")
     cmtmae("train", tmp_path / "task.py")
     last = (tmp_path / "last_checkpoint").read_text()
@@ -180,38 +194,61 @@ def test_each_task_trains_resumes_and_evaluates(
     assert metrics[METRIC[task]] in [json.loads(line).get(METRIC[task]) for line in lines]
 
 
-def test_the_detectors_scores_are_those_of_pycocotools(configure, shapes, tmp_path):
-    """The true boxes, moved a little, stand in for the proposals."""
-    from pycocotools.coco import COCO
+def pycocotools_ap(truth, detections, kind):
+    """Returns AP over all thresholds, and at 0.5. A box without a mask counts as filled."""
     from pycocotools.cocoeval import COCOeval
 
+    scoring = COCOeval(truth, truth.loadRes(detections), kind)
+    scoring.evaluate()
+    scoring.accumulate()
+    scoring.summarize()
+    return scoring.stats[:2].tolist()
+
+
+def test_the_detectors_scores_are_those_of_pycocotools(configure, shapes):
+    """The proposals are the true boxes, moved a little. The heads keep them, and fill them."""
+    from pycocotools.coco import COCO
+
     truth = COCO(shapes / "annotations/instances_val2017.json")
-    options = {"test_evaluator.outfile_prefix": str(tmp_path / "found")}
-    runner = build_runner(configure("mask-rcnn", options | {"model.test_cfg.rcnn.score_thr": 0}))
+    moved = {}
+    for annotation in truth.anns.values():
+        x, y, width, height = annotation["bbox"]
+        moved[annotation["image_id"]] = [x + 4, y, width, height]
 
     def propose(features, samples, **options):
-        boxes = (truth.imgToAnns[sample.img_id][0]["bbox"] for sample in samples)
-        corners = [torch.tensor([[x + 2.0, y, x + w + 2, y + h]]) for x, y, w, h in boxes]
-        return [
-            InstanceData(bboxes=c * s.scale_factor[0])
-            for c, s in zip(corners, samples, strict=True)
-        ]
+        proposals = []
+        for sample in samples:
+            x, y, width, height = moved[sample.img_id]
+            corners = torch.tensor([[x, y, x + width, y + height]])
+            proposals.append(InstanceData(bboxes=corners * sample.scale_factor[0]))
+        return proposals
 
-    runner.model.rpn_head.predict = propose
+    runner = build_runner(configure("mask-rcnn", {"model.test_cfg.rcnn.score_thr": 0}))
     runner.model.init_weights()
+    runner.model.rpn_head.predict = propose
+    boxes, masks = runner.model.roi_head.bbox_head, runner.model.roi_head.mask_head
+    for layer, output in ((boxes.fc_cls, 0), (boxes.fc_reg, 0), (masks.conv_logits, 20)):
+        torch.nn.init.zeros_(layer.weight)
+        torch.nn.init.constant_(layer.bias, output)
     metrics = runner.test()
+
     for kind in ("bbox", "segm"):
-        official = COCOeval(truth, truth.loadRes(str(tmp_path / f"found.{kind}.json")), kind)
-        official.evaluate(), official.accumulate(), official.summarize()
-        assert metrics[f"coco/{kind}_mAP_50"] == pytest.approx(official.stats[1], abs=1e-3)
-    assert metrics["coco/bbox_mAP_50"] == 1  # the boxes come back in the photo's pixels
+        detections = [dict(image_id=id, category_id=1, bbox=moved[id], score=1) for id in moved]
+        ap, ap50 = pycocotools_ap(truth, detections, kind)
+        assert 0.5 < ap < ap50 == pytest.approx(1)
+        assert metrics[f"coco/{kind}_mAP"] == pytest.approx(ap, abs=1e-3)
+        assert metrics[f"coco/{kind}_mAP_50"] == 1  # they come back in the photo's pixels
 
 
-def test_the_dist_launchers_run_a_downstream_task(configure, tmp_path):
+def test_the_dist_launchers_run_a_downstream_task(configure, tmp_path, capfd):
+    def printed_accuracy():
+        return re.search(r"aAcc: \S+", capfd.readouterr().out)[0]
+
     configure("upernet").dump(tmp_path / "task.py")
-    trained = run(ROOT / "tools/dist_train.sh", tmp_path / "task.py", 2)
-    tested = run(ROOT / "tools/dist_test.sh", tmp_path / "task.py", tmp_path / "iter_2.pth", 2)
-    assert re.search(r"aAcc: \S+", tested)[0] == re.search(r"aAcc: \S+", trained)[0]
+    launch("dist_train.sh", tmp_path / "task.py", 2)
+    after_training = printed_accuracy()
+    launch("dist_test.sh", tmp_path / "task.py", tmp_path / "iter_2.pth", 2)
+    assert printed_accuracy() == after_training
 
 
 def test_mistakes_are_named(configure, classes, mini_run, tmp_path):
@@ -267,7 +304,8 @@ def test_the_full_size_heads_fit_their_backbones(name, size):
 def test_a_benchmark_checkpoint_exports_with_its_head(configure, task, to, tmp_path, cmtmae):
     library = pytest.importorskip(to)
     model = build_runner(configure(task, {"train_cfg.max_epochs": 1})).train().eval()
-    cmtmae("export", tmp_path / "epoch_1.pth", "--to", to, "-o", folder := tmp_path / "export")
+    folder = tmp_path / "export"
+    cmtmae("export", tmp_path / "epoch_1.pth", "--to", to, "-o", folder)
     images = torch.randn(2, 3, 64, 64)
     if to == "timm":
         logits = library.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
@@ -281,7 +319,7 @@ def test_the_detection_config_takes_own_classes_without_masks(configure, tmp_pat
     data = dict(data_root=str(file.parent), ann_file=file.name, data_prefix=dict(img="images/"))
     options = {f"{split}_dataloader.dataset": data for split in ("train", "val")}
     options["val_evaluator.ann_file"] = str(file)
-    model = build_runner(configure("mask-rcnn", options)).train()
+    model = build_runner(configure("mask-rcnn", options | FEW_REGIONS)).train()
     assert (type(model).__name__, model.roi_head.bbox_head.num_classes) == ("FasterRCNN", 2)
     swapped = {"train_dataloader.dataset.metainfo": dict(classes=("=red", "blue $"))}
     with pytest.raises(UserError, match="must follow the order"):
@@ -294,10 +332,8 @@ def test_the_segmentation_config_takes_own_classes_and_checks_masks(configure, t
     options = {"data_root": str(root), "train_dataloader.dataset.metainfo": metainfo}
     runner = initialised(configure("upernet", options))
     assert runner.model.decode_head.num_classes == runner.model.auxiliary_head.num_classes == 3
-    assert runner.val_dataloader.dataset[0]["data_samples"].gt_sem_seg.data.unique().tolist() == [
-        1,
-        2,
-    ]
+    truth = runner.val_dataloader.dataset[0]["data_samples"].gt_sem_seg.data
+    assert truth.unique().tolist() == [1, 2]
     white = np.uint8(255) * (np.array(Image.open(root / "annotations/training/ADE_1.png")) == 2)
     for cause, mask in {
         "black and white": white,

@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
 import torch
 
 from cmtmae_mm.benchmarks.configs import benchmark_config
-from cmtmae_mm.benchmarks.scores import ScoresHook, table
+from cmtmae_mm.benchmarks.scores import ScoresHook, markdown_table
 from cmtmae_mm.models import CMTMAEViT
-from cmtmae_mm.weights.encoder_file import write_encoder
+from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights
 from tests.benchmarks.shapes import make_shapes
 from tests.benchmarks.tiny_configs import FOUR_BLOCKS, class_folders
@@ -93,6 +94,18 @@ def test_a_stopped_run_goes_on_and_finished_work_is_kept(cmtmae, refused, data, 
         cmtmae(*command, data / "out")
 
 
+def test_the_same_tensors_are_another_encoder_with_other_heads_or_normalisation(cmtmae, data):
+    spec, state = read_encoder(encoder_file(data / "a.safetensors", 16))
+    changes = {"copy": {}, "heads": dict(heads=4), "mean": dict(mean=(0.4,) * 3)}
+    changes["std"] = dict(std=(0.4,) * 3)
+    for name, change in changes.items():
+        write_encoder(data / f"{name}.safetensors", EncoderWeights(replace(spec, **change), state))
+    encoders = sorted(data.glob("*.safetensors"))
+    cmtmae("transfer", *encoders, "--data", data, "--tasks", "davis", "--work-dir", data / "out")
+    folders = [folder for folder in (data / "out").iterdir() if folder.is_dir()]
+    assert sorted(folder.name.split("-")[-3] for folder in folders) == ["a", "heads", "mean", "std"]
+
+
 @pytest.mark.parametrize(
     "missing", ["coco/val2017/1.jpg", "ade", "DAVIS/Annotations/480p/squares/00003.png"]
 )
@@ -132,5 +145,5 @@ def test_a_batch_that_the_data_cannot_fill_is_refused(refused, data, monkeypatch
 
 
 def test_an_encoders_name_stays_text():
-    row = table([("a|b\n*c*", {"miou": 1.0})]).splitlines()[2]
+    row = markdown_table([("a|b\n*c*", {"miou": 1.0})]).splitlines()[2]
     assert row == r"| a\|b \*c\* |  |  |  |  | 1.0 |  |"

@@ -12,7 +12,8 @@ from cmtmae_mm.weights.encoder_file import write_encoder
 from cmtmae_mm.weights.spec import IMAGENET_MEAN, IMAGENET_STD, EncoderWeights
 from tests.support import ARCH
 
-WIDTH, FOUR_BLOCKS = ARCH["embed_dims"], ARCH | dict(num_layers=4)
+WIDTH = ARCH["embed_dims"]
+FOUR_BLOCKS = ARCH | dict(num_layers=4)  # UPerNet reads four
 CLASSIFIER = {
     "model.backbone.img_size": 16,
     "model.head.in_channels": WIDTH,

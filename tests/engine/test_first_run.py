@@ -66,7 +66,9 @@ def test_with_little_shared_memory_fewer_workers_run(config, monkeypatch, capsys
 @pytest.mark.parametrize("fault", ["dies", "stalls"])
 def test_a_failed_worker_ends_in_a_message(config, monkeypatch, fault):
     def fail(*_):
-        os.kill(os.getpid(), signal.SIGKILL) if fault == "dies" else time.sleep(600)
+        if fault == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
 
     monkeypatch.setattr(ImageCrops, "crop", fail)
     monkeypatch.setattr("cmtmae_mm.engine.step_loader.PATIENCE", 1)
@@ -170,7 +172,8 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     refused(*command, "--batch-size", 8)  # unedited configs are planned anew
     file = tmp_path / "run/stage1.py"
     edited = file.read_text().replace("compile_blocks='auto'", "compile_blocks=True")
-    file.write_text(edited := edited.replace("batch_size=8", "batch_size=2"))
+    edited = edited.replace("batch_size=8", "batch_size=2")
+    file.write_text(edited)
     assert "delete stage1.py" in refused(*command, "--batch-size", 4)
     assert refused(*command, "--batch-size", 8) == "Stopped.\n"
     assert file.read_text() == edited

@@ -74,7 +74,8 @@ def training_root(root):
 def test_the_data_root_that_was_given_last_is_obeyed(write, base, tmp_path):
     first = load_config(write("first.py", CONFIGS / base, 'data_root = "a"'))
     assert roots(first) == {"a"}
-    first.dump(saved := tmp_path / "saved.py")
+    saved = tmp_path / "saved.py"
+    first.dump(saved)
     assert roots(load_config(write("second.py", saved, 'data_root = "b"'))) == {"b"}
 
     under_their_script = Config.fromfile(saved)

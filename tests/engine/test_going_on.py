@@ -1,5 +1,7 @@
 """What a begun run keeps, and what a new run may change when it starts from another's weights."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,10 +10,11 @@ from mmpretrain.registry import HOOKS, MODELS
 from torch.testing import assert_close
 
 from cmtmae_mm import UserError
+from cmtmae_mm.data.sources.listing import LISTING_FILE
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.models import CMTMAEDecoder, CMTMAEHead, Masker
-from cmtmae_mm.weights import keys
+from cmtmae_mm.weights import checkpoints, keys
 from tests.support import (
     Watch,
     assert_same_bits,
@@ -42,6 +45,21 @@ def test_a_begun_run_keeps_its_defaults_through_both_stages(
     assert train(run_config(clip, photos, tmp_path / "new")).bare_model.masker.heads == "max"
 
 
+def test_a_run_without_a_seed_keeps_the_one_that_it_drew_and_reads_it_once(
+    clip, photos, tmp_path, monkeypatch
+):
+    config = run_config(clip, photos, tmp_path, options={"randomness.seed": None})
+    first = build_runner(config)
+    first.register_hook(stop_at(3))
+    with pytest.raises(Interrupted):
+        first.train()
+    (tmp_path / "stage1" / LISTING_FILE).unlink()  # so that the checkpoint is asked about that too
+    read = Mock(wraps=checkpoints.read_weights_file)
+    monkeypatch.setattr(checkpoints, "read_weights_file", read)
+    assert build_runner(config).seed == first.seed
+    assert read.call_count == 1
+
+
 @HOOKS.register_module()
 class LateAlphaHook(Hook):
     def __init__(self, alpha=0.9):
@@ -66,7 +84,8 @@ def test_changed_hooks_are_refused_unless_they_only_watch(clip, photos, tmp_path
 
 
 def first_state(config):
-    runner = train(config, watch := Watch(lambda runner: copy_state(runner.bare_model)))
+    watch = Watch(lambda runner: copy_state(runner.bare_model))
+    runner = train(config, watch)
     assert runner.iter == runner.max_iters == len(watch.seen) - 1
     return watch.seen[0]
 
@@ -85,14 +104,14 @@ def test_a_run_goes_on_at_another_resolution(clip, photos, trained, tmp_path, ke
         "model.backbone.img_size": 48,
         "train_cfg.max_epochs": 0.5,
     }
-    found = first_state(run_config(clip, photos, tmp_path, 2, options))
+    first = first_state(run_config(clip, photos, tmp_path, 2, options))
     saved = final_state(trained / stage)
     table = saved["backbone.pos_embed"][:, 1:].mT.unflatten(2, (4, 4))
     resized = F.interpolate(table, 6, mode="bicubic").flatten(2).mT
     for encoder in ("backbone", "momentum_encoder.encoder"):
-        assert_close(found[f"{encoder}.pos_embed"][:, 1:], resized)
+        assert_close(first[f"{encoder}.pos_embed"][:, 1:], resized)
     for part in ("backbone.layers.", "neck.decoder_blocks.", "neck.teacher_pred."):
-        assert_same_bits(keys.under(part, found), keys.under(part, saved))
+        assert_same_bits(keys.under(part, first), keys.under(part, saved))
 
 
 @pytest.mark.parametrize(
@@ -102,10 +121,10 @@ def test_stage_2_starts_a_decoder_of_another_kind_anew(
     clip, photos, trained, tmp_path, warnings, neck
 ):
     options = {"stage1_from": str(trained / "stage1"), "train_cfg.max_epochs": 0.5}
-    found = first_state(run_config(clip, photos, tmp_path, 2, options | {"model.neck": neck}))
+    first = first_state(run_config(clip, photos, tmp_path, 2, options | {"model.neck": neck}))
     saved = final_state(trained / "stage1")
-    assert_same_bits(keys.under("backbone.", found), keys.under("backbone.", saved))
-    assert saved["neck.decoder_embed.bias"].any() and not found["neck.decoder_embed.bias"].any()
+    assert_same_bits(keys.under("backbone.", first), keys.under("backbone.", saved))
+    assert saved["neck.decoder_embed.bias"].any() and not first["neck.decoder_embed.bias"].any()
     assert f"another neck.{next(iter(neck))}" in warnings()
 
 

@@ -10,7 +10,8 @@ from tests.support import assert_same_bits, copy_state, make_model
 
 @pytest.mark.parametrize("shape", [(2, 6, 10), (2, 10, 6)])
 def test_the_iteration_applies_its_polynomial_to_the_singular_values(shape):
-    matrices, (a, b, c) = torch.randn(shape), QUINTIC
+    matrices = torch.randn(shape)
+    a, b, c = QUINTIC
     left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
     values = values / values.norm(dim=1, keepdim=True)
     for _ in range(5):
@@ -22,7 +23,8 @@ def test_the_iteration_applies_its_polynomial_to_the_singular_values(shape):
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_it_steps_as_torchs_muon_and_adamw_do():
     start = [torch.randn(shape) for shape in ((8, 24), (8, 24), (24, 8), (5,))]
-    ours, theirs = ([each.clone().requires_grad_() for each in start] for _ in range(2))
+    ours = [tensor.clone().requires_grad_() for tensor in start]
+    theirs = [tensor.clone().requires_grad_() for tensor in start]
     options = dict(lr=0.1, weight_decay=0.05)
     optimizers = [
         MuonAdamW([dict(params=ours[:3], muon=True), dict(params=ours[3:])], **options),
@@ -40,10 +42,8 @@ def test_it_steps_as_torchs_muon_and_adamw_do():
 
 
 def wrapped(clip, **options):
-    model, config = (
-        make_model(clip, centre_teacher=False),
-        load_config("cmtmae_vit-b_fast_stage1.py").optim_wrapper,
-    )
+    model = make_model(clip, centre_teacher=False)
+    config = load_config("cmtmae_vit-b_fast_stage1.py").optim_wrapper
     return model, build_optim_wrapper(model, config | options)
 
 
@@ -65,15 +65,16 @@ def test_muon_takes_the_blocks_matrices_and_skips_a_non_finite_step(clip):
 
 
 def test_fp16_scales_the_loss_and_skips_only_the_step_that_overflows(clip):
-    (model, wrapper), exact = wrapped(clip, precision="fp16"), wrapped(clip)
+    model, wrapper = wrapped(clip, precision="fp16")
+    exact_model, exact_wrapper = wrapped(clip)
     before = copy_state(model)
     step(model, wrapper, 1e9)
     assert_same_bits(model.state_dict(), before)
     wrapper.check_finite()
     assert wrapper.state_dict()["loss_scaler"]["scale"] == 2**15
-    for pair in ((model, wrapper), exact):
-        step(*pair, 1e-5)  # unscaled, most of these gradients would vanish in fp16
-    assert_close(wrapper.grad_norm, exact[1].grad_norm, rtol=0.01, atol=0)
+    step(model, wrapper, 1e-5)  # unscaled, most of these gradients would vanish in fp16
+    step(exact_model, exact_wrapper, 1e-5)
+    assert_close(wrapper.grad_norm, exact_wrapper.grad_norm, rtol=0.01, atol=0)
     assert not torch.equal(model.backbone.cls_token, before["backbone.cls_token"])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.engine import loop, pretrain_runner, runner, start
+from cmtmae_mm.engine import begun_run, pretrain_runner, rank_sync, runner, start, step_runner
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights import checkpoints
 from tests.forks import on_two_nodes
@@ -47,7 +47,7 @@ def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, di
     def node(rank):
         read = checkpoints.read_weights_file
         if rank and fault == "unseen":
-            for module in (runner, pretrain_runner, start):
+            for module in (begun_run, pretrain_runner, runner, start, step_runner):
                 module.checkpoints_in = lambda folder: []
         elif rank:
             checkpoints.read_weights_file = lambda path: read(
@@ -59,10 +59,13 @@ def test_a_checkpoint_that_one_node_cannot_use(clip, photos, tmp_path, fault, di
 
 
 def test_a_lost_rank_ends_in_a_message(clip, photos, tmp_path):
+    def fail_on_rank_1(runner):
+        if runner.rank == 1 and runner.iter == 2:
+            raise ZeroDivisionError
+
     def node(rank):
-        fault = Watch(lambda runner: 1 / (runner.iter != 2 or not rank))
         with pytest.raises((UserError, ZeroDivisionError)) as error:
-            train(run_config(clip, photos, tmp_path, 1, TWO), fault)
+            train(run_config(clip, photos, tmp_path, 1, TWO), Watch(fail_on_rank_1))
         return str(error.value)
 
     assert on_two_nodes(node)[0].startswith("Another rank stopped")
@@ -72,11 +75,13 @@ def test_a_lost_rank_ends_in_a_message(clip, photos, tmp_path):
     ("seconds_a_step", "steps"), [(0.1, [1, 2, 6, 10, 11]), (2, [1, 2, 4, 6, 8, 10, 11])]
 )
 def test_ranks_talk_every_five_seconds_or_at_a_log_line(monkeypatch, seconds_a_step, steps):
-    talked, step = [], 0
-    clock = SimpleNamespace(monotonic=lambda: step * seconds_a_step)
-    monkeypatch.setattr(loop, "time", clock)
-    ranks = SimpleNamespace(several=True, gather=lambda own: talked.append(step) or [own])
-    sync = loop.RankSync(ranks, max_steps=4)
+    def gather(news):
+        talked.append(step)
+        return [news]
+
+    talked = []
+    monkeypatch.setattr(rank_sync, "time", SimpleNamespace(monotonic=lambda: step * seconds_a_step))
+    sync = rank_sync.RankSync(SimpleNamespace(several=True, gather=gather), max_steps=4)
     for step in range(1, 12):
         sync.exchange(0, {}, last=step == 11)
     assert talked == steps

@@ -112,7 +112,8 @@ def test_moved_data_and_teacher_and_speed_settings_still_resume(clip, photos, tr
 def test_a_live_work_folder_is_refused(clip, photos, half_run):
     hold = """
 import fcntl, sys
-fcntl.lockf(file := open(sys.argv[1], "w"), fcntl.LOCK_EX)
+file = open(sys.argv[1], "w")
+fcntl.lockf(file, fcntl.LOCK_EX)
 print(flush=True)
 input()
 """
@@ -134,12 +135,10 @@ def test_a_checkpoint_is_plain_data_with_a_version_and_no_teacher(clip, trained)
 
 def test_a_file_from_elsewhere_starts_a_folder_but_never_overrides_it(clip, photos, half_run):
     options = {"load_from": str(half_run / "stage1" / "step_4.pth")}
-    config, starts = (
-        run_config(clip, photos, half_run / "other", options=options),
-        Watch(lambda r: r.iter),
-    )
+    config = run_config(clip, photos, half_run / "other", options=options)
     with pytest.raises(Interrupted):
         train(config, stop_at(6))
+    starts = Watch(lambda runner: runner.iter)
     train(config, starts)
     assert starts.seen[0] == 6
 

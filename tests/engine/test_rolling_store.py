@@ -1,4 +1,5 @@
 import copy
+import math
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 from cmtmae_mm.data.sampler import StepSampler
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.engine.rolling_store import Windows
+from cmtmae_mm.engine.rolling_store import Cycles
 from cmtmae_mm.errors import Interrupted, UserError
 from tests.support import (
     assert_same_bits,
@@ -22,7 +23,7 @@ from tests.support import (
     train,
 )
 
-# 12 steps: two windows of two steps of new crops, each seen three times.
+# 12 steps: two cycles of two steps of new crops, each seen three times.
 FAST = {
     "train_cfg.store": dict(times_seen=3, steps=2),
     "train_cfg.max_epochs": 3,
@@ -31,8 +32,12 @@ FAST = {
 
 
 class Batches(Hook):
+    """Keeps each step's batch and momentum encoder, and counts the crops that the teacher sees."""
+
     def __init__(self):
-        self.seen, self.encoders, self.taught = [], [], 0
+        self.seen = []
+        self.encoders = []
+        self.taught = 0
 
     def before_train(self, runner):
         runner.bare_model.target_generator.register_forward_pre_hook(self.count)
@@ -43,6 +48,12 @@ class Batches(Hook):
     def before_train_iter(self, runner, batch_idx, data_batch):
         self.seen.append(data_batch)
         self.encoders.append(copy.deepcopy(runner.bare_model.momentum_encoder))
+
+
+def batches_of(config):
+    batches = Batches()
+    train(config, batches)
+    return batches.seen
 
 
 @pytest.fixture(scope="module")
@@ -60,30 +71,39 @@ def unbroken(config, tmp_path_factory):
     return train(config(tmp_path_factory.mktemp("rolling")), batches), batches
 
 
-@given(*(st.integers(1, most) for most in (60, 7, 5, 6)))
+@given(
+    steps=st.integers(1, 60),
+    length=st.integers(1, 7),
+    times=st.integers(1, 5),
+    size=st.integers(1, 6),
+)
 def test_each_crop_is_loaded_once_and_then_seen_once_a_round(steps, length, times, size):
-    windows, seen, loaded = Windows(steps, length, times, size, 0), Counter(), []
+    cycles = Cycles(steps, round_steps=length, times_seen=times, step_size=size, seed=0)
+    seen, loaded = Counter(), []
     for step in range(steps):
-        window, turn, position, _ = windows.place(step)
-        loaded += [window * length + position] if turn == 0 else []
-        for slot, origin in enumerate(windows.origins(step)):
-            assert window * length + origin in loaded
-            assert seen[window, origin, slot] == turn
-            seen[window, origin, slot] += 1
-    assert loaded == list(range(-(-steps // times))) == list(range(windows.loading_steps))
+        place = cycles.place(step)
+        if place.round == 0:
+            loaded.append(place.cycle * length + place.position)
+        for slot, origin in enumerate(cycles.origins(step)):
+            assert place.cycle * length + origin in loaded
+            assert seen[place.cycle, origin, slot] == place.round
+            seen[place.cycle, origin, slot] += 1
+    assert loaded == list(range(math.ceil(steps / times))) == list(range(cycles.loading_steps))
 
 
-@given(*(st.integers(1, 4) for _ in range(3)))
+@given(batch=st.integers(1, 4), accumulation=st.integers(1, 4), ranks=st.integers(1, 4))
 def test_the_ranks_slots_are_those_that_their_samplers_draw(batch, accumulation, ranks):
     size = batch * accumulation * ranks
     (whole,) = StepSampler(size, size, 1, 0)
     for rank in range(ranks):
-        own = StepSampler(size, batch, 1, 0, accumulation, rank, ranks)
-        assert [draw for part in own for draw in part] == [whole[slot] for slot in own.slots]
+        sampler = StepSampler(size, batch, 1, 0, accumulation, rank, ranks)
+        drawn = [draw for part in sampler for draw in part]
+        assert drawn == [whole[slot] for slot in sampler.slots]
 
 
 def test_a_later_round_mixes_the_batches_anew():
-    assert len(np.unique(Windows(100, 10, 4, 64, 0).origins(10))) == 10
+    cycles = Cycles(steps=100, round_steps=10, times_seen=4, step_size=64, seed=0)
+    assert len(np.unique(cycles.origins(10))) == 10
 
 
 def test_stored_outputs_are_those_of_the_crops_that_they_come_with(unbroken):
@@ -92,10 +112,10 @@ def test_stored_outputs_are_those_of_the_crops_that_they_come_with(unbroken):
     model = runner.bare_model
     for step, batch in enumerate(batches.seen):
         inputs = model.data_preprocessor({"inputs": batch["inputs"]})["inputs"]
-        at_window_start = batches.encoders[step // 6 * 6]
+        at_cycle_start = batches.encoders[step // 6 * 6]
         live = {
             "teacher": model.ask("teacher", model.crops(inputs)),
-            "momentum": at_window_start(inputs),
+            "momentum": at_cycle_start(inputs),
         }
         for name, output in live.items():
             attention, features = batch[f"{name}_outputs"]
@@ -104,7 +124,7 @@ def test_stored_outputs_are_those_of_the_crops_that_they_come_with(unbroken):
 
 
 @pytest.mark.parametrize("stop", [1, 6, 9])
-def test_it_resumes_exactly_from_any_place_in_a_window(config, unbroken, tmp_path, stop):
+def test_it_resumes_exactly_from_any_place_in_a_cycle(config, unbroken, tmp_path, stop):
     with pytest.raises(Interrupted):
         train(config(tmp_path), stop_at(stop))
     with pytest.raises(UserError, match="times_seen was 3 and is now 2"):
@@ -115,8 +135,7 @@ def test_it_resumes_exactly_from_any_place_in_a_window(config, unbroken, tmp_pat
 
 def test_every_other_round_is_mirrored_with_its_outputs(config, tmp_path):
     options = {"train_cfg.store.mirror": True, "train_cfg.store.steps": 1}
-    train(config(tmp_path, **options), batches := Batches())
-    first, second, third = batches.seen[:3]
+    first, second, third = batches_of(config(tmp_path, **options))[:3]
     assert torch.equal(second["inputs"], first["inputs"].flip(3))
     assert torch.equal(third["inputs"], first["inputs"])
     for name in ("teacher_outputs", "momentum_outputs"):
@@ -131,15 +150,15 @@ def test_every_other_round_is_mirrored_with_its_outputs(config, tmp_path):
 
 def test_each_step_is_shifted_anew_and_resumes_exactly(config, tmp_path):
     options = {"train_cfg.store.shift": 0.4, "train_cfg.store.steps": 1}
-    train(config(tmp_path / "still", **{"train_cfg.store.steps": 1}), still := Batches())
-    train(config(tmp_path / "whole", **options), moved := Batches())
+    still = batches_of(config(tmp_path / "still", **{"train_cfg.store.steps": 1}))
+    moved = batches_of(config(tmp_path / "whole", **options))
     offsets = set()
-    for before, after in zip(still.seen, moved.seen, strict=True):
+    for before, after in zip(still, moved, strict=True):
         padded = torch.nn.functional.pad(before["inputs"].float(), (3, 3, 3, 3), mode="reflect")
         cuts = {(y, x): padded[..., y : y + 32, x : x + 32] for y in range(7) for x in range(7)}
         (offset,) = (at for at, cut in cuts.items() if torch.equal(cut, after["inputs"].float()))
         offsets.add(offset)
-    assert len(offsets) > len(moved.seen) / 2
+    assert len(offsets) > len(moved) / 2
 
     with pytest.raises(Interrupted):
         train(config(tmp_path / "cut", **options), stop_at(4))
@@ -160,14 +179,14 @@ def test_a_resumed_run_shows_the_progress_of_its_refill(config, tmp_path, capsys
     assert "Refilling the store, step 0/2" in capsys.readouterr().err
 
 
-def test_the_budget_shortens_the_window_and_holds(config, unbroken, tmp_path):
+def test_the_budget_shortens_the_cycle_and_holds(config, unbroken, tmp_path):
     def gib(runner):
         kept = runner.train_loop.store._tensors.values()
-        return sum(each.nbytes for values in kept for each in values) / 2**30
+        return sum(tensor.nbytes for tensors in kept for tensor in tensors) / 2**30
 
     whole = gib(unbroken[0])
     runner = train(config(tmp_path, **{"train_cfg.store.gib": 0.9 * whole}))
-    assert gib(runner) == whole / 2 == runner.train_loop.store.own_gib
+    assert gib(runner) == whole / 2 == runner.train_loop.store.gib_per_rank
     with pytest.raises(UserError, match="one step's crops need"):
         train(config(tmp_path / "less", **{"train_cfg.store.gib": 0.4 * whole}))
 
@@ -175,8 +194,7 @@ def test_the_budget_shortens_the_window_and_holds(config, unbroken, tmp_path):
 def test_a_stock_pipelines_crops_are_stored_as_rgb(config, red, tmp_path):
     dataset = dict(_delete_=True, type="CustomDataset", data_root=str(red))
     dataset["pipeline"] = stock_pipeline()
-    train(config(tmp_path, **{"train_dataloader.dataset": dataset}), batches := Batches())
-    for batch in batches.seen:
+    for batch in batches_of(config(tmp_path, **{"train_dataloader.dataset": dataset})):
         assert batch["inputs"].float().mean((0, 2, 3)).tolist() == [255, 0, 0]
 
 

@@ -44,7 +44,8 @@ def stage2(clip, photos, trained, tmp_path):
 @given(st.dictionaries(st.integers(0, 100), st.floats(0, 1), min_size=2), st.floats(0, 1))
 def test_points_are_joined_by_straight_lines(values, part):
     points = [(share / 100, values[share]) for share in sorted(values)]
-    schedule, ((early, low), (late, high)) = Schedule("x", points), points[-2:]
+    schedule = Schedule("x", points)
+    (early, low), (late, high) = points[-2:]
     assert schedule.at(early + part * (late - early)) == pytest.approx(
         low + part * (high - low), abs=1e-9
     )
@@ -73,7 +74,8 @@ def test_each_step_takes_its_values_and_the_log_has_them(stage2, tmp_path):
         tokens = model.backbone.cls_token, model.momentum_encoder.encoder.cls_token
         return model.loss_weights["student"], model.masker.visible, *map(torch.clone, tokens)
 
-    train(stage2("run", SCHEDULES | {"train_cfg.log_interval": 1}), watch := Watch(look))
+    watch = Watch(look)
+    train(stage2("run", SCHEDULES | {"train_cfg.log_interval": 1}), watch)
     weights, visible, students, averages = zip(*watch.seen, strict=True)
     alphas = [0, 0, 0, 0.1, 0.2, 0.3, 0.4, 0.4]
     assert weights[:8] == pytest.approx(alphas)
@@ -152,7 +154,7 @@ def test_a_hook_cannot_call_for_a_part_that_was_not_built(stage2, key, part):
 def test_the_shares_are_those_of_the_gradients_at_the_encoders_output(clip):
     model = make_model(clip, stage=2).train()
     batch = {"inputs": torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)}
-    found = gradient_shares(model, batch)
+    shares = gradient_shares(model, batch)
     assert model.training and all(parameter.grad is None for parameter in model.parameters())
 
     inputs = model.data_preprocessor(batch)["inputs"]
@@ -166,4 +168,4 @@ def test_the_shares_are_those_of_the_gradients_at_the_encoders_output(clip):
         prediction = reference.linear(w, f"neck.{name}_pred", decoded)
         term = weight * reference.distance(prediction, masked.targets[name][0].double()).mean()
         norms.append(torch.autograd.grad(term, latent, retain_graph=True)[0].norm().item())
-    assert found.tolist() == pytest.approx([norm / sum(norms) for norm in norms], rel=1e-4)
+    assert shares.tolist() == pytest.approx([norm / sum(norms) for norm in norms], rel=1e-4)

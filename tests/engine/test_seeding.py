@@ -65,7 +65,10 @@ def configure(tmp_path):
 
 
 def drawn_by(config):
-    train(config, hook := Draws())
+    hook = Draws()
+    loader = train(config, hook).train_dataloader
+    if loader.persistent_workers:  # left to the garbage collector, each takes seconds to end
+        loader._iterator._shutdown_workers()
     return hook.steps
 
 

@@ -20,11 +20,13 @@ def test_load_from_trains_every_step_from_those_weights(clip, photos, trained, t
     run_config(clip, photos, tmp_path, options={"resume": True}).dump(tmp_path / "saved.py")
     weights = trained / "stage1/step_8.pth"
     config = load_config(tmp_path / "saved.py", {"load_from": str(weights)})
-    train(config, watch := Watch(lambda runner: (runner.iter, copy_state(runner.model))))
+    watch = Watch(lambda runner: (runner.iter, copy_state(runner.model)))
+    train(config, watch)
     assert [step for step, _ in watch.seen] == list(range(9))
     assert_same_bits(watch.seen[0][1], final_state(weights))
 
-    train(config, again := Watch(lambda runner: runner.iter))
+    again = Watch(lambda runner: runner.iter)
+    train(config, again)
     assert again.seen == [8]
     config.load_from = str(tmp_path / "stage1/step_8.pth")
     with pytest.raises(UserError, match=r"load_from=.* would be ignored"):
@@ -41,7 +43,8 @@ def probe(tmp_path):
 
 def test_a_downstream_run_keeps_its_checkpoints_and_its_config(probe, tmp_path, cmtmae, refused):
     cmtmae("train", probe)
-    run, elsewhere = tmp_path / "run", shutil.copy(tmp_path / "run/epoch_1.pth", tmp_path)
+    run = tmp_path / "run"
+    elsewhere = shutil.copy(run / "epoch_1.pth", tmp_path)
     before = contents(run)
     other = ["--cfg-options", "randomness.seed=1"]
     assert "holds an earlier run" in refused("train", probe, *other)

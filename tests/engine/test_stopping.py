@@ -61,14 +61,11 @@ def test_a_hook_may_end_stage_1_but_a_damaged_last_checkpoint_does_not(clip, pho
 def test_a_signal_saves_before_the_report_and_loses_no_measurement(
     clip, photos, tmp_path, monkeypatch
 ):
+    def count_checkpoints(hook, runner, step, warning):
+        seen.append((step, len(checkpoints_in(tmp_path / "stage1"))))
+
     seen = []
-    monkeypatch.setattr(
-        MonitorHook,
-        "_write_report",
-        lambda _, runner, step, warning: seen.append(
-            (step, len(checkpoints_in(tmp_path / "stage1")))
-        ),
-    )
+    monkeypatch.setattr(MonitorHook, "_write_report", count_checkpoints)
     config = run_config(
         clip, photos, tmp_path, 1, {"default_hooks.monitor": dict(type="MonitorHook", times=2)}
     )
@@ -100,7 +97,9 @@ def test_a_dropped_connection_under_the_launcher(clip, photos, tmp_path, nohup):
     options = {"train_cfg.max_epochs": 25 if nohup else 10_000, "train_cfg.log_interval": 1}
     run_config(clip, photos, tmp_path, 1, options).dump(tmp_path / "stage1.py")
     ours, terminal = pty.openpty()
-    command = ["nohup"] * nohup + [ROOT / "tools/dist_train.sh", tmp_path / "stage1.py", "1"]
+    command = [ROOT / "tools/dist_train.sh", tmp_path / "stage1.py", "1"]
+    if nohup:
+        command.insert(0, "nohup")
     job = subprocess.Popen(
         command, env=launcher_env(), stdout=terminal, stderr=terminal, cwd=tmp_path
     )
@@ -116,7 +115,11 @@ def test_a_dropped_connection_under_the_launcher(clip, photos, tmp_path, nohup):
         job.terminate()
         os.close(terminal)
     step = read_checkpoint(tmp_path / "stage1").step
-    assert (code, step) == (0, 100) if nohup else code and 2 <= step < 40_000
+    if nohup:
+        assert (code, step) == (0, 100)
+    else:
+        assert code != 0
+        assert 2 <= step < 40_000
 
 
 def test_pretrain_goes_on_with_fewer_devices_and_the_same_batch(

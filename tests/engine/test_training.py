@@ -54,7 +54,8 @@ def test_stage_2_starts_from_stage_1_at_step_0_with_a_fresh_copy(clip, photos, t
     options = {"stage1_from": str(trained / "stage1" / "step_8.pth"), "resume": True}
     watch = Watch(lambda runner: (runner.iter, copy_state(runner.model)))
     train(run_config(clip, photos, tmp_path, 2, options), watch)
-    (step, first), stage1 = watch.seen[0], final_state(trained / "stage1")
+    step, first = watch.seen[0]
+    stage1 = final_state(trained / "stage1")
     assert step == 0
     assert_same_bits({name: first[name] for name in stage1}, stage1)
     for name in (name for name in stage1 if name.startswith("backbone.")):
@@ -188,7 +189,8 @@ def test_a_non_finite_loss_reaches_neither_weights_nor_average_nor_checkpoint(
         "default_hooks.checkpoint.steps": 3,
         "optim_wrapper.optimizer.fused": fused,
     }
-    runner, watch = build_runner(run_config(clip, photos, tmp_path, 2, options)), Watch(poison)
+    runner = build_runner(run_config(clip, photos, tmp_path, 2, options))
+    watch = Watch(poison)
     runner.register_hook(watch)
     with pytest.raises(UserError, match="not finite"):
         runner.train()

@@ -30,4 +30,5 @@ class NoWaits(Hook):
 
 def losses(runner):
     stage = runner.bare_model.stage
-    return [r["loss"] for r in runner.train_loop.history if "loss" in r and r["stage"] == stage]
+    rows = runner.train_loop.history
+    return [row["loss"] for row in rows if "loss" in row and row["stage"] == stage]

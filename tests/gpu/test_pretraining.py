@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_a_stopped_run_resumes(clip, photos, tmp_path):
         train(stopped, stop_at(3))
     train(stopped)
     assert_close(
-        *(final_state(tmp_path / name) for name in ("whole", "stopped")), atol=1e-3, rtol=0
+        final_state(tmp_path / "stopped"), final_state(tmp_path / "whole"), atol=1e-3, rtol=0
     )
 
 
@@ -83,10 +84,8 @@ def test_a_card_without_bf16_scales_its_loss_in_fp16(clip, photos, tmp_path):
         runner = train(vit_b(clip, photos, tmp_path, stage, options=LEARNS))
         first, last = losses(runner)
         assert last < first
-        assert (runner.optim_wrapper.precision, runner.optim_wrapper.scaler.is_enabled()) == (
-            "fp16",
-            True,
-        )
+        assert runner.optim_wrapper.precision == "fp16"
+        assert runner.optim_wrapper.scaler.is_enabled()
 
 
 @simulated
@@ -122,15 +121,17 @@ def test_on_two_ranks_the_fuller_card_decides_and_room_is_left(clip, photos, tmp
             runner.model.register_forward_pre_hook(look)
             runner.train()
             weights = float(sum(p.detach().double().sum() for p in runner.model.parameters()))
-            return runner.train_loop.micro_batches.size, weights, idle[0] / CARD.peak, CARD.peak
+            size = runner.train_loop.micro_batches.size
+            return SimpleNamespace(size=size, weights=weights, idle=idle[0], peak=CARD.peak)
 
         return on_two_nodes(on_card(node))
 
-    size, *_, needed = run("roomy", 2**26)[1]
-    assert size == 64
-    first, second = run("tight", int(1.03 * needed))  # it would fit, with nothing left for NCCL
-    assert first[:2] == second[:2] == (32, first[1])
-    assert max(first[2], second[2]) < 0.1
+    _, roomy = run("roomy", 2**26)
+    assert roomy.size == 64
+    first, second = run("tight", int(1.03 * roomy.peak))  # it would fit, with nothing for NCCL
+    assert first.size == second.size == 32
+    assert first.weights == second.weights
+    assert all(node.idle < 0.1 * node.peak for node in (first, second))
 
 
 @simulated

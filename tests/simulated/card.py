@@ -10,7 +10,7 @@ CUDA = torch.device("cuda", 0)
 
 @dataclass
 class Card:
-    """A test may change the first two."""
+    """The simulated card. A test may change its `memory` and its `capability`."""
 
     memory: int = 80 * 2**30
     capability: tuple[int, int] = (9, 0)
@@ -24,7 +24,8 @@ class Card:
         if self.allocated + size > self.memory:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes")
         self.allocated += size
-        self.peak, self.reserved = (max(n, self.allocated) for n in (self.peak, self.reserved))
+        self.peak = max(self.peak, self.allocated)
+        self.reserved = max(self.reserved, self.allocated)
 
     def free(self, size):
         self.allocated -= size
@@ -38,7 +39,8 @@ CARD = Card()
 
 
 def device_storage(host):
-    CARD.allocate(size := host.nbytes())
+    size = host.nbytes()
+    CARD.allocate(size)
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), CUDA, size)
     storage.host = host
     weakref.finalize(host, CARD.free, size).atexit = False

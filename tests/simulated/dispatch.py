@@ -21,7 +21,8 @@ class Dispatch(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs, name = dict(kwargs or {}), operator._opname
+        kwargs = dict(kwargs or {})
+        name = operator._opname
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
         target = kwargs.get("device") and kwargs["device"].type
         if kwargs.get("pin_memory"):
@@ -38,13 +39,16 @@ class Dispatch(TorchDispatchMode):
             return _set(*args)
         if target == "meta":
             return operator(*tree_map_only(torch.Tensor, on_host, args), **kwargs)
-        gives_cuda = target == "cuda" if target else name != "copy_" or args[0].is_cuda
+        is_download = name == "copy_" and not args[0].is_cuda
+        gives_cuda = target == "cuda" if target else not is_download
         rules.check(operator, args, kwargs, tensors, gives_cuda)
         return _run(operator, args, kwargs | ({"device": "cpu"} if target else {}), gives_cuda)
 
 
 def _run(operator, args, kwargs, gives_cuda):
-    originals, storages, writes = {}, {}, operator._schema.is_mutable
+    originals = {}  # by the id of each host tensor: itself, its tensor on the card and its address
+    storages = {}
+    writes = operator._schema.is_mutable
 
     def lower(tensor):
         host = on_host(tensor)
@@ -70,11 +74,11 @@ def _run(operator, args, kwargs, gives_cuda):
 
 @contextmanager
 def _cards_generator():
-    own = torch.get_rng_state()
+    hosts_state = torch.get_rng_state()
     torch.set_rng_state(CARD.random_state)
     yield
     CARD.random_state = torch.get_rng_state()
-    torch.set_rng_state(own)
+    torch.set_rng_state(hosts_state)
 
 
 def _set(tensor, source, *place):

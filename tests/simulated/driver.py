@@ -17,9 +17,14 @@ KERNELS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]  # as in torc
 KEPT = []  # what C++ points at
 
 
+def prepare():
+    """Has dynamo list torch's functions before they are replaced. Forks inherit the list."""
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
 def install():
-    """For the rest of this process's life."""
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()  # before its functions are replaced
+    """Gives this process the card, for the rest of its life."""
+    prepare()
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
@@ -28,7 +33,8 @@ def install():
     _deny_context()
     _replace_cuda_functions()
     _replace_tensor_methods()
-    KEPT.append(library := torch.library.Library("aten", "IMPL"))
+    library = torch.library.Library("aten", "IMPL")
+    KEPT.append(library)
     library.impl("scaled_dot_product_attention", kernels.attention, "AutogradCUDA")
     nccl.install()
     Dispatch().__enter__()
@@ -136,7 +142,8 @@ def _deny_context():
     header, method, length = 2, 4, 96  # in pointers
     find = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
     find.restype = ctypes.POINTER(ctypes.c_void_p)
-    hooks, no = find(), ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: False)
+    hooks = find()
+    no = ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: False)
     original = ctypes.string_at(hooks[0] - 8 * header, 8 * length)
     table = (ctypes.c_void_p * length).from_buffer_copy(original)
     table[header + method] = ctypes.cast(no, ctypes.c_void_p)

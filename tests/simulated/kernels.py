@@ -7,7 +7,7 @@ from tests.simulated.rules import PRODUCTS
 
 
 def run(operator, args, kwargs):
-    """On host tensors."""
+    """Runs an operator of the card on host tensors."""
     name = operator._opname
     if name in SYNC_BATCH_NORM:
         return SYNC_BATCH_NORM[name](*args)
@@ -16,9 +16,9 @@ def run(operator, args, kwargs):
     if name.endswith("softmax_backward_data"):
         return operator(*args[:3], args[0].dtype).to(args[3])
     is_slow_in_half = name in PRODUCTS or "_aa" in name or "roi_align" in name
-    if is_slow_in_half and (half := args[0].dtype).itemsize == 2:
+    if is_slow_in_half and args[0].dtype.itemsize == 2:
         wide = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(half), wide)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), wide)
     return operator(*args, **kwargs)
 
 
@@ -49,7 +49,8 @@ def _statistics(x, eps):
 
 
 def _merge(x, means, inverses, running_mean, running_var, momentum, eps, counts):
-    shares = (counts / (count := counts.sum()))[:, None]
+    count = counts.sum()
+    shares = (counts / count)[:, None]
     mean = (shares * means).sum(0)
     variance = (shares * (inverses**-2 - eps + (means - mean) ** 2)).sum(0)
     if running_mean is not None:
@@ -71,7 +72,8 @@ def _gradient_sums(dy, x, mean, inverse, *_):
 
 
 def _gradient(dy, x, mean, inverse, weight, total, centred, counts):
-    count, scale = counts.sum(), inverse if weight is None else inverse * weight
+    count = counts.sum()
+    scale = inverse if weight is None else inverse * weight
     slope = _by_channel(centred / count * inverse**2, x)
     dx = dy - _by_channel(total / count, x) - (x - _by_channel(mean, x)) * slope
     return (dx * _by_channel(scale, x)).to(x.dtype)

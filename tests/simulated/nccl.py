@@ -10,7 +10,7 @@ NCCL_GROUPS = set()
 
 
 def install():
-    init, new, c10d = dist.init_process_group, dist.new_group, dist.distributed_c10d
+    init, new = dist.init_process_group, dist.new_group
 
     def init_process_group(backend="nccl", **options):
         init("gloo", **options)
@@ -26,12 +26,13 @@ def install():
     def get_backend(group=None):
         return "nccl" if (group or dist.group.WORLD).group_name in NCCL_GROUPS else "gloo"
 
+    def device_for_objects(group=None):
+        return "cuda" if get_backend(group) == "nccl" else "cpu"
+
     vars(dist).update(
         init_process_group=init_process_group, new_group=new_group, get_backend=get_backend
     )
-    c10d._get_object_coll_device = lambda group=None: {"nccl": "cuda"}.get(
-        get_backend(group), "cpu"
-    )
+    dist.distributed_c10d._get_object_coll_device = device_for_objects
     dist.Reducer.prepare_for_forward = lambda reducer: None  # it only starts CUDA timers
 
 
@@ -48,6 +49,7 @@ def collective(operator, args, kwargs, tensors):
         hosts = hosts[0].view(-1), hosts[1].reshape(-1), *hosts[2:]
     result = operator(*hosts, **kwargs)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-    (future := torch.futures.Future()).set_result(args[0])  # DDP reads its bucket there
+    future = torch.futures.Future()
+    future.set_result(args[0])  # DDP reads its bucket there
     work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
     return (args[0], work) if isinstance(result, tuple) else work

@@ -12,7 +12,8 @@ from tests.simulated import driver
 
 
 def pytest_runtest_setup(item):
-    if not (markers := list(item.iter_markers("gpu"))):
+    markers = list(item.iter_markers("gpu"))
+    if not markers:
         return
     only = next((marker.kwargs["only"] for marker in markers if marker.kwargs), None)
     if torch.cuda.is_available():
@@ -22,6 +23,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real CUDA device")
     elif sys.platform != "linux" or not torch.version.cuda:
         pytest.skip("needs a CUDA device, or a CUDA build of torch on Linux to simulate one")
+    else:
+        driver.prepare()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,10 +32,11 @@ def pytest_pyfunc_call(pyfuncitem):
     """A test that takes `on_card` starts its own processes, and gives each a card with it."""
     if not pyfuncitem.get_closest_marker("gpu") or torch.cuda.is_available():
         return None
-    names = inspect.signature(test := pyfuncitem.obj).parameters
+    names = inspect.signature(pyfuncitem.obj).parameters
     if "on_card" in names:
         return None
-    Forked(lambda: _on_card(test, **{name: pyfuncitem.funcargs[name] for name in names})).result()
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    Forked(partial(_on_card, pyfuncitem.obj, **arguments)).result()
     return True
 
 
