@@ -5,6 +5,7 @@ turns its version into a setting that today's code obeys.
 """
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,33 @@ SETTINGS_OF_VERSION_1 = {
     "the accumulation": "accumulation",
     "dataset.views": "dataset.crops_per_image",
 }
-FAST_BATCH = 512  # of today's ViT-B `fast` configs. Version 1 had 128, with four masks an image
 ALWAYS_WRITTEN_BY_LIBRARIES = {"num_features", "transformers_version", "initializer_range"}
+
+FAST_BATCH = 512  # of today's ViT-B `fast` configs. Version 1 had 128, with four masks an image
+MUON_KEYS = "optim_wrapper.paramwise_cfg.custom_keys"
+# The values that mini's shipped `fast` configs took on when they became what `pretrain` runs.
+MINI_TUNING: dict[str, Any] = {
+    "model.target_generator.scale": 0.75,
+    "model.head.terms": [{"type": "PooledTerm", "contrast": 0.5}],
+    "model.masker.predicted": 1 / 6,
+    "model.neck.decoder_depth": 1,
+    "train_dataloader.batch_size": 64,
+    "train_dataloader.dataset.area": (0.8, 1.0),
+    "train_cfg.store.times_seen": 12,
+    "train_cfg.store.mirror": True,
+    "train_cfg.store.shift": 0.5,
+    "default_hooks.whiten": {"type": "WhitenHook", "residual_scale": 0.1},
+    MUON_KEYS: {"patch_embed.projection.weight": {"muon": True}},
+    "param_scheduler.type": "WarmupLinearLR",
+}
+MINI_TUNING_BY_STAGE: dict[int, dict[str, Any]] = {
+    1: {
+        "train_cfg.max_epochs": 8.75,
+        "optim_wrapper.optimizer.lr": 6e-3,
+        "param_scheduler.warmup": 0.05,
+    },
+    2: {"train_cfg.max_epochs": 1.25, "optim_wrapper.optimizer.lr": 1.5e-3},
+}
 
 
 # Checkpoints, encoder files and model files.
@@ -69,20 +95,50 @@ def is_export_without_family(config: dict[str, Any]) -> bool:
 
 def upgrade_config(config: Config) -> None:
     """Gives the keys of a saved config today's names."""
-    dataset = (config.get("train_dataloader") or {}).get("dataset") or {}
+    dataset = _value_at(config, "train_dataloader.dataset") or {}
     if "views" in dataset and str(dataset.get("type")).endswith("ImageCrops"):
         dataset["crops_per_image"] = dataset.pop("views")
 
 
 def keep_saved_recipe(config: Config, saved: Config) -> bool:
-    """Gives a run that began under a `fast` config of version 1 that recipe, without a store.
+    """Gives today's `fast` config the recipe of a run that began under an earlier one.
 
     Returns whether it is such a run.
+
+    Args:
+        saved: The config that the run saved. For a stage 2 that has not begun, it is stage 1's.
     """
-    has_store = (config.get("train_cfg") or {}).get("store")
-    was_fast = (saved.model.get("head") or {}).get("visible_weight")
-    if not has_store or not was_fast or "store" in saved.train_cfg:
+    store = _value_at(config, "train_cfg.store")
+    was_fast = _value_at(saved, "model.head.visible_weight")
+    if not store or not was_fast:
         return False
+    is_tuned = _value_at(config, MUON_KEYS) == MINI_TUNING[MUON_KEYS] and "shift" in store
+    was_tuned = _value_at(saved, MUON_KEYS) is not None
+    began_untuned = is_tuned and not was_tuned
+    began_without_store = "store" not in saved.train_cfg
+    if began_untuned:
+        _undo_mini_tuning(config, saved)
+    if began_without_store:
+        _keep_recipe_of_version_1(config, saved)
+    return began_untuned or began_without_store
+
+
+def _undo_mini_tuning(config: Config, saved: Config) -> None:
+    """A value that is not the shipped one is the user's. It stays, and resuming compares it."""
+    tuning = MINI_TUNING | MINI_TUNING_BY_STAGE[config.model.get("stage", 1)]
+    for key, tuned_value in tuning.items():
+        if _value_at(config, key) != tuned_value:
+            continue
+        section_key, _, name = key.rpartition(".")
+        section = _value_at(config, section_key)
+        saved_value = _value_at(saved, key)
+        if saved_value is None:
+            del section[name]
+        else:
+            section[name] = saved_value
+
+
+def _keep_recipe_of_version_1(config: Config, saved: Config) -> None:
     del config.train_cfg.store
     config.train_cfg.max_epochs = saved.train_cfg.max_epochs
     config.optim_wrapper.optimizer = saved.optim_wrapper.optimizer
@@ -90,7 +146,14 @@ def keep_saved_recipe(config: Config, saved: Config) -> bool:
     config.model.masker = saved.model.masker
     if config.train_dataloader.batch_size == FAST_BATCH:
         config.train_dataloader.batch_size = saved.train_dataloader.batch_size
-    return True
+
+
+def _value_at(config: Config, key: str) -> Any:
+    """Returns the value under a dotted key, or None if it is absent."""
+    value: Any = config
+    for name in key.split("."):
+        value = (value or {}).get(name)
+    return value
 
 
 # The work folders of `finetune`.
@@ -102,7 +165,8 @@ def upgraded_finetune_record(record: dict[str, Any]) -> dict[str, Any]:
     Up to version 3, some labels were read and split in another way, so such a run may have to
     keep its own copy of them.
     """
-    return {"keeps_saved_labels": "trained_before" not in record, "trained_before": ""} | record
+    is_before_version_4 = "trained_before" not in record
+    return {"keeps_saved_labels": is_before_version_4, "trained_before": ""} | record
 
 
 def labels_beside(model_file: Path) -> dict[str, Any] | None:
@@ -137,6 +201,19 @@ def keep_replaced_network(config: Config, earlier: Config) -> None:
 
 
 def upgraded_study_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """A study of version 3 or older keeps its uncentred targets, so its arms stay comparable."""
-    renamed = {"--crops" if key == "--views" else key: value for key, value in settings.items()}
-    return {"targets": "released"} | renamed
+    """Returns the content of `settings.json` in today's form.
+
+    A study of version 3 or older keeps its uncentred targets, so that its arms stay comparable.
+    """
+    upgraded = {"targets": "released"} | settings
+    if "--views" in upgraded:
+        upgraded["--crops"] = upgraded.pop("--views")
+    return upgraded
+
+
+def rename_study_arms(work_dir: Path, arms: Iterable[str]) -> None:
+    """Gives the folders of the `visible-loss*` arms, which were stored as `fast*`, those names."""
+    for arm in arms:
+        earlier_folder = work_dir / arm.replace("visible-loss", "fast")
+        if earlier_folder.is_dir() and not (work_dir / arm).exists():
+            earlier_folder.rename(work_dir / arm)

@@ -1,7 +1,5 @@
-# Stage 1 of the fast recipe, which goes beyond the paper. See docs/performance.md.
+# Stage 1 of the fast recipe, which goes beyond the paper. Its numbers are in _base_/fast.py.
 _base_ = ["cmtmae_vit-b_stage1.py", "_base_/fast.py"]
 
-recipe = "fast"
-model = _base_.fast_recipe.model
-train_cfg = _base_.fast_recipe.train_cfg
-optim_wrapper = _base_.fast_recipe.optim_wrapper
+_base_.merge(_base_.fast.every_size)
+del _base_.fast

@@ -12,4 +12,4 @@ optim_wrapper = dict(  # ours, as in _base_/adapt.py
     optimizer=dict(lr=2e-4),
     paramwise_cfg=dict(layer_decay=0.85, custom_keys={"neck.": dict(lr_mult=5)}),
 )
-auto_scale_lr = dict(enable=False)
+auto_scale_lr = dict(enable=False)  # ours

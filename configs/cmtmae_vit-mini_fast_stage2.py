@@ -1,7 +1,9 @@
-# Stage 2 of the fast recipe, which goes beyond the paper. See docs/performance.md.
+# Stage 2 of the fast recipe, which goes beyond the paper. Its numbers are in _base_/fast.py.
 _base_ = ["cmtmae_vit-mini_stage2.py", "_base_/fast.py"]
 
-recipe = "fast"
-model = dict(stage1_from="work_dirs/cmtmae_vit-mini_fast_stage1", **_base_.fast_mini.model)
-train_cfg = _base_.fast_mini.train_cfg
-optim_wrapper = _base_.fast_mini.optim_wrapper
+_base_.merge(_base_.fast.every_size)
+_base_.merge(_base_.fast.mini)
+_base_.merge(_base_.fast.mini_stage2)
+del _base_.fast
+
+model = dict(stage1_from="work_dirs/cmtmae_vit-mini_fast_stage1")

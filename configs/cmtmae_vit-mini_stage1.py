@@ -1,4 +1,4 @@
-# Stage 1 for a CPU. All changes are ours.
+# Stage 1 of the paper's method, small enough for a CPU. Every number here is ours.
 _base_ = "cmtmae_vit-b_stage1.py"
 
 model = dict(

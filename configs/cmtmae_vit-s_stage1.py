@@ -1,4 +1,4 @@
-# Stage 1 for ViT-S/16 on one GPU. All changes are ours.
+# Stage 1 of the paper's method for ViT-S/16 on one GPU. Every number here is ours.
 _base_ = "cmtmae_vit-b_stage1.py"
 
 model = dict(

@@ -7,5 +7,5 @@ model = dict(
     masker=dict(strategy="random"),
     head=dict(target="pixels", norm_pix=True),  # MAE
 )
-train_cfg = dict(max_epochs=800)
+train_cfg = dict(max_epochs=800)  # MAE's ablations
 param_scheduler = dict(warmup=0.05)  # MAE: 40 epochs

@@ -1,6 +1,7 @@
 # MAE's ViT-L/16, for 1,600 epochs.
 _base_ = "mae_vit-b_1600e.py"
 
-model = dict(backbone=dict(arch="l"))
+model = dict(backbone=dict(arch="l"))  # MAE
+# MAE: 4096 in all, here on 8 GPUs.
 train_dataloader = dict(batch_size=256)
-optim_wrapper = dict(accumulative_counts=2)  # MAE: 4096 in all, here on 8 GPUs
+optim_wrapper = dict(accumulative_counts=2)

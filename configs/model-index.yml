@@ -12,12 +12,16 @@ Models:
   - {Name: cmtmae_vit-b_from-mae_stage2, Config: cmtmae_vit-b_from-mae_stage2.py}
   - {Name: cmtmae_vit-b_stage1, Config: cmtmae_vit-b_stage1.py}
   - {Name: cmtmae_vit-b_stage2, Config: cmtmae_vit-b_stage2.py}
+  - {Name: cmtmae_vit-l_fast_stage1, Config: cmtmae_vit-l_fast_stage1.py}
+  - {Name: cmtmae_vit-l_fast_stage2, Config: cmtmae_vit-l_fast_stage2.py}
   - {Name: cmtmae_vit-l_stage1, Config: cmtmae_vit-l_stage1.py}
   - {Name: cmtmae_vit-l_stage2, Config: cmtmae_vit-l_stage2.py}
   - {Name: cmtmae_vit-mini_fast_stage1, Config: cmtmae_vit-mini_fast_stage1.py}
   - {Name: cmtmae_vit-mini_fast_stage2, Config: cmtmae_vit-mini_fast_stage2.py}
   - {Name: cmtmae_vit-mini_stage1, Config: cmtmae_vit-mini_stage1.py}
   - {Name: cmtmae_vit-mini_stage2, Config: cmtmae_vit-mini_stage2.py}
+  - {Name: cmtmae_vit-s_fast_stage1, Config: cmtmae_vit-s_fast_stage1.py}
+  - {Name: cmtmae_vit-s_fast_stage2, Config: cmtmae_vit-s_fast_stage2.py}
   - {Name: cmtmae_vit-s_stage1, Config: cmtmae_vit-s_stage1.py}
   - {Name: cmtmae_vit-s_stage2, Config: cmtmae_vit-s_stage2.py}
   - {Name: mae_vit-b, Config: mae_vit-b.py}

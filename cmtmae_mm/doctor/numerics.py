@@ -1,4 +1,4 @@
-"""Mixed precision and compiled blocks against eager fp32, on one batch under one mask."""
+"""Compares mixed precision and compiled blocks with eager fp32, on one batch under one mask."""
 
 from functools import cache
 from typing import NamedTuple
@@ -20,20 +20,22 @@ LOSS_SCALE = 1024  # keeps fp16's gradients from vanishing
 
 
 class Check(NamedTuple):
+    """The outcome of one of a rehearsal's checks."""
+
     name: str
     passed: bool
     text: str
 
 
-class _Result(NamedTuple):
+class _StepResult(NamedTuple):
     loss: float
-    gradient: Tensor
+    gradient: Tensor  # of all parameters, in one vector
 
 
 def check_numerics(model: CMTMAE, precision: str) -> list[Check]:
-    """For a run in this precision; one in fp32 has the device's mixed one checked too.
+    """Checks mixed precision, and compiled blocks in the run's `precision`.
 
-    The model must be on the device, and is used up.
+    The model must be on its device, and is of no use afterwards.
     """
     images = CentreCrops(sample_photos()).batches(IMAGES, model.input_size)[0].tiles
     inputs = model.data_preprocessor({"inputs": images})["inputs"]
@@ -41,35 +43,54 @@ def check_numerics(model: CMTMAE, precision: str) -> list[Check]:
     with torch.no_grad():
         mask = model.predict_masked(inputs).mask
     model.masker.register_forward_hook(lambda *_: mask)  # rounding could change a patch's rank
-    exact = cache(lambda: _run(model, inputs, "fp32"))
 
-    def check(name: str, precision: str) -> Check:
+    @cache
+    def in_eager_fp32() -> _StepResult:
+        return _step(model, inputs, "fp32")
+
+    def check(name: str, precision: str, is_compiled: bool) -> Check:
         try:
-            expected = exact()
-            model.set_compiled(name == "compiled")
+            exact = in_eager_fp32()
+            model.set_compiled(is_compiled)
             with torch._dynamo.config.patch(suppress_errors=False):
-                return _compare(name, _run(model, inputs, precision), expected)
+                return _compare(name, _step(model, inputs, precision), exact)
         except Exception as error:  # a missing compiler, header or Triton each raise their own kind
-            return Check(name, False, f"The {name} step fails: {first_line(error)}.")
+            return Check(name, passed=False, text=f"The {name} step fails: {first_line(error)}.")
 
-    compiled = check("compiled", precision)  # first, since bf16 rounds the teacher for good
-    mixed = next(each for each in (precision, auto_precision(), "bf16") if each != "fp32")
-    return [check(mixed, mixed), compiled]
+    # This one comes first, since bf16 rounds the teacher for good.
+    compiled = check("compiled", precision, is_compiled=True)
+    mixed_precision = _mixed_precision(precision)
+    mixed = check(mixed_precision, mixed_precision, is_compiled=False)
+    return [mixed, compiled]
 
 
-def _run(model: CMTMAE, inputs: Tensor, precision: str) -> _Result:
+def _mixed_precision(run_precision: str) -> str:
+    """Returns the run's mixed precision, or else the device's, or else bf16."""
+    for precision in (run_precision, auto_precision()):
+        if precision != "fp32":
+            return precision
+    return "bf16"
+
+
+def _step(model: CMTMAE, inputs: Tensor, precision: str) -> _StepResult:
     model.zero_grad()
     model.set_teacher_precision(precision == "bf16")
     is_mixed = precision != "fp32"
-    with torch.autocast(inputs.device.type, DTYPES[precision] if is_mixed else None, is_mixed):
-        loss = torch.stack(list(model.loss(inputs).values())).sum()
+    dtype = DTYPES[precision] if is_mixed else None
+    with torch.autocast(inputs.device.type, dtype, enabled=is_mixed):
+        terms = model.loss(inputs)
+        loss = torch.stack(list(terms.values())).sum()
     (LOSS_SCALE * loss).backward()
-    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-    return _Result(loss.item(), torch.cat(gradients))
+    gradients = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+    return _StepResult(loss.item(), torch.cat(gradients))
 
 
-def _compare(name: str, found: _Result, exact: _Result) -> Check:
-    loss = abs(found.loss / exact.loss - 1)
-    gradient = float((found.gradient - exact.gradient).norm() / exact.gradient.norm())
-    text = f"The {name} loss is {loss:.2%} from eager fp32's, and its gradient {gradient:.2%}."
-    return Check(name, loss <= LOSS_TOLERANCE and gradient <= GRADIENT_TOLERANCE, text)
+def _compare(name: str, result: _StepResult, exact: _StepResult) -> Check:
+    loss_error = abs(result.loss / exact.loss - 1)
+    gradient_error = float((result.gradient - exact.gradient).norm() / exact.gradient.norm())
+    passed = loss_error <= LOSS_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE
+    text = (
+        f"The {name} loss is {loss_error:.2%} from eager fp32's, and its gradient "
+        f"{gradient_error:.2%}."
+    )
+    return Check(name, passed, text)

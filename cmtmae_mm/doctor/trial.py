@@ -1,6 +1,5 @@
 """Ends a run after a few steps, and records what `cmtmae doctor --train` reports."""
 
-import json
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -15,16 +14,17 @@ from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.runtime.devices import peak_memory
-from cmtmae_mm.runtime.files import write_text
+from cmtmae_mm.runtime.files import read_json, write_json
 
 TRIAL_FILE = "trial.json"
 INTERVAL = 4  # steps; the first interval allocates, tunes and compiles, and the second is timed
-SAVED_STEP, LAST_STEP = 2 * INTERVAL, 2 * INTERVAL + 2
-FEWEST_LOADED = 4  # steps
+SAVED_STEP = 2 * INTERVAL
+LAST_STEP = SAVED_STEP + 2
+FEWEST_STEPS_A_ROUND = 4  # when the loader is timed
 
 
 class Trial(NamedTuple):
-    """Speeds are over all ranks."""
+    """What the first steps of one stage showed. Speeds are over all ranks."""
 
     first_step: int
     images: int  # in the data set
@@ -40,12 +40,12 @@ class Trial(NamedTuple):
 
     @classmethod
     def read(cls, work_dir: str) -> "Trial":
-        return cls(**json.loads(Path(work_dir, TRIAL_FILE).read_bytes()))
+        return cls(**read_json(Path(work_dir, TRIAL_FILE)))
 
 
 @HOOKS.register_module()
 class TrialHook(PretrainHook):
-    """Needs `train_cfg.log_interval=INTERVAL`.
+    """Stops the run at `LAST_STEP`, and writes its `Trial`. Needs `log_interval=INTERVAL`.
 
     Args:
         resumable: Save at `SAVED_STEP`, so that a second run can repeat the steps after it.
@@ -74,14 +74,18 @@ class TrialHook(PretrainHook):
 
     def after_train(self, runner: PretrainRunner) -> None:
         loop = runner.train_loop
-        timed = {row["step"]: row for row in loop.history if "images_per_second" in row}
+        speeds = {
+            row["step"]: row["images_per_second"]
+            for row in loop.history
+            if "images_per_second" in row
+        }
         trial = Trial(
             first_step=self.first_step,
             images=len(loop.dataset),
             step_size=loop.sampler.step_size,
             micro_batch=loop.micro_batches.size,
             precision=precision_of(runner.optim_wrapper),
-            images_per_second=timed[SAVED_STEP]["images_per_second"],
+            images_per_second=speeds[SAVED_STEP],
             loader_images_per_second=min(loop.ranks.gather(_loader_speed(loop))),
             times_seen=loop.store.windows.times_seen if loop.store else 1,
             peak_bytes=max(loop.ranks.gather(peak_memory())),
@@ -89,27 +93,31 @@ class TrialHook(PretrainHook):
             norms=_norms(runner),
         )
         if runner.rank == 0:
-            write_text(Path(runner.work_dir, TRIAL_FILE), json.dumps(trial._asdict()))
+            write_json(Path(runner.work_dir, TRIAL_FILE), trial._asdict())
 
 
 def _loader_speed(loop: PretrainLoop) -> float:
-    """Alone, since prefetching hides a slow loader for longer than the trial lasts.
+    """Times the loader alone, since prefetching hides a slow one for longer than a trial lasts.
 
-    Workers deliver in rounds. The first one includes their start, and is not timed.
+    Workers deliver in rounds. The first of the three includes their start, and is not timed.
     """
-    steps = max(FEWEST_LOADED, loop.dataloader.num_workers)
+    steps_a_round = max(FEWEST_STEPS_A_ROUND, loop.dataloader.num_workers)
     loop.ranks.wait()
-    with closing(loop.dataloader.stream(LAST_STEP, LAST_STEP + 3 * steps)) as stream:
-        times = [perf_counter() for _ in stream]
-    return 2 * steps * loop.sampler.step_size / (times[-1] - times[steps - 1])
+    with closing(loop.dataloader.stream(LAST_STEP, LAST_STEP + 3 * steps_a_round)) as stream:
+        arrivals = [perf_counter() for _ in stream]
+    seconds = arrivals[-1] - arrivals[steps_a_round - 1]
+    return 2 * steps_a_round * loop.sampler.step_size / seconds
 
 
 def _norms(runner: PretrainRunner) -> list[float]:
-    def norm(tensors: Iterable[Any]) -> float:
-        found = [each.float() for each in tensors if isinstance(each, Tensor)]
-        return float(torch.nn.utils.get_total_norm(found))
-
+    """Returns the norm of the weights, and then that of each kind of optimiser state."""
+    norms = [_total_norm(runner.bare_model.state_dict().values())]
     states = runner.optim_wrapper.optimizer.state.values()
-    kinds = sorted({kind for state in states for kind in state})
-    weights = norm(runner.bare_model.state_dict().values())
-    return [weights, *(norm(state.get(kind) for state in states) for kind in kinds)]
+    for kind in sorted(set().union(*states)):
+        norms.append(_total_norm(state.get(kind) for state in states))
+    return norms
+
+
+def _total_norm(values: Iterable[Any]) -> float:
+    tensors = [value.float() for value in values if isinstance(value, Tensor)]
+    return float(torch.nn.utils.get_total_norm(tensors))

@@ -30,7 +30,8 @@ from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
-VERDICT_FILE, REPORT_FILE = "verdict.json", "report.html"
+VERDICT_FILE = "verdict.json"
+REPORT_FILE = "report.html"
 PLAN_MARK = ".planned"  # a digest of the two configs as they were first written
 DROP_EDITS = " To drop your edits instead, delete stage1.py and stage2.py."
 CARRY_OVER = " With --init, it can start from this one's weights."
@@ -61,38 +62,68 @@ def pretrain(
 
     `images=None` takes the sample photos. Bad input raises `UserError`.
     """
-    folder = PretrainFolder(work_dir, PretrainRequest.of(locals()), compile)
+    request = PretrainRequest.of(
+        {
+            "images": images,
+            "model": model,
+            "recipe": recipe,
+            "teacher": teacher,
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "image_size": image_size,
+            "val": val,
+            "init": init,
+            "devices": devices,
+            "seed": seed,
+            "exclude": exclude,
+            "bands": bands,
+            "range": range,
+            "precision": precision,
+            "store_gib": store_gib,
+        }
+    )
+    folder = PretrainFolder(work_dir, request, compile)
     folder.run()
-    encoder, report = folder.path / ENCODER_FILE, folder.path / REPORT_FILE
-    print("", *verdict_of(folder.path).lines, f"Encoder: {encoder}", f"Report:  {report}", sep="\n")
+    encoder = folder.path / ENCODER_FILE
+    verdict = verdict_of(folder.path)
+    print()
+    print("\n".join(verdict.lines))
+    print(f"Encoder: {encoder}")
+    print(f"Report:  {folder.path / REPORT_FILE}")
     return encoder
 
 
 def verdict_of(folder: Path) -> Verdict:
-    """Of a work folder whose stage 2 has ended. It is measured unless it was saved."""
-    if (file := folder / VERDICT_FILE).exists():
-        return Verdict(**read_json(file))
-    request, first = read_json(folder / RECORDS["pretrain"]), load_config(folder / "stage1.py")
-    return judge(folder, first, request["init"], request["val"], request.get("exclude"))
+    """Returns the saved verdict on a work folder whose stage 2 has ended, or else measures it."""
+    saved = folder / VERDICT_FILE
+    if saved.exists():
+        return Verdict(**read_json(saved))
+    request = read_json(folder / RECORDS["pretrain"])
+    stage1 = load_config(folder / "stage1.py")
+    return judge(folder, stage1, request["init"], request["val"], request.get("exclude"))
 
 
 class PretrainFolder(WorkFolder[PretrainRequest]):
-    command, result, runs = "pretrain", ENCODER_FILE, ("stage1", "stage2")
+    """The work folder of `pretrain`. Each stage has a config there, and a folder of that name."""
+
+    command = "pretrain"
+    result = ENCODER_FILE
+    runs = ("stage1", "stage2")
     written = ("stage1.py", "stage2.py", REPORT_FILE, VERDICT_FILE, LISTING_FILE)
 
     def __init__(self, path: str | Path, request: PretrainRequest, compile: bool) -> None:
         super().__init__(path, request)
-        self.compile, self.configs = compile, [self.path / f"{run}.py" for run in self.runs]
+        self.may_compile = compile
+        self.config_files = [self.path / f"{stage}.py" for stage in self.runs]
 
     def has_begun(self) -> bool:
-        """Edited configs count too."""
-        mark = self.path / PLAN_MARK
-        is_planned = all(map(Path.exists, (mark, *self.configs)))
-        return super().has_begun() or (is_planned and mark.read_text() != self._digest())
+        return self._has_trained() or self._has_edited_configs()
 
     def is_finished(self) -> bool:
+        if not super().is_finished():
+            return False
         try:
-            return super().is_finished() and bool(read_checkpoint(self.path / ENCODER_FILE).content)
+            return bool(read_checkpoint(self.path / ENCODER_FILE).content)
         except UserError as error:
             warn(f"{error} It is written again.")
             return False
@@ -100,76 +131,104 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
     def compare(self, saved: dict[str, Any]) -> None:
         request = self.request
         request.recipe = request.recipe or saved["recipe"]
-        free = {"store_gib": request.store_gib, "devices": request.devices}  # which may change
-        self.check_request(saved | free, CARRY_OVER if super().has_begun() else DROP_EDITS)
+        free_to_change = {"store_gib": request.store_gib, "devices": request.devices}
+        hint = CARRY_OVER if self._has_trained() else DROP_EDITS
+        self.check_request(saved | free_to_change, hint)
 
     def begin(self) -> None:
-        stages, summary, self.request.recipe, listing = plan(self.request, self.path)
-        print(summary, flush=True)
+        planned = plan(self.request, self.path)
+        print(planned.summary, flush=True)
+        self.request.recipe = planned.recipe
         write_json(self.record, asdict(self.request))
-        for name in (VERDICT_FILE, LISTING_FILE, PLAN_MARK, f"stage1/{LIMIT_FILE}"):
-            (self.path / name).unlink(missing_ok=True)
-        if listing:
-            listing.save(self.path / LISTING_FILE)
-        self._save(stages)
+        for stale in (VERDICT_FILE, LISTING_FILE, PLAN_MARK, f"stage1/{LIMIT_FILE}"):
+            (self.path / stale).unlink(missing_ok=True)
+        if planned.listing:
+            planned.listing.save(self.path / LISTING_FILE)
+        self._save_configs(planned.stages)
 
     def resume(self) -> None:
         check_devices(self.request.devices)
-        if not super().has_begun():
+        if not self._has_trained():
             print("Keeping the edited configs.")
-        stages = list(map(load_config, self.configs))
-        for run, config in zip(self.runs, stages, strict=True):
-            if self.request.store_gib:
-                _set_budget(config, self.request.store_gib, self.path / run)
-        self._save(stages)
+        stages = [load_config(file) for file in self.config_files]
+        if self.request.store_gib:
+            for stage, config in zip(self.runs, stages, strict=True):
+                _resize_store(config, self.request.store_gib, self.path / stage)
+        self._save_configs(stages)
 
     def finish(self) -> None:
-        for config in self.configs[bool(checkpoints_in(self.path / "stage2")) :]:
-            train(config, self.request.devices, self._same_batch(config))
+        stage1, stage2 = self.config_files
+        if not checkpoints_in(self.path / "stage2"):
+            self._train(stage1)
+        self._train(stage2)
         shutil.rmtree(self.path / "teacher_store", ignore_errors=True)
         verdict = verdict_of(self.path)
         write_json(self.path / VERDICT_FILE, verdict._asdict())
         add_verdict(self.path / REPORT_FILE, verdict.lines)
-        spec, state = read_encoder(self.path / "stage2")
-        trained = TrainedPhotos.unpacked(spec.trained_on)
-        trained |= TrainedPhotos.of_sources([self.request.init, self.request.teacher])
-        reading = replace(spec.reading, fit=verdict.fit)
-        spec = replace(spec, reading=reading, trained_on=trained.packed())
-        write_encoder(self.path / ENCODER_FILE, EncoderWeights(spec, state))
+        self._write_encoder(verdict.fit)
 
-    def _save(self, stages: list[Config]) -> None:
+    def _has_trained(self) -> bool:
+        return super().has_begun()
+
+    def _has_edited_configs(self) -> bool:
+        mark = self.path / PLAN_MARK
+        is_planned = all(file.exists() for file in (mark, *self.config_files))
+        return is_planned and mark.read_text() != self._digest_of_configs()
+
+    def _digest_of_configs(self) -> str:
+        content = b"".join(file.read_bytes() for file in self.config_files)
+        return hashlib.sha256(content).hexdigest()
+
+    def _save_configs(self, stages: list[Config]) -> None:
+        """Writes both configs, with their paths leading into this folder."""
         stages[1].pop("stage1_from", None)  # it would win over the model's
         stages[1].model.stage1_from = str(self.path / "stage1")
-        for file, config in zip(self.configs, stages, strict=True):
+        for file, config in zip(self.config_files, stages, strict=True):
             config.work_dir = str(file.with_suffix(""))
             config.default_hooks.monitor.report = str(self.path / REPORT_FILE)
             if (self.path / LISTING_FILE).exists():
                 config.train_dataloader.dataset.listing = str(self.path / LISTING_FILE)
-            if not self.compile:
+            if not self.may_compile:
                 config.model.compile_blocks = False
             write_text(file, config_text(config))
         if not (self.path / PLAN_MARK).exists():
-            write_text(self.path / PLAN_MARK, self._digest())
+            write_text(self.path / PLAN_MARK, self._digest_of_configs())
 
-    def _digest(self) -> str:
-        return hashlib.sha256(b"".join(map(Path.read_bytes, self.configs))).hexdigest()
+    def _train(self, config_file: Path) -> None:
+        train(config_file, self.request.devices, self._options_for_same_batch(config_file))
 
-    def _same_batch(self, file: Path) -> dict[str, int]:
-        """The saved configs divide the batch among the devices that the run was planned for."""
-        if (devices := self.request.devices) == (planned := read_json(self.record)["devices"]):
+    def _options_for_same_batch(self, config_file: Path) -> dict[str, int]:
+        """Returns the options that split the planned batch among the present devices."""
+        devices = self.request.devices
+        planned_devices = read_json(self.record)["devices"]
+        if devices == planned_devices:
             return {}
-        size = (config := load_config(file)).train_dataloader.batch_size
-        images = planned * size * config.optim_wrapper.get("accumulative_counts", 1)
-        if not (options := split_batch(images, devices, size)):
-            raise UserError(f"The run takes {images} images a step, which --devices must divide.")
-        warn(f"The run was planned for {planned} devices. It goes on with {devices}, at its batch.")
+        config = load_config(config_file)
+        micro_batch = config.train_dataloader.batch_size
+        batch = planned_devices * micro_batch * config.optim_wrapper.get("accumulative_counts", 1)
+        options = split_batch(batch, devices, micro_batch)
+        if not options:
+            raise UserError(f"The run takes {batch} images a step, which --devices must divide.")
+        warn(
+            f"The run was planned for {planned_devices} devices. It goes on with {devices}, "
+            "at its batch."
+        )
         return options
 
+    def _write_encoder(self, fit: str | None) -> None:
+        """Writes stage 2's encoder, with its better fit and the labelled photos that it knows."""
+        spec, state = read_encoder(self.path / "stage2")
+        trained_on = TrainedPhotos.unpacked(spec.trained_on)
+        trained_on |= TrainedPhotos.of_sources([self.request.init, self.request.teacher])
+        spec = replace(spec, reading=replace(spec.reading, fit=fit), trained_on=trained_on.packed())
+        write_encoder(self.path / ENCODER_FILE, EncoderWeights(spec, state))
 
-def _set_budget(config: Config, gib: float, stage: Path) -> None:
-    if not (store := config.train_cfg.get("store")):
+
+def _resize_store(config: Config, gib: float, stage_folder: Path) -> None:
+    store = config.train_cfg.get("store")
+    if not store:
         raise UserError("--store-gib has no use in this run, which has no rolling store.")
-    if not checkpoints_in(stage):
+    if not checkpoints_in(stage_folder):
         store.gib = gib
     elif store.get("gib") != gib:
-        warn(f"{stage} has begun, so it keeps its store of {store.get('gib')} GiB.")
+        warn(f"{stage_folder} has begun, so it keeps its store of {store.get('gib')} GiB.")

@@ -1,91 +1,210 @@
-"""The model sizes and recipes of `cmtmae pretrain`, and their shipped configs."""
+"""The recipes of `cmtmae pretrain`: paper, fast and adapt.
+
+A recipe's numbers are in its configs, and its class here fits those to the images and the machine.
+A new recipe is a subclass of `PretrainRecipe`, and its place in `RECIPES`.
+"""
 
 import math
-from typing import NamedTuple
+import shutil
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 from mmengine.config import Config
 
 from cmtmae_mm.engine.config import CONFIGS, load_config
+from cmtmae_mm.errors import UserError, check_choice
+from cmtmae_mm.models.architecture import chosen_grid
+from cmtmae_mm.pretraining.configure import configure_stages
+from cmtmae_mm.pretraining.request import PretrainRequest
+from cmtmae_mm.pretraining.sizing import (
+    SIZES,
+    ModelSize,
+    RecipeDefaults,
+    RunInputs,
+    Sizing,
+    size_run,
+    usual_batch,
+)
+from cmtmae_mm.runtime.devices import GIB, host_memory
 from cmtmae_mm.weights.positions import Grid
 from cmtmae_mm.weights.spec import EncoderSpec
 
-
-class Size(NamedTuple):
-    config: str
-    width: int
-    megabytes: int  # of bf16 activations for each masked crop at the default size
-    state_gib: int  # weights, gradients, optimiser, momentum encoder and teacher
-    largest_batch: int
-    crops_seen: int  # the default length of a run, in masked crops
+MOST_TIMES_SEEN = 16  # of one crop; more crops gained nothing in a trial on 1,000 photos
+MOST_EPOCHS = 100  # of adapting
 
 
-SIZES = {
-    "mini": Size("mini", 192, 4, 0, 64, 96_000),
-    "small": Size("s", 384, 16, 1, 1024, 20_000_000),
-    "base": Size("b", 768, 45, 3, 4096, 100_000_000),
-    "large": Size("l", 1024, 73, 9, 4096, 100_000_000),
-}
-RECIPES = ("paper", "fast", "adapt")
-DEFAULT_RECIPE = "fast"  # unless the start is public; see docs/performance.md
-TUNED_CROPS_SEEN = 64_000
-SHORT_STAGE, SHORT_STAGE_LR = 1 / 8, 1 / 4  # a tuned stage 2's share of the steps, and of the rate
+class FittedRecipe(NamedTuple):
+    stages: list[Config]
+    sizing: Sizing
 
 
-def is_tuned(size: Size, recipe: str) -> bool:
-    """Only `mini` has been trained often enough for that."""
-    return recipe == "fast" and size.config == "mini"
+class PretrainRecipe:
+    """Gives both stages' configs. A subclass replaces any of the four methods after `fit`."""
+
+    name: ClassVar[str]
+
+    def fit(self, inputs: RunInputs) -> FittedRecipe:
+        """Returns the recipe's configs, fitted to these inputs and to this machine."""
+        first, second = (self.config(inputs.size, stage) for stage in (1, 2))
+        sizing = size_run(inputs, self.defaults(inputs), first, second)
+        configure_stages(first, second, inputs, sizing)
+        for config in (first, second):
+            self.adjust(config, inputs, sizing)
+        return FittedRecipe([first, second], sizing)
+
+    def check(self, request: PretrainRequest) -> None:
+        """Refuses a request that the recipe cannot follow."""
+        if request.store_gib:
+            raise UserError(f"--store-gib is the fast recipe's, and this run takes {self.name}.")
+
+    def config(self, size: ModelSize, stage: int) -> Config:
+        """Returns a stage's config before it is fitted."""
+        return load_config(CONFIGS / f"cmtmae_vit-{size.tag}_stage{stage}.py")
+
+    def defaults(self, inputs: RunInputs) -> RecipeDefaults:
+        """Returns the student, the batch and the length that hold unless the request has others."""
+        return RecipeDefaults(
+            student=inputs.start,
+            batch=usual_batch(inputs),
+            crops_seen=inputs.size.crops_seen,
+            most_images=inputs.image_count,
+        )
+
+    def adjust(self, config: Config, inputs: RunInputs, sizing: Sizing) -> None:
+        """Fits the settings that only this recipe has."""
 
 
-def shipped_config(size: Size, stage: int, recipe: str) -> Config:
-    config = load_config(CONFIGS / f"cmtmae_vit-{size.config}_stage{stage}.py")
-    config.recipe = recipe
-    if recipe == "fast":
-        fast = Config.fromfile(CONFIGS / "_base_/fast.py")
-        config.merge_from_dict(fast.fast_mini if size.config == "mini" else fast.fast_recipe)
-    if is_tuned(size, recipe):
-        config.merge_from_dict(fast.tuned_mini)
-        config.optim_wrapper.optimizer.lr *= 1 if stage == 1 else SHORT_STAGE_LR
-    if recipe == "adapt":
+class PaperRecipe(PretrainRecipe):
+    """The paper's method, as in configs/cmtmae_vit-*_stage*.py."""
+
+    name = "paper"
+
+
+class FastRecipe(PretrainRecipe):
+    """Shows each crop several times, under further losses and Muon: configs/_base_/fast.py."""
+
+    name = "fast"
+    MINI_CROPS_SEEN = 64_000
+    MINI_WARMUP_STEPS = 10
+
+    def check(self, request: PretrainRequest) -> None:
+        """Takes any request."""
+
+    def config(self, size: ModelSize, stage: int) -> Config:
+        return load_config(CONFIGS / f"cmtmae_vit-{size.tag}_fast_stage{stage}.py")
+
+    def defaults(self, inputs: RunInputs) -> RecipeDefaults:
+        usual = super().defaults(inputs)
+        if inputs.size != SIZES["mini"]:
+            return usual
+        return usual._replace(
+            crops_seen=self.MINI_CROPS_SEEN, fewest_warmup_steps=self.MINI_WARMUP_STEPS
+        )
+
+    def adjust(self, config: Config, inputs: RunInputs, sizing: Sizing) -> None:
+        store = config.train_cfg.store
+        half_of_memory = round(host_memory() / 2 / GIB, 1)
+        store.gib = inputs.request.store_gib or min(store.gib, half_of_memory)
+        if inputs.size == SIZES["mini"]:
+            # Its teacher costs many steps, so two crops of each image are enough for a long run.
+            times_seen = min(MOST_TIMES_SEEN, int(sizing.epochs / 2))
+            store.times_seen = max(store.times_seen, times_seen)
+
+
+class AdaptRecipe(PretrainRecipe):
+    """Continues briefly from trained weights, which also teach: configs/_base_/adapt.py."""
+
+    name = "adapt"
+    BATCH = 32  # on each device
+    STEPS_TO_FULL_RATE = 10
+    GPU_CROPS_SEEN = 40_000
+    # A CPU's figures are for DINOv2-small on 8 x 8 patches. A costlier student gets less.
+    CPU_SIDE = 8  # in patches
+    CPU_CROPS_SEEN = 10_000
+    CPU_IMAGES = 2_000  # with more, the teacher's pass over them takes most of the time
+    CPU_WORK = 12 * 384**2 * CPU_SIDE**2
+    USUAL_TEACHER_GRID = (16, 16)  # the most that any teacher is known to have seen
+    WIDEST_TEACHER = 768  # of the default ones
+    MOST_STORE_BYTES = 20 * GIB
+
+    def check(self, request: PretrainRequest) -> None:
+        if not request.init:
+            raise UserError("--recipe adapt continues from trained weights. Add --init ENCODER.")
+        super().check(request)
+
+    def config(self, size: ModelSize, stage: int) -> Config:
+        config = super().config(size, stage)
         config.merge_from_dict(Config.fromfile(CONFIGS / "_base_/adapt.py").adapt)
-    return config
+        return config
+
+    def defaults(self, inputs: RunInputs) -> RecipeDefaults:
+        start = cast(EncoderSpec, inputs.start)
+        student = start.on_grid(self._student_grid(start, inputs.request.image_size))
+        if torch.cuda.is_available():
+            crops_seen: float = self.GPU_CROPS_SEEN
+            most_images = self.GPU_CROPS_SEEN
+        else:
+            work = student.depth * student.width**2 * math.prod(student.grid)
+            speed = min(1, self.CPU_WORK / work)
+            crops_seen = self.CPU_CROPS_SEEN * speed
+            most_images = max(self.BATCH, round(self.CPU_IMAGES * speed))
+        return RecipeDefaults(
+            student=student,
+            batch=self.BATCH * inputs.request.devices,
+            crops_seen=crops_seen,
+            most_images=most_images,
+            most_epochs=MOST_EPOCHS,
+            fewest_warmup_steps=0,  # `adjust` lowers a short run's rate instead
+        )
+
+    def adjust(self, config: Config, inputs: RunInputs, sizing: Sizing) -> None:
+        self._set_teacher(config, inputs, sizing.grid)
+        config.train_dataloader.dataset.crops_per_image = self._fixed_crops(inputs, sizing)
+        # AdamW's first steps move every weight by the whole learning rate.
+        warmup_steps = max(1, sizing.stage1.warmup * sizing.stage1.steps)
+        config.optim_wrapper.optimizer.lr *= min(1, warmup_steps / self.STEPS_TO_FULL_RATE)
+        if not torch.cuda.is_available():  # measuring would take as long as training
+            config.default_hooks.monitor.update(images=32, knn_images=256)
+            config.default_hooks.checkpoint.minutes = 2
+
+    def _student_grid(self, start: EncoderSpec, image_size: list[int] | None) -> Grid:
+        """A CPU halves the sides of a start that is too large for it, or shrinks them further."""
+        if image_size:
+            return chosen_grid(image_size, start.patch_size)
+        if torch.cuda.is_available() or max(start.grid) <= self.CPU_SIDE:
+            return start.grid
+        share = min(1 / 2, self.CPU_SIDE / max(start.grid))
+        rows, columns = start.grid
+        return max(1, round(share * rows)), max(1, round(share * columns))
+
+    def _set_teacher(self, config: Config, inputs: RunInputs, student_grid: Grid) -> None:
+        """The teacher sees twice the student's resolution, if it was trained that large."""
+        trained_grid = self.USUAL_TEACHER_GRID
+        if not inputs.request.teacher:
+            config.model.target_generator = {"type": "ViTTeacher", "name": inputs.request.init}
+            trained_grid = cast(EncoderSpec, inputs.start).position_grid
+        can_double = 4 * math.prod(student_grid) <= math.prod(trained_grid)
+        config.model.target_generator.scale = 2 if can_double else 1
+
+    def _fixed_crops(self, inputs: RunInputs, sizing: Sizing) -> int | None:
+        """Returns how many crops to fix for each image, if storing the teacher's outputs pays."""
+        crops_seen = (sizing.stage1.steps + sizing.stage2.steps) * sizing.batch
+        if crops_seen < 2 * sizing.images:
+            return None
+        crops_per_image = max(1, crops_seen // sizing.images // MOST_TIMES_SEEN)
+        crop_bytes = (1 + math.prod(sizing.grid)) * self.WIDEST_TEACHER * 2  # in fp16
+        room = min(self.MOST_STORE_BYTES, shutil.disk_usage(inputs.work_dir).free // 2)
+        return crops_per_image if sizing.images * crops_per_image * crop_bytes <= room else None
 
 
-BATCH = 32
-MOST_EPOCHS = 100
-WARMUP, MIN_WARMUP_STEPS = 0.1, 10  # a share of a stage; the fewest steps to the full learning rate
-CPU_SIDE = 8  # patches
-# For DINOv2-small on a CPU, whose work for one image is REFERENCE_WORK.
-CROPS_SEEN, MOST_IMAGES = 10_000, 2_000
-REFERENCE_WORK = 12 * 384**2 * CPU_SIDE**2
-GPU_CROPS_SEEN = 40_000
-USUAL_SIDE = 16  # the most patches that any teacher is known to have seen
+RECIPES = {recipe.name: recipe for recipe in (PaperRecipe(), FastRecipe(), AdaptRecipe())}
 
 
-def default_grid(start: EncoderSpec) -> Grid:
-    rows, columns = start.grid
-    if torch.cuda.is_available() or max(rows, columns) <= CPU_SIDE:
-        return rows, columns
-    share = min(1 / 2, CPU_SIDE / max(rows, columns))
-    return max(1, round(share * rows)), max(1, round(share * columns))
-
-
-def crops_seen(student: EncoderSpec) -> float:
-    return GPU_CROPS_SEEN if torch.cuda.is_available() else CROPS_SEEN * _speed(student)
-
-
-def most_images(student: EncoderSpec) -> int:
-    """The teacher's pass over each image would otherwise take most of a CPU's time."""
-    if torch.cuda.is_available():
-        return GPU_CROPS_SEEN
-    return max(BATCH, round(MOST_IMAGES * _speed(student)))
-
-
-def teacher_scale(grid: Grid, teacher: EncoderSpec | None) -> int:
-    """Twice the student's resolution, unless that is more than the teacher was trained on."""
-    known = teacher.position_grid if teacher else (USUAL_SIDE, USUAL_SIDE)
-    return 2 if 4 * math.prod(grid) <= math.prod(known) else 1
-
-
-def _speed(student: EncoderSpec) -> float:
-    return min(1, REFERENCE_WORK / (student.depth * student.width**2 * math.prod(student.grid)))
+def choose_recipe(request: PretrainRequest, start: EncoderSpec | None) -> PretrainRecipe:
+    """Returns the recipe that was asked for, or else adapt for public weights, or else fast."""
+    is_public = start is not None and start.variant.family
+    name = request.recipe or (AdaptRecipe.name if is_public else FastRecipe.name)
+    check_choice("--recipe", name, RECIPES)
+    recipe = RECIPES[name]
+    recipe.check(request)
+    return recipe

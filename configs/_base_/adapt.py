@@ -1,5 +1,8 @@
-# The recipe for continuing from public weights. All ours; docs/adapting.md has the evidence.
+# The adapt recipe, which continues from public weights, as changes to the paper's configs.
+# `cmtmae pretrain --recipe adapt` applies them. docs/adapting.md has the evidence.
+# Every number is ours.
 adapt = dict(
+    recipe="adapt",
     model=dict(
         head=dict(visible_weight=1.0),
         masker=dict(predicted=1 / 3),
@@ -16,5 +19,6 @@ adapt = dict(
         ),
     ),
     auto_scale_lr=dict(enable=False),
+    param_scheduler=dict(warmup=0.1),
     default_hooks=dict(adapt=dict(type="AdaptHook", standardise=True)),
 )

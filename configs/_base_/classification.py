@@ -6,7 +6,7 @@ data_root = "data/imagenet"
 
 _crop = dict(interpolation="bicubic", backend="pillow")
 train_dataloader = dict(
-    num_workers=8,
+    num_workers=8,  # ours
     pin_memory=True,
     drop_last=True,
     sampler=dict(type="DefaultSampler", shuffle=True),
@@ -15,7 +15,7 @@ train_dataloader = dict(
         type="ClassFolders",
         data_root=data_root,
         split="train",
-        pipeline=[
+        pipeline=[  # MAE
             dict(type="LoadAsDisplayed"),
             dict(type="RandomResizedCrop", scale=224, **_crop),
             dict(type="RandomFlip", prob=0.5),
@@ -24,15 +24,15 @@ train_dataloader = dict(
     ),
 )
 val_dataloader = dict(
-    batch_size=128,
-    num_workers=8,
+    batch_size=128,  # ours
+    num_workers=8,  # ours
     sampler=dict(type="DefaultSampler", shuffle=False),
     collate_fn=dict(type="default_collate"),
     dataset=dict(
         type="ClassFolders",
         data_root=data_root,
         split="val",
-        pipeline=[
+        pipeline=[  # MAE
             dict(type="LoadAsDisplayed"),
             dict(type="ResizeEdge", scale=256, edge="short", **_crop),
             dict(type="CenterCrop", crop_size=224),
@@ -41,10 +41,10 @@ val_dataloader = dict(
     ),
 )
 test_dataloader = val_dataloader
-val_evaluator = dict(type="Accuracy", topk=(1, 5))
+val_evaluator = dict(type="Accuracy", topk=(1, 5))  # MAE
 test_evaluator = val_evaluator
 
-model = dict(
+model = dict(  # paper: ViT-B/16 on ImageNet-1K
     type="ImageClassifier",
     data_preprocessor=dict(num_classes=1000, to_rgb=True, **_base_.rgb_statistics),
     backbone=dict(
@@ -59,10 +59,10 @@ model = dict(
     head=dict(type="LinearClsHead", num_classes=1000, in_channels=768),
 )
 optim_wrapper = dict(type="GuardedOptimWrapper", constructor="LayerDecayConstructor")
-train_cfg = dict(by_epoch=True, max_epochs=100, val_interval=1)
+train_cfg = dict(by_epoch=True, max_epochs=100, val_interval=1)  # MAE
 val_cfg = dict()
 test_cfg = dict()
-default_hooks = dict(
+default_hooks = dict(  # ours
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="CheckpointHook", interval=1, max_keep_ckpts=2),
 )

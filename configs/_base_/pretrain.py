@@ -1,4 +1,5 @@
-# What all pre-training configs share. Numbers are marked as the paper's, MAE's or ours.
+# What all pre-training configs share, which is the paper's recipe without its model.
+# Numbers are marked as the paper's, MAE's or ours.
 custom_imports = dict(imports=["cmtmae_mm"])
 default_scope = "mmpretrain"
 runner_type = "mmpretrain.PretrainRunner"
@@ -20,13 +21,14 @@ optim_wrapper = dict(
     constructor="LayerDecayConstructor",
     precision="auto",
     defer_check=True,
-    accumulative_counts=1,
+    accumulative_counts=1,  # paper: see the batch above
     # paper: learning rate and weight decay. MAE: betas.
     optimizer=dict(type="AdamW", lr=1.5e-4, weight_decay=0.05, betas=(0.9, 0.95), fused=True),
 )
 auto_scale_lr = dict(enable=True, base_batch_size=256)  # MAE: the learning rate is per 256 images
 param_scheduler = dict(type="WarmupCosineLR", warmup=0.1, by_epoch=False)  # MAE: 40 epochs
 
+# ours: the hooks and their numbers.
 # mmengine's hooks may be added. A LoggerHook reads the losses at each step, and waits for the GPU.
 default_hooks = dict(
     param_scheduler=dict(type="ParamSchedulerHook"),
@@ -43,4 +45,4 @@ model_wrapper_cfg = dict(
     type="MMDistributedDataParallel", broadcast_buffers=False, gradient_as_bucket_view=True
 )
 env_cfg = dict(dist_cfg=dict(backend="nccl"))  # CPUs use gloo
-randomness = dict(seed=0)
+randomness = dict(seed=0)  # ours

@@ -1,3 +1,4 @@
+# The paper's ViT-L/16 alone, for `mmpretrain.get_model`.
 _base_ = "cmtmae_vit-b.py"
 
 model = dict(backbone=dict(arch="l"))

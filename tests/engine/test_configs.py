@@ -1,3 +1,5 @@
+"""The shipped configs, and the loader workers that a node gets."""
+
 from types import SimpleNamespace
 
 import mmengine
@@ -16,8 +18,14 @@ from cmtmae_mm.models import Teacher
 from cmtmae_mm.models.preprocessor import BatchPreprocessor
 from cmtmae_mm.runtime.devices import host_memory
 from cmtmae_mm.runtime.workers import loader_workers, local_processes, workers_that_fit
-from tests.support import DECODER, model_config, train
+from tests.support import ARCH, DECODER, model_config, train
 
+SHIPPED = [
+    str(path.relative_to(CONFIGS))
+    for path in sorted(CONFIGS.rglob("*.py"))
+    if not path.parent.name.startswith("_") and path.stem != "__init__"
+]
+# Each ablation's loss weights, and whether attention guides its mask.
 TERMS = {
     "neither": ({"pixel": 1}, False),
     "masking-only_stage1": ({"pixel": 1}, True),
@@ -34,17 +42,9 @@ TERMS = {
 
 @pytest.mark.parametrize("name", TERMS)
 def test_ablations_have_their_terms_and_masks(clip, name):
-    model = MODELS.build(
-        load_config(f"ablations/{name}.py").to_dict()["model"] | model_config(clip)
-    )
+    shipped_model = load_config(f"ablations/{name}.py").to_dict()["model"]
+    model = MODELS.build(shipped_model | model_config(clip))
     assert (model.loss_weights, model.masker.is_guided) == TERMS[name]
-
-
-SHIPPED = [
-    str(path.relative_to(CONFIGS))
-    for path in sorted(CONFIGS.rglob("*.py"))
-    if not path.parent.name.startswith("_") and path.stem != "__init__"
-]
 
 
 class AnyTeacher(Teacher):
@@ -55,34 +55,47 @@ class AnyTeacher(Teacher):
 
 
 @pytest.fixture
-def without_memory(monkeypatch):
+def build_without_memory(monkeypatch):
+    """Builds a config's model on the meta device, where drawing its weights only costs time."""
     monkeypatch.setattr(BatchPreprocessor, "device", torch.device("meta"))
-    return build_on_meta
+    for draw in ("uniform_", "normal_", "erfinv_", "clamp_", "mul_", "add_", "fill_", "zero_"):
+        monkeypatch.setattr(torch.Tensor, draw, unless_on_meta(getattr(torch.Tensor, draw)))
+
+    def build(config):
+        config.model.backbone.init_cfg = None
+        if config.model.get("target_generator"):
+            config.model.target_generator.type = AnyTeacher
+        with torch.device("meta"):
+            return mmengine.MODELS.build(config.model)
+
+    return build
 
 
-def build_on_meta(config):
-    config.model.backbone.init_cfg = None
-    if config.model.get("target_generator"):
-        config.model.target_generator.type = AnyTeacher
-    with torch.device("meta"):
-        return mmengine.MODELS.build(config.model)
+def unless_on_meta(method):
+    def call(tensor, *arguments, **options):
+        return tensor if tensor.is_meta else method(tensor, *arguments, **options)
+
+    return call
+
+
+def batch_on_8_gpus(config):
+    return 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_every_shipped_config_builds(name, without_memory):
+def test_every_shipped_config_builds(name, build_without_memory):
     config = load_config(name)
-    pytest.importorskip(scope := config.get("default_scope", "mmpretrain"))
+    scope = config.get("default_scope", "mmpretrain")
+    pytest.importorskip(scope)
     with DefaultScope.overwrite_default_scope(scope):
-        model = without_memory(config)
-        for loader in filter(
-            None, (config.get(f"{s}_dataloader") for s in ("train", "val", "test"))
-        ):
-            Compose(loader.dataset.get("pipeline"))
+        model = build_without_memory(config)
+        for loader in ("train_dataloader", "val_dataloader", "test_dataloader"):
+            if config.get(loader):
+                Compose(config[loader].dataset.get("pipeline"))
         if "optim_wrapper" in config:
             wrapper = build_optim_wrapper(model, config.optim_wrapper)
-            mmengine.PARAM_SCHEDULERS.build(
-                dict(config.param_scheduler, optimizer=wrapper, end=1000)
-            )
+            schedule = dict(config.param_scheduler, optimizer=wrapper, end=1000)
+            mmengine.PARAM_SCHEDULERS.build(schedule)
             optimised = {p for group in wrapper.optimizer.param_groups for p in group["params"]}
             assert optimised >= {p for p in model.parameters() if p.requires_grad}
 
@@ -91,31 +104,39 @@ def test_every_shipped_config_builds(name, without_memory):
     ("name", "millions", "patches"),
     [("mae_vit-b_1600e", 86, 196), ("mae_vit-l", 303, 196), ("mae_vit-h", 631, 256)],
 )
-def test_the_mae_baselines_have_its_sizes_and_schedule(name, millions, patches, without_memory):
-    model = without_memory(config := load_config(f"{name}.py"))
+def test_the_mae_baselines_have_its_sizes_and_schedule(
+    name, millions, patches, build_without_memory
+):
+    config = load_config(f"{name}.py")
+    model = build_without_memory(config)
     assert round(sum(p.numel() for p in model.backbone.parameters()) / 1e6) == millions
     assert (model.loss_weights, model.masker.visible) == ({"pixel": 1}, patches // 4)
     epochs = config.train_cfg.max_epochs
     assert (epochs, epochs * config.param_scheduler.warmup) == (1600, 40)
-    assert 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts == 4096
+    assert batch_on_8_gpus(config) == 4096
 
 
 @pytest.mark.parametrize("name", ["colour-jitter", "encoder-mask-tokens", "block-0p50", "grid"])
 def test_maes_ablations_train(name, photos, tmp_path):
-    options = {"data_root": str(photos), "work_dir": str(tmp_path), "default_hooks.monitor": None}
-    options |= {"model.backbone": dict(arch="mini", patch_size=56), "model.neck": DECODER}
-    options |= {"train_dataloader.batch_size": 16, "train_cfg.max_epochs": 3}
-    options |= {"optim_wrapper.optimizer.lr": 0.1}
+    options = {
+        "data_root": str(photos),
+        "work_dir": str(tmp_path),
+        "default_hooks.monitor": None,
+        "model.backbone": dict(arch=ARCH, patch_size=56),
+        "model.neck": DECODER,
+        "train_dataloader.batch_size": 16,
+        "train_cfg.max_epochs": 3,
+        "optim_wrapper.optimizer.lr": 0.1,
+    }
     first, last = train(load_config(f"ablations/mae_{name}.py", options)).train_loop.history
     assert last["loss_pixel"] < first["loss_pixel"]
 
 
 def test_every_stage_2_starts_from_a_shipped_stage_1():
-    configs = list(map(load_config, SHIPPED))
+    configs = [load_config(name) for name in SHIPPED]
     folders = {config.work_dir for config in configs if config.model.get("stage") == 1}
-    assert {
-        config.model.stage1_from for config in configs if config.model.get("stage") == 2
-    } <= folders
+    starts = {config.model.stage1_from for config in configs if config.model.get("stage") == 2}
+    assert starts <= folders
 
 
 @pytest.mark.parametrize(("size", "teacher_px", "width"), [("b", 224, 512), ("l", 196, 768)])
@@ -129,13 +150,14 @@ def test_paper_configs_match_the_teachers_grid_and_the_papers_batch(
         return real(model_name, vision_cfg=config["vision_cfg"] | dict(layers=1), text_cfg=text)
 
     monkeypatch.setattr(open_clip, "create_model", shallow)
-    monkeypatch.setattr("cmtmae_mm.models.backbone.init_like_mae", lambda module: None)
     config = load_config(f"cmtmae_vit-{size}_stage2.py")
+    config.model.backbone.arch = ARCH  # the student's grid matters, and not its depth or width
+    config.model.neck.update(DECODER)
     model = MODELS.build(config.model)
     output = model.ask("teacher", model.crops(torch.zeros(1, 3, *model.input_size)))
     assert model.target_generator.img_size == (teacher_px, teacher_px)
     assert output.all_features().shape == (1, 1 + model.masker.patches, width) == (1, 197, width)
-    assert 8 * config.train_dataloader.batch_size * config.optim_wrapper.accumulative_counts == 4096
+    assert batch_on_8_gpus(config) == 4096
 
 
 def test_get_model_by_name(mini_run, clip):

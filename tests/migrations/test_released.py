@@ -1,13 +1,12 @@
-"""Files that a release wrote still open, whole.
+"""Files of format version 1 still open, whole.
 
-`released/v1` holds format version 1: a tiny stage 2 on the `photos` fixture, stopped at
+`released/v1` holds a tiny stage 2 on the `photos` fixture, stopped at
 step 5 of 8, with its seeded teacher, its final encoder, and the tokens that both files gave then.
 `half_run` is a work folder of `cmtmae pretrain` on `photos/`, stopped at step 3 of stage 1, and
 `half_run_end.safetensors` what the same command gave without a stop.
 """
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -25,10 +24,10 @@ from tests.support import assert_same_bits, final_state, train
 CHECKPOINT, ENCODER = Path("step_5.pth"), Path("encoder.safetensors")
 
 
-@pytest.fixture(autouse=True, params=["v1"])
-def in_release_folder(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_release_folder(monkeypatch):
     """The checkpoint names its teacher by a relative path."""
-    monkeypatch.chdir(Path(__file__).with_name("released") / request.param)
+    monkeypatch.chdir(Path(__file__).with_name("released") / "v1")
 
 
 def assert_gives_tokens_of(released, source, tolerance):
@@ -56,15 +55,19 @@ def test_the_run_resumes_under_its_own_config_to_the_same_end(photos, tmp_path):
 
 
 @pytest.fixture
-def half_run(tmp_path):
-    """The release's folder, as if it had been written here."""
-    shutil.copytree(".", tmp_path, dirs_exist_ok=True)
-    for file in tmp_path.glob("half_run/**/*"):
-        if file.suffix in (".py", ".json"):
-            file.write_text(file.read_text().replace("/tmp/v1", str(tmp_path)))
-    for photo in tmp_path.glob("photos/*"):
+def half_run(copy_of_release):
+    root = copy_of_release("v1")
+    for photo in root.glob("photos/*"):
         os.utime(photo, ns=(0, 0))  # the teacher's store knows a file by its size and time
-    return tmp_path / "half_run"
+    return root / "half_run"
+
+
+def without_key_biases(state):
+    """They have no effect on the output, so AdamW moves them as rounding dictates."""
+    for name, tensor in state.items():
+        if name.endswith("qkv.bias"):
+            tensor.view(3, -1)[1] = 0
+    return state
 
 
 def test_a_half_finished_work_folder_is_finished_by_the_same_command(half_run, cmtmae):
@@ -77,11 +80,8 @@ def test_a_half_finished_work_folder_is_finished_by_the_same_command(half_run, c
     assert "Warning" not in out
     assert out.count("keeps model.centre_teacher=False") == 2
     # The steps that were left move the weights by 3e-4.
-    found, expected = (read_encoder(file).state for file in (half_run, "half_run_end.safetensors"))
-    for state in (found, expected):
-        for name in (name for name in state if name.endswith("qkv.bias")):
-            state[name].view(3, -1)[1] = 0  # the keys' has no effect, so AdamW follows rounding
-    assert_close(found, expected, rtol=0, atol=2e-5)
+    expected = without_key_biases(read_encoder("half_run_end.safetensors").state)
+    assert_close(without_key_biases(read_encoder(half_run).state), expected, rtol=0, atol=2e-5)
     history = read_checkpoint(half_run).record.history
     assert [row["step"] for row in history if "loss" in row] == 2 * [1, 2, 3, 4, 5, 6]
 

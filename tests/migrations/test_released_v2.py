@@ -8,7 +8,6 @@ the same commands gave without a stop, and `features.npy` and `predictions.csv` 
 import csv
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,31 +15,33 @@ import pytest
 import cmtmae_mm
 from cmtmae_mm.finetuning.labelled import Labelled
 
-RELEASED = Path(__file__).with_name("released") / "v2"
 WRITTEN_IN = "/tmp/v2"
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    """The release's folder, as if it had been written here."""
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    for file in tmp_path.glob("half_*/**/*"):
-        if file.suffix in (".py", ".json"):
-            file.write_text(file.read_text().replace(WRITTEN_IN, str(tmp_path)))
+def root(copy_of_release, monkeypatch):
+    """The labels' fingerprint covers the photos' whole paths, so it is taken of the first ones."""
+    root = copy_of_release("v2")
 
     def moved_back(samples):
-        return json.loads(json.dumps(samples).replace(str(tmp_path), WRITTEN_IN))
+        return json.loads(json.dumps(samples).replace(str(root), WRITTEN_IN))
 
-    def fingerprint(labels, real=Labelled.fingerprint):  # it covers the photos' whole paths
+    def fingerprint(labels, real=Labelled.fingerprint):
         return real(labels._replace(train=moved_back(labels.train), val=moved_back(labels.val)))
 
     monkeypatch.setattr(Labelled, "fingerprint", fingerprint)
-    return tmp_path
+    return root
 
 
 def answers(file):
     rows = list(csv.DictReader(file.read_text().splitlines()))
     return {(row["path"], row["label"]): float(row["score"]) for row in rows}
+
+
+def finish_half_model(root):
+    options = dict(work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
+    start = root / "start.safetensors"
+    return cmtmae_mm.finetune("classify", start, root / "photos", root / "val", **options)
 
 
 def test_the_encoder_and_the_finished_run_give_the_same_features(root, capsys):
@@ -49,23 +50,20 @@ def test_the_encoder_and_the_finished_run_give_the_same_features(root, capsys):
     finished = cmtmae_mm.pretrain(root / "photos", root / "half_run", **options)
     assert "Stage 2 step 3/6" not in capsys.readouterr().out
     for encoder in (root / "encoder.safetensors", finished):
-        found = cmtmae_mm.embed(encoder, root / "val")
-        np.testing.assert_allclose(found, np.load(root / "features.npy"), atol=2e-4)
+        features = cmtmae_mm.embed(encoder, root / "val")
+        np.testing.assert_allclose(features, np.load(root / "features.npy"), atol=2e-4)
 
 
 def test_the_model_and_the_finished_run_give_the_same_answers(root, capsys):
-    given = "classify", root / "start.safetensors", root / "photos", root / "val"
-    cmtmae_mm.finetune(*given, work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
+    finish_half_model(root)
     assert "Resuming" in capsys.readouterr().out
     for index, model in enumerate(("model.safetensors", "half_model")):
-        found = cmtmae_mm.predict(root / model, root / "val", root / f"answers{index}")
-        assert answers(found) == pytest.approx(answers(root / "predictions.csv"), abs=2e-4)
+        table = cmtmae_mm.predict(root / model, root / "val", root / f"answers{index}")
+        assert answers(table) == pytest.approx(answers(root / "predictions.csv"), abs=2e-4)
 
 
 def test_a_run_whose_labels_now_read_otherwise_keeps_its_own(root, capsys):
     shutil.copy(root / "val/a/0.png", root / "photos/a/copy.png")
     shutil.copy(root / "val/a/0.png", root / "val/a/copy.png")
-    given = "classify", root / "start.safetensors", root / "photos", root / "val"
-    options = dict(work_dir=root / "half_model", epochs=2, batch_size=4, image_size=32)
-    assert cmtmae_mm.finetune(*given, **options)["per_class"]["a"]["images"] == 2
+    assert finish_half_model(root)["per_class"]["a"]["images"] == 2
     assert "keeps its own copy" in capsys.readouterr().out

@@ -1,1 +1,1 @@
-"""The parts of study.py."""
+"""The parts of tools/study.py."""

@@ -1,15 +1,16 @@
 """The arms of the study, as changes to what `cmtmae pretrain` would run."""
 
-import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 NO_CHANGE: Mapping[str, Any] = MappingProxyType({})
-PIXELS, RANDOM = {"head.target": "pixels"}, {"masker.strategy": "random"}
+# Changes to a config's model.
+PIXELS = {"head.target": "pixels"}
+RANDOM = {"masker.strategy": "random"}
+VISIBLE_LOSS = {"head.visible_weight": 1.0, "masker.predicted": 1 / 3}  # the fast recipe's loss
 ALL_TOKENS = {"neck.type": "PromptingDecoder", "head.tokens": "all"}
 UNCENTRED = {"centre_teacher": False}
-PLAIN_MOMENTUM = {"model.alpha": 0.3, "model.momentum_encoder.norm": "plain"}
 MAE_TEACHER = {  # a few of its channels hold most of the variance
     "target_generator": {"_delete_": True, "type": "ViTTeacher", "name": "facebook/vit-mae-base"}
 }
@@ -17,25 +18,29 @@ SECOND_TEACHER = {
     "teachers.dinov2": {"type": "ViTTeacher", "name": "facebook/dinov2-small"},
     "head.terms": [{"type": "FeatureTerm", "source": "dinov2"}],
 }
+# A change to the whole config of stage 2.
+PLAIN_MOMENTUM = {"model.alpha": 0.3, "model.momentum_encoder.norm": "plain"}
 
 
 class Training(NamedTuple):
-    """All that decides stage 1. `length`, `batch` and `lr` multiply the study's own."""
+    """All that decides an arm's stage 1. `length`, `batch` and `lr` multiply the study's own."""
 
-    recipe: str = "paper"  # or `from-mae`, or `teacher` to score the teacher itself
-    model: Mapping[str, Any] = NO_CHANGE
+    recipe: str = "paper"  # or `adapt`, `from-mae`, or `teacher` to score the teacher itself
+    model: Mapping[str, Any] = NO_CHANGE  # changes to the configs' model
     stages: int = 2  # a single stage is as long as two; none leaves the encoder untrained
     length: float = 1
     batch: float = 1
     lr: float = 1
     crops: int | None = None  # for each image, in place of the study's
-    config: Mapping[str, Any] = NO_CHANGE
+    config: Mapping[str, Any] = NO_CHANGE  # changes to their other sections
     is_literal: bool = False  # without the defaults for `mini` under CLIP
     start: str | None = None  # the arm whose encoder the student starts as
     teacher: str | None = None  # the arm whose encoder teaches
 
 
 class Arm(NamedTuple):
+    """One row of the study's table."""
+
     training: Training = Training()
     alpha: float | None = None  # in place of the recipe's
     one_seed: bool = False
@@ -49,12 +54,13 @@ def _main(training: Training, linear: float | None = None, davis: float | None =
     return Arm(training, is_main=True, paper_linear=linear, paper_davis=davis)
 
 
-def _fast(**changes: Any) -> Arm:
-    return Arm(Training("fast", **changes), one_seed=True)
+def _visible_loss(model: Mapping[str, Any] = NO_CHANGE, **training: Any) -> Arm:
+    """Returns a variant of the arm `visible-loss`, which gets one seed."""
+    return Arm(Training(model={**VISIBLE_LOSS, **model}, **training), one_seed=True)
 
 
 def _reading(model: Mapping[str, Any] = NO_CHANGE, **training: Any) -> Training:
-    """A change to the literal reading, whose targets are the teacher's last features."""
+    """Returns a change to the literal reading, whose targets are the teacher's last features."""
     return Training(model=model, is_literal=True, **training)
 
 
@@ -63,21 +69,22 @@ def _from_blocks(*blocks: int) -> Training:
 
 
 def _momentum(change: Mapping[str, Any]) -> Arm:
-    """A change to `constant-alpha`."""
+    """Returns a change to the arm `constant-alpha`."""
     return Arm(stage2={**PLAIN_MOMENTUM, **change})
 
 
 def _with_control(name: str, training: Training) -> dict[str, Arm]:
-    """The method, and the same without the momentum encoder."""
+    """Returns an arm, and the same without the momentum encoder."""
     return {name: Arm(training), f"{name}-alpha-0": Arm(training, alpha=0.0)}
 
 
+# The paper's ablations, and some of ours.
 ABLATIONS = {
     "untrained": _main(Training(stages=0)),
-    "pixel-mae": _main(Training(model=PIXELS | RANDOM, stages=1), 68.0, 51.0),
-    "masking-only": _main(Training(model=PIXELS), 73.5, 53.8),
-    "targets-only": _main(Training(model=RANDOM), 74.2, 54.6),
-    "both": _main(Training(), 79.8, 57.6),
+    "pixel-mae": _main(Training(model=PIXELS | RANDOM, stages=1), linear=68.0, davis=51.0),
+    "masking-only": _main(Training(model=PIXELS), linear=73.5, davis=53.8),
+    "targets-only": _main(Training(model=RANDOM), linear=74.2, davis=54.6),
+    "both": _main(Training(), linear=79.8, davis=57.6),
     "alpha-0": Arm(alpha=0.0, is_main=True, paper_linear=77.1),
     "constant-alpha": Arm(stage2=PLAIN_MOMENTUM),
     "alpha-0.1": Arm(alpha=0.1, one_seed=True),
@@ -86,22 +93,25 @@ ABLATIONS = {
     "alpha-1": Arm(alpha=1.0, paper_linear=77.6),
     "hide-attended": Arm(Training(model={"masker.strategy": "hide_sampled"})),
     "all-tokens": _main(Training(model=ALL_TOKENS)),
-    "fast": _main(Training("fast")),
-    "fast-half": _fast(length=1 / 2),
-    "fast-quarter": _fast(length=1 / 4),
+    "visible-loss": _main(Training(model=VISIBLE_LOSS)),
+    "visible-loss-half": _visible_loss(length=1 / 2),
+    "visible-loss-quarter": _visible_loss(length=1 / 4),
 }
+# These choose settings, on a half of the training set.
 TUNING = {
-    **{name: ABLATIONS[name] for name in ("untrained", "both", "fast")},
-    "fast-1-view": _fast(crops=1),
-    "fast-2-views": _fast(crops=2),
-    "fast-12-views": _fast(crops=12),
-    "fast-half-rate": _fast(lr=1 / 2),
-    "fast-double-rate": _fast(lr=2),
-    "fast-half-batch": _fast(batch=1 / 2),
-    "fast-one-stage": _fast(stages=1),
-    "fast-all-predicted": _fast(model={"masker.predicted": 1.0}),
+    **{name: ABLATIONS[name] for name in ("untrained", "both", "visible-loss")},
+    "visible-loss-1-view": _visible_loss(crops=1),
+    "visible-loss-2-views": _visible_loss(crops=2),
+    "visible-loss-12-views": _visible_loss(crops=12),
+    "visible-loss-half-rate": _visible_loss(lr=1 / 2),
+    "visible-loss-double-rate": _visible_loss(lr=2),
+    "visible-loss-half-batch": _visible_loss(batch=1 / 2),
+    "visible-loss-one-stage": _visible_loss(stages=1),
+    "visible-loss-all-predicted": _visible_loss(model={"masker.predicted": 1.0}),
     # The same steps and learning rate, and as many masked crops in each.
-    "fast-4-masks": _fast(model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, lr=4),
+    "visible-loss-4-masks": _visible_loss(
+        model={"masker.masks_per_image": 4}, length=1 / 4, batch=1 / 4, lr=4
+    ),
 }
 # These start from the study's --init. One step at a learning rate of zero only centres it.
 ADAPTING = {
@@ -162,14 +172,6 @@ ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
 
 
 def stage1_owner(name: str) -> str:
-    """Arms that differ only in stage 2 share one stage 1."""
-    return next(key for key, arm in ARMS.items() if arm.training == ARMS[name].training)
-
-
-def shown(text: str) -> str:
-    """The arms kept as `fast*` have only that recipe's loss, so they are called by the loss."""
-    return re.sub(r"\bfast\b", "visible-loss", text)
-
-
-def key_of(name: str) -> str:
-    return name.replace("visible-loss", "fast")
+    """Returns the arm in whose folder this one's stage 1 is: the first with the same training."""
+    training = ARMS[name].training
+    return next(owner for owner, arm in ARMS.items() if arm.training == training)

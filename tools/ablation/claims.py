@@ -7,13 +7,14 @@ from typing import NamedTuple
 from scipy import stats
 
 from ablation.arms import ARMS, stage1_owner
-from ablation.scores import Samples, standard_error
+from ablation.folder import Results, Samples
 
-Results = dict[str, list[dict[str, float]]]  # each arm's scores, by seed
 CONFIDENCE = 0.95
 
 
 class Claim(NamedTuple):
+    """A claim holds if the arm `better` beats the arm `worse`."""
+
     text: str
     better: str
     worse: str
@@ -28,7 +29,7 @@ CLAIMS = (
     Claim("The momentum encoder adds to the teacher", "both", "alpha-0"),
     Claim("The teacher adds to the momentum encoder", "both", "alpha-1"),
     Claim("Ours: keep the attended patches visible", "both", "hide-attended"),
-    Claim("Ours: a loss on the visible tokens helps", "fast", "both"),
+    Claim("Ours: a loss on the visible tokens helps", "visible-loss", "both"),
     Claim("MILAN's decoder and loss help", "all-tokens", "both"),
     Claim("Adapting beats the download", "adapt", "download"),
     Claim("Adapting beats centring alone", "adapt", "download-centred"),
@@ -70,6 +71,8 @@ CLAIMS = (
 
 
 class Difference(NamedTuple):
+    """How far one arm leads another in a score."""
+
     points: float
     margin: float  # half the confidence interval; infinite until an arm has two seeds
 
@@ -81,22 +84,38 @@ class Difference(NamedTuple):
 
 
 def difference(results: Results, claim: Claim, score: str) -> Difference:
-    """A t interval, from the variance between seeds pooled over the arms with their own stage 1."""
-    arms = {name: [run[score] for run in runs if score in run] for name, runs in results.items()}
-    better, worse = arms[claim.better], arms[claim.worse]
+    """Returns a t interval, from the variance between seeds.
+
+    That variance is pooled over the arms that train a stage 1 of their own.
+    """
+    by_seed = {arm: [run[score] for run in runs if score in run] for arm, runs in results.items()}
+    better, worse = by_seed[claim.better], by_seed[claim.worse]
     points = statistics.mean(better) - statistics.mean(worse)
-    own = (name for name in arms if ARMS[name].training.stages and stage1_owner(name) == name)
-    repeated = [arms[name] for name in own if len(arms[name]) > 1]
-    if not (freedom := sum(len(values) - 1 for values in repeated)):
+    pooled = [values for arm, values in by_seed.items() if _is_independent(arm) and len(values) > 1]
+    if not pooled:
         return Difference(points, math.inf)
-    variance = sum((len(values) - 1) * statistics.variance(values) for values in repeated) / freedom
-    error = math.sqrt(variance * (1 / len(better) + 1 / len(worse)))
-    return Difference(points, error * float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)))
+    freedom = sum(len(values) - 1 for values in pooled)
+    squares = sum((len(values) - 1) * statistics.variance(values) for values in pooled)
+    error = math.sqrt(squares / freedom * (1 / len(better) + 1 / len(worse)))
+    return Difference(points, error * _t_factor(freedom))
 
 
 def paired_difference(samples: dict[str, Samples], claim: Claim, score: str) -> Difference:
-    """A t interval over the images or objects that both arms were scored on. It knows no seeds."""
+    """Returns a t interval over the images or objects that both arms were scored on."""
     better, worse = samples[claim.better][score], samples[claim.worse][score]
     gains = [first - second for first, second in zip(better, worse, strict=True)]
-    factor = float(stats.t.ppf((1 + CONFIDENCE) / 2, max(1, len(gains) - 1)))
-    return Difference(statistics.fmean(gains), factor * standard_error(gains))
+    freedom = max(1, len(gains) - 1)
+    return Difference(statistics.fmean(gains), standard_error(gains) * _t_factor(freedom))
+
+
+def standard_error(values: list[float]) -> float:
+    """Returns the standard error of the mean, which is infinite for a single value."""
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
+
+
+def _is_independent(arm: str) -> bool:
+    return ARMS[arm].training.stages > 0 and stage1_owner(arm) == arm
+
+
+def _t_factor(freedom: int) -> float:
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))

@@ -10,7 +10,7 @@ from cmtmae_mm.models import CollaborativeMasker
 from cmtmae_mm.runtime.devices import unwrapped
 
 OUTLIER = 3  # times a map's mean
-HEAD_ALONE = 0.2  # the share of stage 2
+HEAD_ALONE = 0.2  # the share of stage 2 in which the momentum term trains only its head
 
 
 @MODELS.register_module()
@@ -18,10 +18,11 @@ class MaskerWithoutOutliers(CollaborativeMasker):
     """CLIP parks much of its attention on a few background patches. They get the median here."""
 
     def to_map(self, attention: Tensor) -> Tensor:
-        whole = super().to_map(attention)
-        is_outlier = whole > OUTLIER * whole.mean(1, keepdim=True)
-        kept = torch.where(is_outlier, whole.median(1, keepdim=True).values, whole)
-        return kept / kept.sum(1, keepdim=True)
+        shares = super().to_map(attention)
+        is_outlier = shares > OUTLIER * shares.mean(1, keepdim=True)
+        median = shares.median(1, keepdim=True).values
+        shares = torch.where(is_outlier, median, shares)
+        return shares / shares.sum(1, keepdim=True)
 
 
 @HOOKS.register_module()

@@ -1,5 +1,6 @@
 """The two closed-form steps of continuing from trained weights."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,6 +12,7 @@ from mmpretrain.registry import HOOKS
 from torch import Tensor
 
 from cmtmae_mm.data.fits import CentreCrops
+from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.engine.batches import split
 from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
@@ -33,7 +35,7 @@ class AdaptHook(PretrainHook):
     large common direction, which hides their differences from a cosine.
 
     Args:
-        images: How many each step uses.
+        images: How many each of the two steps uses.
         standardise: After stage 2, also give the centred channels one deviation.
     """
 
@@ -48,8 +50,10 @@ class AdaptHook(PretrainHook):
     ) -> None:
         if standardise and not centre:
             raise UserError("AdaptHook's standardise centres too. Set standardise=False.")
-        self.images, self.fit_head = images, fit_head
-        self.centre, self.standardise = centre, standardise
+        self.images = images
+        self.fit_head = fit_head
+        self.centre = centre
+        self.standardise = standardise
 
     def before_train(self, runner: PretrainRunner) -> None:
         model = runner.bare_model
@@ -61,50 +65,64 @@ class AdaptHook(PretrainHook):
             raise UserError("AdaptHook has no head to fit. Set model.head.visible_weight=1.")
         if self.fit_head and model.stage == 1 and not runner._has_loaded:
             with torch.compiler.set_stance("force_eager"), model.fixed_masks():
-                fit_visible_head(model, self._batches(runner.train_loop))
+                fit_visible_head(model, self._first_batches(runner.train_loop))
 
-    def _batches(self, loop: PretrainLoop) -> Iterator[dict]:
-        steps = -(-self.images // loop.sampler.step_size)
+    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
+        files = runner.train_loop.dataloader.files
+        is_last_step = runner.iter + 1 == runner.max_iters
+        if self.centre and files and is_last_step:
+            self._centre_features(runner.bare_model, files)
+
+    def _first_batches(self, loop: PretrainLoop) -> Iterator[dict]:
+        steps = math.ceil(self.images / loop.sampler.step_size)
         with closing(loop.dataloader.stream(0, steps)) as stream:
             for batch in stream:
                 yield from split(batch, loop.sampler.accumulation)
 
-    def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
-        files = runner.train_loop.dataloader.files
-        if self.centre and files and runner.iter + 1 == runner.max_iters:
-            model = runner.bare_model.eval()
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                features = pooled_features(model, CentreCrops(files), self.images).values
-            if self.standardise and model.stage == 2 and len(features) >= FEWEST_IMAGES:
-                scale, shift = equalising(features)
-            else:
-                scale, shift = torch.ones_like(features[0]), -features.mean(0)
-            for values in (scale, shift):  # the ranks must stay bit-equal
-                broadcast(values)
-            transform_features(model.train(), scale, shift)
+    def _centre_features(self, model: CMTMAE, files: ImageFiles) -> None:
+        model.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            features = pooled_features(model, CentreCrops(files), self.images).values
+        model.train()
+        if self.standardise and model.stage == 2 and len(features) >= FEWEST_IMAGES:
+            scale, shift = equalising(features)
+        else:
+            scale = torch.ones_like(features[0])
+            shift = -features.mean(0)
+        broadcast(scale)  # the ranks must stay bit-equal
+        broadcast(shift)
+        transform_features(model, scale, shift)
 
 
 @torch.no_grad()
 def fit_visible_head(model: CMTMAE, batches: Iterator[dict]) -> None:
-    """Ridge regression from the student's visible tokens to the teacher's, over all ranks."""
+    """Fits the head by ridge regression from the student's visible tokens to the teacher's."""
     head = model.neck.head(VisibleTerm.name)
-    width = head.in_features + 1
-    sums = head.weight.new_zeros(width, width + head.out_features, dtype=torch.float64)
+    width = head.in_features + 1  # with a constant for the bias
+    # For inputs X and targets Y, this holds X^T X and X^T Y side by side.
+    products = head.weight.new_zeros(width, width + head.out_features, dtype=torch.float64)
     for batch in batches:
-        data = model.data_preprocessor(batch)
-        stored = {key: data[key] for key in filter(is_stored_output, data)}
-        masked = model.predict_masked(data["inputs"], **stored)
-        images = resize(data["inputs"], model.backbone.img_size)
-        tokens = F.pad(model.backbone.encode_visible(images, masked.mask.visible), (0, 1), value=1)
-        rows = torch.cat([tokens, masked.targets[VisibleTerm.name]], dim=-1).double()
-        rows[:, 0] *= model.masker.visible**0.5 / 2  # the loss favours the class token
-        sums += rows.flatten(0, 1)[:, :width].T @ rows.flatten(0, 1)
-    all_reduce(sums)
-    gram, cross = sums.tensor_split([width], dim=1)
-    ridge = RIDGE * gram.diag().mean() * torch.eye(len(gram), device=gram.device)
+        rows = _inputs_and_targets(model, batch)
+        products += rows[:, :width].T @ rows
+    all_reduce(products)
+    gram, cross = products.tensor_split([width], dim=1)
+    ridge = RIDGE * gram.diag().mean() * torch.eye(width, device=gram.device)
     solution = torch.linalg.solve(gram + ridge, cross)
     head.weight.copy_(solution[:-1].T)
     head.bias.copy_(solution[-1])
+
+
+def _inputs_and_targets(model: CMTMAE, batch: dict) -> Tensor:
+    """Returns a row for each visible token: the student's features, a one, and the target."""
+    data = model.data_preprocessor(batch)
+    stored = {key: value for key, value in data.items() if is_stored_output(key)}
+    masked = model.predict_masked(data["inputs"], **stored)
+    images = resize(data["inputs"], model.backbone.img_size)
+    tokens = model.backbone.encode_visible(images, masked.mask.visible)
+    inputs = F.pad(tokens, (0, 1), value=1)
+    rows = torch.cat([inputs, masked.targets[VisibleTerm.name]], dim=-1).double()
+    rows[:, 0] *= model.masker.visible**0.5 / 2  # the loss favours the class token
+    return rows.flatten(0, 1)
 
 
 @torch.no_grad()

@@ -8,12 +8,12 @@ from cmtmae_mm.engine.loop import PretrainLoop
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.errors import UserError
 
-ALWAYS_TOLERATED = 5
+ALWAYS_TOLERATED = 5  # images
 
 
 @HOOKS.register_module()
 class DamagedImagesHook(PretrainHook):
-    """The run stops once more than `max_share` of the files, and more than five, are damaged."""
+    """Stops the run once more than `max_share` of the files, and more than five, are damaged."""
 
     priority = "LOWEST"  # the step is complete, and can be saved
 
@@ -25,7 +25,8 @@ class DamagedImagesHook(PretrainHook):
             runner.train_loop.damaged.clear()
 
     def after_train_iter(self, runner: PretrainRunner, *args: Any, **kwargs: Any) -> None:
-        if self._too_many(loop := runner.train_loop):
+        loop = runner.train_loop
+        if self._too_many(loop):
             runner.save_step(runner.iter + 1)
             raise UserError(
                 f"{len(loop.damaged):,} of the {len(loop.dataset):,} images cannot be read, more "

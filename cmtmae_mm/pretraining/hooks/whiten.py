@@ -1,6 +1,7 @@
 """A better start for a student with random weights."""
 
 import torch
+import torch.nn.functional as F
 from mmengine.dist import broadcast
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -19,7 +20,7 @@ NOISE = 0.01  # of the pixels' mean square; weaker directions are not raised fur
 
 @HOOKS.register_module()
 class WhitenHook(Hook):
-    """Has a random patch embedding whiten some crops' patches. Loaded weights are left alone.
+    """Makes a random patch embedding whiten the patches. Loaded weights are left alone.
 
     A few directions, such as the mean colour, hold most of a patch's variance and hide its texture.
 
@@ -37,25 +38,33 @@ class WhitenHook(Hook):
     @torch.no_grad()
     def before_train(self, runner: Runner) -> None:
         model = unwrapped(runner.model)
-        if not isinstance(student := model.backbone, CMTMAEViT):
+        student = model.backbone
+        if not isinstance(student, CMTMAEViT):
             raise UserError("WhitenHook needs a CMTMAEViT. Set default_hooks.whiten=None.")
         if model.stage == 2 or runner._has_loaded or student.loaded_spec:
             return
         images = resize(sample_inputs(model, runner.train_dataloader), student.img_size)
-        patches = torch.nn.functional.unfold(images, student.patch_size, stride=student.patch_size)
-        rows = patches.mT.flatten(0, 1).double()
-        moments = rows.T @ rows / len(rows)
-        weight = student.patch_embed.projection.weight
-        weight.copy_((weight.flatten(1).double() @ whitening(moments)).view_as(weight))
-        broadcast(weight.data)  # the ranks must stay bit-equal
-        for block in (*student.layers, *getattr(model.neck, "decoder_blocks", ())):
+        _whiten_patch_embedding(student, images)
+        decoder_blocks = getattr(model.neck, "decoder_blocks", ())  # a user's decoder may have none
+        for block in (*student.layers, *decoder_blocks):
             if isinstance(block, Block):
                 block.attn.proj.weight.mul_(self.residual_scale)
                 block.ffn.layers[1].weight.mul_(self.residual_scale)
 
 
+def _whiten_patch_embedding(student: CMTMAEViT, images: Tensor) -> None:
+    columns = F.unfold(images, student.patch_size, stride=student.patch_size)
+    patches = columns.mT.flatten(0, 1).double()  # one in each row
+    moments = patches.T @ patches / len(patches)
+    weight = student.patch_embed.projection.weight
+    whitened = weight.flatten(1).double() @ whitening(moments)
+    weight.copy_(whitened.view_as(weight))
+    broadcast(weight.data)  # the ranks must stay bit-equal
+
+
 def whitening(moments: Tensor) -> Tensor:
-    """The symmetric matrix that evens out these second moments, to a mean square of 1."""
-    values, vectors = torch.linalg.eigh(moments)
-    gains = (values + NOISE * values.mean()).rsqrt()
-    return vectors * (gains / (values * gains**2).mean().sqrt()) @ vectors.T
+    """Returns the symmetric matrix that evens out these second moments, to a mean square of 1."""
+    variances, directions = torch.linalg.eigh(moments)
+    gains = (variances + NOISE * variances.mean()).rsqrt()
+    mean_square = (variances * gains**2).mean()
+    return (directions * (gains / mean_square.sqrt())) @ directions.T
