@@ -67,7 +67,7 @@ def test_without_imagenet_the_days_are_still_imagenets(
 ):
     monkeypatch.chdir(tmp_path)
     small = [
-        f"model.backbone={dict(arch=ARCH, img_size=32, patch_size=8)}",
+        f"model.backbone={dict(arch=dict(ARCH, _delete_=True), img_size=32, patch_size=8)}",
         f"model.neck={DECODER}",
         "train_dataloader.batch_size=2",
     ]

@@ -122,7 +122,7 @@ def test_maes_ablations_train(name, photos, tmp_path):
         "data_root": str(photos),
         "work_dir": str(tmp_path),
         "default_hooks.monitor": None,
-        "model.backbone": dict(arch=ARCH, patch_size=56),
+        "model.backbone": dict(arch=dict(ARCH, _delete_=True), patch_size=56),
         "model.neck": DECODER,
         "train_dataloader.batch_size": 16,
         "train_cfg.max_epochs": 3,

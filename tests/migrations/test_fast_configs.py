@@ -40,7 +40,7 @@ def tiny(photos, folder):
     return {
         "data_root": str(photos),
         "work_dir": str(folder),
-        "model.backbone": dict(arch=ARCH, img_size=32),
+        "model.backbone": dict(arch=dict(ARCH, _delete_=True), img_size=32),
         "model.target_generator.name": str(TEACHER),
         "default_hooks.monitor": None,
     }

@@ -9,10 +9,10 @@ from cmtmae_mm.cli import main
 def fork_ranks(monkeypatch):
     launch_agent = api.launch_agent
 
-    def launch_forks(config, python, arguments):
+    def launch_forks(config, python, arguments, **options):
         assert arguments[:2] == ["-m", "cmtmae_mm"]
         config.start_method = "fork"
-        return launch_agent(config, _run_rank, arguments[2:])
+        return launch_agent(config, _run_rank, arguments[2:], **options)
 
     monkeypatch.setattr(api, "launch_agent", launch_forks)
 

@@ -215,7 +215,7 @@ def test_the_tables_give_spreads_and_verdicts():
     assert "+5.0, one seed" in claims_table(scored(both=[60], visible_loss=[65]), {})
 
 
-def test_the_plot_has_each_arm_that_was_timed(tmp_path):
+def test_the_plot_takes_arms_with_and_without_a_time(tmp_path):
     results = {name: [dict(knn=50, linear=60, minutes=2)] for name in ("both", "visible-loss")}
     plot(results | scored(untrained=[10]), tmp_path / "plot.png")
     assert Image.open(tmp_path / "plot.png").size == (1100, 462)
