@@ -1,21 +1,20 @@
 """The options that say how a photo becomes a network's input. They travel as one value."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from cmtmae_mm.errors import UserError, check_choice
 
 FITS = ("crop", "whole", "tiles")
-
-
+ALL_BANDS = "all"
 BY_TYPE = "type"  # whole numbers run from 0 to 65535, and floats from 0 to 1
-
-
 BY_FILE = "file"  # each file has the range that its own values suggest
 
-
-ALL_BANDS = "all"
+# As the public functions take them.
+BandsOption = Sequence[int] | str | None
+RangeOption = Sequence[float] | None
 
 
 @dataclass(frozen=True)
@@ -23,25 +22,19 @@ class ImageOptions:
     """How files become an encoder's input. None leaves the choice to the files."""
 
     bands: Any = None  # a tuple, counted from 1, or ALL_BANDS until a file has been seen
-    range: tuple[float, float] | str | None = None  # of files deeper than 8 bits, or BY_TYPE
+    range: Any = None  # of files deeper than 8 bits: a tuple of low and high, BY_TYPE or BY_FILE
     fit: str | None = None
 
     def __post_init__(self) -> None:
-        is_listed = isinstance(self.bands, tuple) and min(self.bands, default=0) >= 1
-        if self.bands not in (None, ALL_BANDS) and not is_listed:
-            raise UserError(f"--bands is {self.bands}; give `all`, or bands counted from 1.")
-        if is_listed and len(self.bands) == 2:  # as RGB, which every start takes
-            object.__setattr__(self, "bands", (*self.bands, self.bands[1]))
-        if self.range not in (None, BY_TYPE, BY_FILE) and not _is_range(self.range):
-            raise UserError(f"--range is {self.range}; give LOW:HIGH, with LOW below HIGH.")
+        object.__setattr__(self, "bands", _checked_bands(self.bands))
+        object.__setattr__(self, "range", _checked_range(self.range))
         if self.fit is not None:
             check_choice("--fit", self.fit, FITS)
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "ImageOptions":
-        return cls(
-            **lists_as_tuples({name: options.get(name) for name in ("bands", "range", "fit")})
-        )
+        """Picks its own out of a command's options or a stored record."""
+        return cls(**{field.name: options.get(field.name) for field in fields(cls)})
 
     @property
     def channels(self) -> int:
@@ -49,12 +42,35 @@ class ImageOptions:
         return max(3, len(self.bands)) if isinstance(self.bands, tuple) else 3
 
     def overridden(self, given: "ImageOptions") -> "ImageOptions":
-        return replace(self, **{k: v for k, v in asdict(given).items() if v is not None})
-
-
-def _is_range(pair: Any) -> bool:
-    return isinstance(pair, tuple) and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf
+        """Returns these options, with those that `given` sets in their place."""
+        changes = {name: value for name, value in asdict(given).items() if value is not None}
+        return replace(self, **changes)
 
 
 def lists_as_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+    return {name: _as_tuple(value) for name, value in values.items()}
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _checked_bands(bands: Any) -> Any:
+    bands = _as_tuple(bands)
+    if bands in (None, ALL_BANDS):
+        return bands
+    if not isinstance(bands, tuple) or min(bands, default=0) < 1:
+        raise UserError(f"--bands is {bands}; give `all`, or bands counted from 1.")
+    if len(bands) == 2:  # as RGB, which every start takes
+        return (*bands, bands[1])
+    return bands
+
+
+def _checked_range(limits: Any) -> Any:
+    limits = _as_tuple(limits)
+    if limits in (None, BY_TYPE, BY_FILE):
+        return limits
+    is_pair = isinstance(limits, tuple) and len(limits) == 2
+    if not (is_pair and -math.inf < limits[0] < limits[1] < math.inf):
+        raise UserError(f"--range is {limits}; give LOW:HIGH, with LOW below HIGH.")
+    return limits

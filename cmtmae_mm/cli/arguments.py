@@ -7,16 +7,16 @@ from pathlib import Path
 from runpy import run_path
 from typing import Any, NoReturn
 
-CHOICES = {
-    "model": ("mini", "small", "base", "large"),
-    "recipe": ("paper", "fast", "adapt"),
-    "precision": ("auto", "fp32", "bf16"),
-    "task": ("classify", "segment", "detect"),
-    "tasks": ("linear", "finetune", "detect", "segment", "davis"),
-    "fit": ("crop", "whole", "tiles"),
-    "pool": ("mean", "cls", "patches"),
-    "to": ("timm", "transformers", "onnx"),
-}
+# Copies of what the package offers. A test keeps them equal.
+MODEL_SIZES = ("mini", "small", "base", "large")
+RECIPES = ("paper", "fast", "adapt")
+PRECISIONS = ("auto", "fp32", "bf16")
+BENCHMARKS = ("linear", "finetune", "detect", "segment", "davis")
+FITS = ("crop", "whole", "tiles")
+POOLS = ("mean", "cls", "patches")
+FORMATS = ("timm", "transformers", "onnx")
+
+# Help texts.
 IMAGES = "folders, image files, text files of paths, or tar shards"
 ENCODER = "an encoder file, a checkpoint, a work folder, or a public ViT's hub name or folder"
 LABELS = (
@@ -30,7 +30,8 @@ REHEARSAL = (
     "(default: ViT-B on a GPU, mini on a CPU)"
 )
 
-Add = Callable[..., Any]
+Add = Callable[..., Any]  # a parser's `add_argument`
+DECLARATIONS: dict[str, Callable[[Add], None]] = {}
 
 
 class Parser(ArgumentParser):
@@ -43,49 +44,51 @@ class Parser(ArgumentParser):
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    """`command` names the function that takes the other entries."""
+    """Returns the name of the `command`, and the arguments of its function in commands.py."""
     parser = Parser(prog="cmtmae", description="Pre-train ViTs with CMT-MAE, and use them.")
     version = run_path(str(Path(__file__).parents[1] / "version.py"))["__version__"]
     parser.add_argument("--version", action="version", version=f"cmtmae {version}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for declare in (
-        *(demo, pretrain, doctor, select, finetune, evaluate, predict, probe, embed, show, export),
-        *(transfer, davis, davis_score, train, test),
-    ):
-        name, summary = declare.__name__, declare.__doc__
-        command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
-        command.set_defaults(command=name)
-        declare(command.add_argument)
-        if declare in (select, probe, embed, show, export, davis, pretrain):
-            command.add_argument(
-                "--custom-imports", action="append", metavar="MODULE", help="defines your own parts"
-            )
+    for name, declare in DECLARATIONS.items():
+        subparser = commands.add_parser(name, help=declare.__doc__, description=declare.__doc__)
+        subparser.set_defaults(command=name)
+        declare(subparser.add_argument)
     return vars(parser.parse_args(arguments))
 
 
+def command(declare: Callable[[Add], None]) -> Callable[[Add], None]:
+    """Makes a function declare the command of its name. Its docstring is the summary."""
+    DECLARATIONS[declare.__name__.replace("_", "-")] = declare
+    return declare
+
+
+@command
 def demo(add: Add) -> None:
     """Run both stages of the paper's method on a few sample photos."""
     add("--work-dir", type=Path, default=Path("work_dirs/demo"), metavar="D")
 
 
+@command
 def pretrain(add: Add) -> None:
     """Pre-train an encoder on a folder of images. Run it again to resume."""
     add("images", nargs="+", metavar="IMAGES", help=IMAGES)
     add("--work-dir", required=True, metavar="D", help="where the run is kept")
-    add("--model", choices=CHOICES["model"], help="default: by the hardware and the images")
-    add("--recipe", choices=CHOICES["recipe"], help="default: fast, or adapt from a public --init")
+    add("--model", choices=MODEL_SIZES, help="default: by the hardware and the images")
+    add("--recipe", choices=RECIPES, help="default: fast, or adapt from a public --init")
     add("--teacher", metavar="NAME", help="any ViT: a hub name, a folder, ARCH:TAG or an ENCODER")
     add("--epochs", type=float, metavar="N", help="of both stages together")
     add("--batch-size", type=int, metavar="N", help="images per optimiser step, over all devices")
     _size(add, "by the model and the hardware")
     add("--val", metavar="DIR", help="held-out images; class folders give a verdict")
     add("--init", metavar="ENCODER", help=f"start from {ENCODER}")
-    add("--precision", choices=CHOICES["precision"], default="auto", help="auto takes the fastest")
+    add("--precision", choices=PRECISIONS, default="auto", help="auto takes the fastest")
     add("--no-compile", dest="compile", action="store_false", help="never use torch.compile")
     add("--store-gib", type=float, metavar="N", help="the most memory for the fast recipe's store")
     _run_options(add)
+    _custom_imports(add)
 
 
+@command
 def doctor(add: Add) -> None:
     """Check the installation, the devices and the teachers, and time a training step."""
     add("--teacher", metavar="NAME", help="try this teacher instead of the default ones")
@@ -95,6 +98,7 @@ def doctor(add: Add) -> None:
     _json(add)
 
 
+@command
 def select(add: Add) -> None:
     """Choose typical and diverse photos to label."""
     add("encoder", metavar="ENCODER", help=ENCODER)
@@ -104,11 +108,13 @@ def select(add: Add) -> None:
     add("--seed", type=int, default=0, metavar="N")
     _size(add, "the encoder's, and smaller for many photos on a CPU")
     _reading(add)
+    _custom_imports(add)
 
 
+@command
 def finetune(add: Add) -> None:
     """Train a classifier, segmenter or detector on your labels. Run it again to resume."""
-    add("task", choices=CHOICES["task"])
+    add("task", metavar="TASK", help="classify, segment or detect")  # `finetune` checks it
     add("encoder", metavar="ENCODER", help=f"a timm ConvNet or Swin, a finished model, {ENCODER}")
     add("--train", required=True, metavar="LABELS", help=LABELS)
     add("--val", metavar="LABELS", help="default: the val split of --train, or else a fifth of it")
@@ -137,6 +143,7 @@ def finetune(add: Add) -> None:
     _run_options(add)
 
 
+@command
 def evaluate(add: Add) -> None:
     """Score a fine-tuned model on labelled photos."""
     add("model", metavar="MODEL", help=MODEL)
@@ -152,6 +159,7 @@ def evaluate(add: Add) -> None:
     _json(add)
 
 
+@command
 def predict(add: Add) -> None:
     """Write a fine-tuned model's predictions for new photos."""
     add("model", metavar="MODEL", help=MODEL)
@@ -169,6 +177,7 @@ def predict(add: Add) -> None:
     _reading(add)
 
 
+@command
 def probe(add: Add) -> None:
     """Score an encoder by k-NN and a linear classifier."""
     add("encoder", metavar="ENCODER", help=ENCODER)
@@ -176,56 +185,68 @@ def probe(add: Add) -> None:
     add("--val", required=True, metavar="DIR", help="class folders to score")
     _fitting(add, "the encoder's")
     _json(add)
+    _custom_imports(add)
 
 
+@command
 def embed(add: Add) -> None:
     """Write the features of images."""
     add("encoder", metavar="ENCODER", help=ENCODER)
     _images_to(add, "FILE.npz")
-    add("--pool", choices=CHOICES["pool"], default="mean", help="the tokens kept (default: mean)")
+    add("--pool", choices=POOLS, default="mean", help="the tokens kept (default: mean)")
     add("--standardise", nargs="+", metavar="IMAGES", help="even out the channels over these")
     _fitting(add, "the encoder's")
+    _custom_imports(add)
 
 
+@command
 def show(add: Add) -> None:
     """Draw attention, mask, error and features for some images."""
     add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint or a work folder")
     _images_to(add, "FILE.png")
     _fitting(add, "the model's")
+    _custom_imports(add)
 
 
+@command
 def export(add: Add) -> None:
     """Write an encoder or a fine-tuned model for timm, transformers or ONNX Runtime."""
     add("source", metavar="ENCODER|MODEL", help=f"a fine-tuned model, {ENCODER}")
-    add("--to", choices=CHOICES["to"], required=True)
+    add("--to", choices=FORMATS, required=True)
     add("--encoder-only", action="store_true", help="leave out a fine-tuned model's head")
     add("-o", "--output", type=Path, required=True, metavar="DIR")
+    _custom_imports(add)
 
 
+@command
 def transfer(add: Add) -> None:
     """Run the paper's benchmarks for some encoders, and write a table. Run it again to resume."""
     add("encoders", nargs="+", metavar="ENCODER", help=ENCODER)
     add("--data", required=True, metavar="DIR", help="holds imagenet, coco, ade and DAVIS")
     add("--work-dir", required=True, metavar="D", help="where the runs and table.md are kept")
-    add("--tasks", nargs="+", choices=CHOICES["tasks"], help="default: all")
+    add("--tasks", nargs="+", choices=BENCHMARKS, help="default: all")
     add("--devices", type=int, default=1, metavar="N", help="GPUs to use")
     _json(add)
 
 
+@command
 def davis(add: Add) -> None:
     """Propagate each video's first mask, and score the result."""
     add("encoder", metavar="ENCODER", help=ENCODER)
     add("-o", "--output", type=Path, required=True, metavar="DIR")
     add("--compare", metavar="ENCODER", help="score this one too, and draw both in DIR/compare")
     _videos(add)
+    _custom_imports(add)
 
 
+@command
 def davis_score(add: Add) -> None:
     """Score a folder of masks as the DAVIS 2017 evaluator does."""
     add("results", type=Path, metavar="RESULTS", help="VIDEO/FRAME.png masks")
     _videos(add)
 
 
+@command
 def train(add: Add) -> None:
     """Train from a config."""
     _config(add)
@@ -235,12 +256,16 @@ def train(add: Add) -> None:
     add("--no-validate", action="store_true", help="do not evaluate during training")
 
 
+@command
 def test(add: Add) -> None:
     """Evaluate a downstream checkpoint."""
     _config(add)
     add("checkpoint", metavar="CHECKPOINT")
     add("--out", type=Path, metavar="FILE.json", help="also write the metrics here")
     add("--show-dir", type=Path, metavar="DIR", help="draw the predictions here")
+
+
+# Arguments that several commands share.
 
 
 def _config(add: Add) -> None:
@@ -282,18 +307,13 @@ def _size(add: Add, default: str) -> None:
 
 
 def _tile(add: Add, default: str) -> None:
-    help = f"segment and detect: work in tiles of this many pixels (default: {default})"
-    add(
-        "--tile",
-        type=lambda text: text if text == "off" else _image_size(text),
-        metavar="H[xW]|off",
-        help=help,
-    )
+    text = f"segment and detect: work in tiles of this many pixels (default: {default})"
+    add("--tile", type=_tile_size, metavar="H[xW]|off", help=text)
 
 
 def _fitting(add: Add, size: str) -> None:
     _size(add, size)
-    add("--fit", choices=CHOICES["fit"], help="default: the encoder's, or crop, and tiles past 2:1")
+    add("--fit", choices=FITS, help="default: the encoder's, or crop, and tiles past 2:1")
     _reading(add)
 
 
@@ -301,6 +321,13 @@ def _reading(add: Add) -> None:
     add("--exclude", action="append", metavar="GLOB", help="leave these files or folders out")
     add("--bands", type=_bands, metavar="R,G,B,...|all", help="counted from 1")
     add("--range", type=_range, metavar="LOW:HIGH", help="black and white in files over 8 bits")
+
+
+def _custom_imports(add: Add) -> None:
+    add("--custom-imports", action="append", metavar="MODULE", help="defines your own parts")
+
+
+# Types of values.
 
 
 def _pair(text: str) -> str:
@@ -333,7 +360,12 @@ def _range(text: str) -> tuple[float, float]:
     return low, high
 
 
+def _tile_size(text: str) -> tuple[int, int] | str:
+    return text if text == "off" else _image_size(text)
+
+
 def _image_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)):
+    match = re.fullmatch(r"(\d+)(?:[xX](\d+))?", text)
+    if not match:
         raise ArgumentTypeError(f"{text!r} is not a size like 224 or 192x256")
     return int(match[1]), int(match[2] or match[1])

@@ -5,7 +5,7 @@ from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
-from cmtmae_mm.engine.request import R
+from cmtmae_mm.engine.request import AnyRequest
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.files import absolute, read_json
@@ -16,16 +16,17 @@ POSITIONAL = ("images", "task", "encoder")
 RECORDS = {"pretrain": "request.json", "finetune": "finetune.json"}
 
 
-class WorkFolder(ABC, Generic[R]):
-    """Until something has been saved, nothing can be lost, and the request may change."""
+class WorkFolder(ABC, Generic[AnyRequest]):
+    """The folder of one run. Until something has been saved in it, the request may change."""
 
     command: ClassVar[str]
     result: ClassVar[str]  # the file that is written last
     runs: ClassVar[tuple[str, ...]]  # the folders that hold checkpoints
     written: ClassVar[tuple[str, ...]]  # whatever else it would overwrite
 
-    def __init__(self, path: str | Path, request: R) -> None:
-        self.path, self.request = Path(absolute(path)), request
+    def __init__(self, path: str | Path, request: AnyRequest) -> None:
+        self.path = Path(absolute(path))
+        self.request = request
         self.record = self.path / RECORDS[self.command]
 
     def run(self) -> None:
@@ -53,11 +54,22 @@ class WorkFolder(ABC, Generic[R]):
         return [path for run in self.runs for path in checkpoints_in(self.path / run)]
 
     def check_request(self, saved: dict[str, Any], hint: str = "") -> None:
-        """An option that is newer than the record had its default."""
-        saved = {
-            f.name: f.default for f in fields(self.request) if f.default is not MISSING
-        } | saved
-        check_unchanged(_as_flags(saved), _as_flags(asdict(self.request)), self.path, hint)
+        """Refuses another request than the `saved` one. What that lacks had its default."""
+        defaults = {
+            field.name: field.default
+            for field in fields(self.request)
+            if field.default is not MISSING
+        }
+        before, now = _as_flags(defaults | saved), _as_flags(asdict(self.request))
+        check_unchanged(before, now, self.path, hint)
+
+    def refuse_taken(self, paths: list[Path]) -> None:
+        for path in paths:
+            if path.exists():
+                raise UserError(
+                    f"{self.path} holds a {path.name} of its own, or the results of another run. "
+                    "Choose another --work-dir."
+                )
 
     @abstractmethod
     def compare(self, saved: dict[str, Any]) -> None:
@@ -76,21 +88,18 @@ class WorkFolder(ABC, Generic[R]):
         """Trains what is left, and writes the result."""
 
     def _refuse_other_contents(self) -> None:
-        names = self.result, *self.written, *RECORDS.values()
-        self.refuse_taken([*(self.path / name for name in names), *self.checkpoints()])
-
-    def refuse_taken(self, paths: list[Path]) -> None:
-        if taken := list(filter(Path.exists, paths)):
-            raise UserError(
-                f"{self.path} holds a {taken[0].name} of its own, or the results of another run. "
-                "Choose another --work-dir."
-            )
+        names = [self.result, *self.written, *RECORDS.values()]
+        self.refuse_taken([self.path / name for name in names] + self.checkpoints())
 
 
-def _as_flags(request: dict) -> dict:
-    """Under the names that the command's help has."""
-    return {
-        name.upper() if name in POSITIONAL else f"--{name.replace('_', '-')}": value
-        for name, value in request.items()
-        if name != "flip"
-    } | {"--no-flip": not request.get("flip", True)}
+def _as_flags(request: dict[str, Any]) -> dict[str, Any]:
+    """Returns a request under the names that the command's help has."""
+    flags = {}
+    for name, value in request.items():
+        if name in POSITIONAL:
+            flags[name.upper()] = value
+        elif name == "flip":
+            flags["--no-flip"] = not value
+        else:
+            flags[f"--{name.replace('_', '-')}"] = value
+    return flags

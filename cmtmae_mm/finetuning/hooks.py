@@ -5,6 +5,7 @@ import io
 import json
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from cmtmae_mm.weights.checkpoints import Checkpoint
 from cmtmae_mm.weights.model_file import read_model, write_model
 
 LAST_FILE, HISTORY_FILE = "last.safetensors", "history.json"
+PYRAMID_LAYERS = tuple(f"backbone.pyramid.{part}." for part in ("stem", "stages", "widen"))
 
 
 @HOOKS.register_module()
@@ -40,18 +42,18 @@ class FinetuneHook(Hook):
 
     priority = "BELOW_NORMAL"
 
-    def __init__(self, metric: str, name: str, factor: float = 1) -> None:
-        self.metric, self.name, self.factor = metric, name, factor
-        self._training, self._validating = ExitStack(), ExitStack()
+    def __init__(self, metric: str = "", name: str = "score", factor: float = 1) -> None:
+        self.metric = metric
+        self.name = name
+        self.factor = factor
+        self._training = ExitStack()
+        self._validating = ExitStack()
 
     def before_train(self, runner: StrictRunner) -> None:
-        self._file, loop = Path(runner.work_dir, HISTORY_FILE), runner.train_loop
-        saved = json.loads(self._file.read_bytes()) if self._file.exists() and runner.epoch else []
-        self.history: list[dict] = [row for row in saved if row["epoch"] <= runner.epoch]
-        # A checkpoint is written before its epoch's validation.
-        due = runner.epoch % loop.val_interval == 0 or runner.epoch == runner.max_epochs
-        if self.history and due and runner.val_loop and "score" not in self.history[-1]:
-            runner.val_loop.run()
+        self._file = Path(runner.work_dir, HISTORY_FILE)
+        self.history: list[dict] = []
+        if runner.epoch and self._file.exists():
+            self._resume_history(runner)
         bar = Progress(
             desc="Training", total=runner.max_iters, initial=runner.iter, disable=runner.rank > 0
         )
@@ -63,7 +65,8 @@ class FinetuneHook(Hook):
     def after_train_iter(
         self, runner: StrictRunner, *args: Any, outputs: dict, **kwargs: Any
     ) -> None:
-        self._losses.append(loss := float(outputs["loss"].detach()))
+        loss = float(outputs["loss"].detach())
+        self._losses.append(loss)
         if not math.isfinite(loss):
             raise UserError(
                 "The loss is not finite. Lower optim_wrapper.optimizer.lr in config.py."
@@ -99,6 +102,15 @@ class FinetuneHook(Hook):
         self._validating.close()
         self._training.close()
 
+    def _resume_history(self, runner: StrictRunner) -> None:
+        saved = json.loads(self._file.read_bytes())
+        self.history = [row for row in saved if row["epoch"] <= runner.epoch]
+        # A checkpoint is written before its epoch's validation.
+        is_last = runner.epoch == runner.max_epochs
+        is_due = is_last or runner.epoch % runner.train_loop.val_interval == 0
+        if is_due and runner.val_loop and self.history and "score" not in self.history[-1]:
+            runner.val_loop.run()
+
     def _save_model(self, runner: StrictRunner) -> None:
         if runner.rank == 0:
             metainfo = runner.train_dataloader.dataset.metainfo
@@ -112,10 +124,14 @@ class FinetuneHook(Hook):
 
 @HOOKS.register_module()
 class FrozenFeaturesHook(Hook):
-    """For a CPU, where comparing inputs costs far less than the backbone does."""
+    """Remembers up to `gib` of a frozen backbone's features.
+
+    It is for a CPU, where comparing inputs costs far less than the backbone does.
+    """
 
     def __init__(self, gib: float = 2) -> None:
-        self.room, self._known = gib * GIB, dict[tuple, Tensor]()
+        self._free_bytes = gib * GIB
+        self._remembered: dict[tuple, Tensor] = {}
 
     def before_train(self, runner: StrictRunner) -> None:
         backbone = runner.bare_model.backbone
@@ -124,25 +140,24 @@ class FrozenFeaturesHook(Hook):
         setattr(backbone, frozen_part, self._features)
 
     def _features(self, images: Tensor) -> tuple[Tensor]:
-        return (torch.cat([self._of_one(image) for image in images.split(1)]),)
+        return (torch.cat([self._features_of_one(image) for image in images.split(1)]),)
 
-    def _of_one(self, image: Tensor) -> Tensor:
+    def _features_of_one(self, image: Tensor) -> Tensor:
         pixels: Any = image.cpu().contiguous().numpy()
-        digest = hashlib.blake2b(pixels).digest()
-        key = digest, pixels.shape, torch.is_autocast_enabled(image.device.type)  # scoring is fp32
-        if (features := self._known.get(key)) is None:
-            features = self._forward(image)[-1]
-            if (room := self.room - features.nbytes) > 0:
-                self.room, self._known[key] = room, features
+        is_mixed = torch.is_autocast_enabled(image.device.type)  # scoring is in fp32
+        key = hashlib.blake2b(pixels).digest(), pixels.shape, is_mixed
+        if key in self._remembered:
+            return self._remembered[key]
+        features = self._forward(image)[-1]
+        if features.nbytes < self._free_bytes:
+            self._free_bytes -= features.nbytes
+            self._remembered[key] = features
         return features
-
-
-PYRAMID_LAYERS = tuple(f"backbone.pyramid.{part}." for part in ("stem", "stages", "widen"))
 
 
 @HOOKS.register_module()
 class KeepHeadHook(Hook):
-    """Copies all but the encoder. The classes that both models have keep their rows, by name."""
+    """Copies all of a finished `model` but its encoder. Classes keep their rows, by name."""
 
     def __init__(self, model: str) -> None:
         self.source = model
@@ -150,39 +165,42 @@ class KeepHeadHook(Hook):
     def before_train(self, runner: StrictRunner) -> None:
         if runner.iter:
             return
-        old, classes = (
-            read_model(self.source),
-            list(runner.train_dataloader.dataset.metainfo["classes"]),
-        )
-        task = task_of(old.model)
-        shares_boxes = old.model.get("roi_head", {}).get("bbox_head", {}).get("reg_class_agnostic")
+        start = read_model(self.source)
+        task_class = task_of(start.model)
+        if not task_class:
+            raise UserError(f"{self.source} is no model of a task that `finetune` has.")
+        task = task_class.of_model(start)
+        classes = list(runner.train_dataloader.dataset.metainfo["classes"])
+
         for name, tensor in runner.bare_model.state_dict().items():
-            is_new_layer = not name.startswith("backbone.") or name.startswith(PYRAMID_LAYERS)
-            if not is_new_layer:
+            if name.startswith("backbone.") and not name.startswith(PYRAMID_LAYERS):
                 continue
-            saved = old.state.get(name)
-            is_shared = ".fc_reg." in name and shares_boxes
-            by_class = task and name.rpartition(".")[0] in task.class_layers and not is_shared
-            if saved is None or saved.shape[bool(by_class) :] != tensor.shape[bool(by_class) :]:
+            saved = start.state.get(name)
+            layer = name.rpartition(".")[0]
+            old_rows = task.class_rows(start.model, layer, start.classes)
+            new_rows = task.class_rows(start.model, layer, classes)
+            first_shared_axis = 1 if old_rows else 0
+            if saved is None or saved.shape[first_shared_axis:] != tensor.shape[first_shared_axis:]:
                 warn(f"The head of {self.source} has other layers, so parts of it start afresh.")
-            elif by_class:
-                _copy_rows(saved, old.classes, tensor, classes, "fc_cls" in name)
+            elif old_rows and new_rows:
+                _copy_rows(saved, old_rows, tensor, new_rows)
             else:
                 tensor.copy_(saved)
 
 
-def _copy_rows(saved: Tensor, old: list, tensor: Tensor, new: list, has_background: bool) -> None:
-    """A class may have several rows, and the background's come last."""
-    old, new = ([*names, None] if has_background else names for names in (old, new))
-    source, target = saved.unflatten(0, (len(old), -1)), tensor.unflatten(0, (len(new), -1))
-    for row, name in enumerate(new):
-        if name in old:
-            target[row].copy_(source[old.index(name)])
+def _copy_rows(source: Tensor, old_names: Sequence, target: Tensor, new_names: Sequence) -> None:
+    """Each name stands for an equal share of its tensor's rows."""
+    by_name = dict(zip(old_names, source.unflatten(0, (len(old_names), -1)), strict=True))
+    for name, rows in zip(new_names, target.unflatten(0, (len(new_names), -1)), strict=True):
+        if name in by_name:
+            rows.copy_(by_name[name])
 
 
 @RUNNERS.register_module()
 class FinetuneRunner(StrictRunner):
-    checks_labels = False  # `finetune` has
+    """Runs the config that `finetune` has saved, and resumes it by default."""
+
+    checks_labels = False  # `finetune` has checked them
     has_console = owns_folder = True
 
     @classmethod

@@ -7,12 +7,11 @@ classes need their sides if the odd part tells them apart, and the even part doe
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import chain
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -20,121 +19,109 @@ import torch
 import torch.nn.functional as F
 from mmpretrain.registry import MODELS
 
-from cmtmae_mm.data.decode import read_pixels, read_stored, read_whole
-from cmtmae_mm.finetuning.labelled import Labelled
-from cmtmae_mm.labels.samples import IGNORED, Sample
-from cmtmae_mm.labels.split import classes_in
 from cmtmae_mm.runtime.devices import best_device
-from cmtmae_mm.tasks.recipe import Choices
-from cmtmae_mm.tasks.tiles import Window
-from cmtmae_mm.weights.spec import EncoderSpec
+from cmtmae_mm.tasks.config_parts import ModelChoices
+from cmtmae_mm.tasks.views import NO_LABEL, View
 from cmtmae_mm.weights.starts import read_start
 
-ALL_VIEWS, CLASS_VIEWS = 400, (30, 100)  # about so many in all, within these limits for a class
-PHOTO_VIEWS = 4  # of one class in one photo
-MOST_MASKS = 100
-# The label of a photo without any. NO_CLASS - n is that of places opposite to objects of class n.
-NO_CLASS = -1
-
-
-class View(NamedTuple):
-    labels: set[int]
-    pixels: np.ndarray  # (height, width, bands)
-    # Its centre's offset from the photo's, then its width and height, in shares of the photo.
-    place: tuple[float, float, float, float] = (0, 0, 1, 1)
-
-    def mirrored(self) -> "View":
-        x, y, width, height = self.place
-        return View(self.labels, self.pixels[:, ::-1], (-x, y, width, height))
-
-
-def views_of(samples: list[Sample], classes: int, spec: EncoderSpec) -> Iterator[View]:
-    """Views from a seeded choice of the photos, which has enough of each class.
-
-    Whole photos get the input size of `spec`, and objects keep their own.
-    """
-    wanted, counts = np.clip(ALL_VIEWS // classes, *CLASS_VIEWS), Counter[int]()
-    samples = Random(0).sample(samples, len(samples))
-    for sample in samples[:MOST_MASKS] if "seg_map_path" in samples[0] else samples:
-        path = Path(sample["img_path"])
-        if "gt_label" in sample:
-            labels = classes_in(sample) or {NO_CLASS}
-            if any(counts[label] < wanted for label in labels):
-                counts.update(labels)
-                yield View(labels, read_whole(path, spec.image_size, spec.reading).numpy())
-            continue
-        is_mask = "seg_map_path" in sample
-        regions = _regions(sample) if is_mask else _boxes(sample)
-        labels = {label for label in regions if counts[label] < wanted}
-        if not labels:
-            continue
-        photo = read_pixels(path, spec.reading)
-        objects = [found for label, found in regions.items() if label > 0 or not is_mask]
-        for label in sorted(labels):
-            labelled = [*regions[label], *chain(*objects)]
-            for window in regions[label][:PHOTO_VIEWS]:
-                counts[label] += 1
-                yield from _object_views(photo, window, label, labelled)
-
-
-def _boxes(sample: Sample) -> dict[int, list[Window]]:
-    by_label: dict[int, list[Window]] = {}
-    for instance in sample["instances"]:
-        window = Window(*(max(0, round(value)) for value in instance["bbox"]))
-        if not instance["ignore_flag"]:
-            by_label.setdefault(instance["bbox_label"], []).append(window)
-    return by_label
-
-
-def _regions(sample: Sample) -> dict[int, list[Window]]:
-    """The boxes around each class's connected regions in the mask, the largest first."""
-    mask, by_label = np.asarray(read_stored(Path(sample["seg_map_path"]))), {}
-    for label in np.flatnonzero(np.bincount(mask.ravel())[:IGNORED]).tolist():
-        regions = cv2.connectedComponentsWithStats((mask == label).view(np.uint8))[2][1:].tolist()
-        regions.sort(key=lambda region: -region[cv2.CC_STAT_AREA])
-        by_label[label] = [
-            Window(x, y, x + width, y + height) for x, y, width, height, _ in regions
-        ]
-    return by_label
-
-
-def _object_views(
-    photo: np.ndarray, window: Window, label: int, labelled: list[Window]
-) -> Iterator[View]:
-    """An object, and the place opposite to it unless something there is `labelled`.
-
-    Where only the left one of two like things has a label, the right one is such a place.
-    """
-    width = photo.shape[1]
-    opposite = Window(width - window.right, window.top, width - window.left, window.bottom)
-    if not (window.of(photo).size and opposite.of(photo).size):
-        return
-    yield _view(photo, window, label)
-    x, y = (opposite.left + opposite.right) / 2, (opposite.top + opposite.bottom) / 2
-    if not any(left <= x <= right and top <= y <= bottom for left, top, right, bottom in labelled):
-        yield _view(photo, opposite, NO_CLASS - label)
-
-
-def _view(photo: np.ndarray, window: Window, label: int) -> View:
-    height, width = photo.shape[:2]
-    left, top, right, bottom = np.divide(window, (width, height, width, height)).tolist()
-    place = (left + right - 1) / 2, (top + bottom - 1) / 2, right - left, bottom - top
-    return View({label}, window.of(photo), place)
-
-
-SIDE = 64
+OPPOSITE_WORDS = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
+FALSE_ALARMS = 0.01  # at most, among the sets whose photos favour no side
+CLEARLY_WORSE = 1.5  # times as many errors, and two more
+NEGLIGIBLE = 1e-3  # the length of a description that is zero but for rounding
+DESCRIBED_SIDE = 64  # pixels
 ANGLES = np.linspace(0, 2 * math.pi, 16, endpoint=False, dtype=np.float32)
 SHARPNESS = 8  # an edge counts for an angle by this power of the cosine between them
 
 
-def plain_descriptions(view: View) -> list[np.ndarray]:
-    """Its colours and their layout, three accounts of its edges' directions, and its place."""
+class EvenAndOdd(NamedTuple):
+    """The two parts of each kind of description of one view."""
+
+    even: list[np.ndarray]
+    odd: list[np.ndarray]
+
+
+ViewGroup = dict[int, EvenAndOdd]  # the views that have one label, by their numbers
+
+
+def mixed_by_mirroring(
+    classes: list[str], views: Iterable[View], start: str, choices: ModelChoices
+) -> str | None:
+    """Names two classes that mirroring would mix, if there are any."""
+    for name in classes:  # names tell even where the photos are too few to
+        opposite = re.sub("|".join(OPPOSITE_WORDS), lambda word: OPPOSITE_WORDS[word[0]], name)
+        if opposite != name and opposite in classes:
+            return f"{name} and {opposite}"
+
+    features = StartFeatures(start, choices)
+    groups: dict[int, ViewGroup] = defaultdict(dict)
+    for number, view in enumerate(views):
+        parts = _even_and_odd(view, features)
+        for label in view.labels:
+            groups[label][number] = parts
+
+    for first, second in _opposite_pairs(groups):
+        names = [classes[label] for label in (first, second) if label > NO_LABEL]
+        risk = FALSE_ALARMS / math.comb(len(groups), 2)
+        if names and _differ_by_side(groups[first], groups[second], risk):
+            return " and ".join(names) if len(names) == 2 else f"{names[0]} and what is unlabelled"
+    return None
+
+
+# Descriptions of a view.
+
+
+class StartFeatures:
+    """Describes whole photos by the start's features, which see what edges alone cannot."""
+
+    def __init__(self, source: str, choices: ModelChoices) -> None:
+        self.source = source
+        self.choices = choices
+
+    @cached_property
+    def backbone(self) -> Any:
+        if self.choices.spec.is_timm:
+            start = {"type": "Pretrained", "checkpoint": self.source}
+            backbone = MODELS.build(self.choices.backbone("maps") | {"init_cfg": start})
+            backbone.init_weights()
+        else:  # whose `init_weights` would print
+            backbone = MODELS.build(self.choices.backbone("featmap"))
+            backbone.load_pretrained(read_start(self.source), self.source)
+        return backbone.to(best_device()).eval()
+
+    @torch.no_grad()
+    def __call__(self, views: list[View]) -> list[list[np.ndarray]]:
+        """Returns for each view the mean of the last map, and the means of its two sides."""
+        spec = self.choices.spec
+        pixels = (np.stack([view.pixels for view in views]) / 255 - spec.mean) / spec.std
+        images = torch.from_numpy(pixels).permute(0, 3, 1, 2).float().to(best_device())
+        halves = F.adaptive_avg_pool2d(self.backbone(images)[-1], (1, 2)).cpu().numpy()
+        return [[pair.mean((1, 2)), pair.ravel()] for pair in halves]
+
+
+def _even_and_odd(view: View, features: StartFeatures) -> EvenAndOdd:
+    mirrored = view.mirrored()
+    of_view = _plain_descriptions(view)
+    of_mirrored = _plain_descriptions(mirrored)
+    if view.is_input:
+        view_features, mirrored_features = features([view, mirrored])
+        of_view += view_features
+        of_mirrored += mirrored_features
+    return EvenAndOdd(
+        even=list(map(np.add, of_view, of_mirrored)),
+        odd=list(map(np.subtract, of_view, of_mirrored)),
+    )
+
+
+def _plain_descriptions(view: View) -> list[np.ndarray]:
+    """Returns a view's colours and their layout, three accounts of its edges, and its place."""
+    size = DESCRIBED_SIDE, DESCRIBED_SIDE
     bands = np.moveaxis(view.pixels, 2, 0)
-    resized = [cv2.resize(band, (SIDE, SIDE), interpolation=cv2.INTER_AREA) for band in bands]
+    resized = [cv2.resize(band, size, interpolation=cv2.INTER_AREA) for band in bands]
     pixels = np.dstack(resized).astype(np.float32)
     colours = pixels.mean((0, 1))
     edges = _edges(pixels.mean(2))
-    lines = np.add(*np.split(edges, 2, axis=2))  # whichever side is the brighter one
+    rising, falling = np.split(edges, 2, axis=2)
+    lines = rising + falling  # whichever side is the brighter one
     return [
         np.append(colours, pixels.std((0, 1))),
         (_cells(pixels, 8) - colours).ravel(),
@@ -146,7 +133,7 @@ def plain_descriptions(view: View) -> list[np.ndarray]:
 
 
 def _edges(grey: np.ndarray) -> np.ndarray:
-    """How steeply each pixel's brightness rises towards each of ANGLES."""
+    """Returns how steeply each pixel's brightness rises towards each of ANGLES."""
     down, across = np.gradient(grey)
     strength = np.hypot(across, down)[..., None]
     slopes = across[..., None] * np.cos(ANGLES) + down[..., None] * np.sin(ANGLES)
@@ -154,101 +141,35 @@ def _edges(grey: np.ndarray) -> np.ndarray:
 
 
 def _bends(lines: np.ndarray) -> np.ndarray:
-    """How often each direction lies above or beside each other one, anywhere in the picture."""
+    """Returns how often each direction lies above or beside each other one, anywhere."""
     cells = _cells(lines, 16)
     cells = cells - cells.mean(2, keepdims=True)
-    counts = [
-        np.tensordot(first, second, ((0, 1), (0, 1)))
-        for gap in (1, 2)
-        for first, second in ((cells[:-gap], cells[gap:]), (cells[:, :-gap], cells[:, gap:]))
-    ]
+    all_cells = (0, 1), (0, 1)
+    counts = []
+    for gap in (1, 2):
+        counts.append(np.tensordot(cells[:-gap], cells[gap:], all_cells))
+        counts.append(np.tensordot(cells[:, :-gap], cells[:, gap:], all_cells))
     return np.ravel(counts) / max(1.0, float(np.linalg.norm(counts)))
 
 
 def _cells(planes: np.ndarray, count: int) -> np.ndarray:
-    """The means of square planes in a grid of `count` by `count` cells."""
+    """Returns the means of square planes in a grid of `count` by `count` cells."""
     side = len(planes) // count
     return planes.reshape(count, side, count, side, -1).mean((1, 3))
 
 
-class StartFeatures:
-    """Describes whole photos by the start's features, which see what edges alone cannot."""
-
-    def __init__(self, source: str, choices: Choices) -> None:
-        self.spec, self.device = choices.spec, best_device()
-        if self.spec.is_timm:
-            start = {"type": "Pretrained", "checkpoint": source}
-            self.backbone = MODELS.build(choices.backbone("maps") | {"init_cfg": start})
-            self.backbone.init_weights()
-        else:  # whose `init_weights` would print
-            self.backbone = MODELS.build(choices.backbone("featmap"))
-            self.backbone.load_pretrained(read_start(source), source)
-        self.backbone.to(self.device).eval()
-
-    @torch.no_grad()
-    def __call__(self, views: list[View]) -> list[list[np.ndarray]]:
-        """For each view, the mean of the last map, and those of its left and right halves."""
-        pixels = (np.stack([view.pixels for view in views]) / 255 - self.spec.mean) / self.spec.std
-        images = torch.from_numpy(pixels).permute(0, 3, 1, 2).float().to(self.device)
-        halves = F.adaptive_avg_pool2d(self.backbone(images)[-1], (1, 2)).cpu().numpy()
-        return [[pair.mean((1, 2)), pair.ravel()] for pair in halves]
-
-
-FALSE_ALARMS = 0.01  # at most, among the sets whose photos favour no side
-CLEARLY_WORSE = 1.5  # times as many errors, and two more
-ROUNDING = 1e-3
-SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
-
-
-class Parts(NamedTuple):
-    """Each kind of description of one view."""
-
-    even: list[np.ndarray]
-    odd: list[np.ndarray]
-
-
-Group = dict[int, Parts]  # the views that have one label, by their numbers
-
-
-def mixed_by_mirroring(labels: Labelled, start: str, choices: Choices) -> str | None:
-    """Names two classes that mirroring would mix, if there are any."""
-    classes = labels.classes
-    for name in classes:  # names tell even where the photos are too few to
-        opposite = re.sub("|".join(SIDES), lambda side: SIDES[side[0]], name)
-        if opposite != name and opposite in classes:
-            return f"{name} and {opposite}"
-    features = StartFeatures(start, choices) if "gt_label" in labels.train[0] else None
-    groups: dict[int, Group] = defaultdict(dict)
-    for number, view in enumerate(views_of(labels.train, len(classes), choices.spec)):
-        parts = _parts(view, features)
-        for label in view.labels:
-            groups[label][number] = parts
-    for first, second in _opposite_pairs(groups):
-        names = [classes[label] for label in (first, second) if label > NO_CLASS]
-        risk = FALSE_ALARMS / math.comb(len(groups), 2)
-        if names and _differ_by_side(groups[first], groups[second], risk):
-            return " and ".join(names) if len(names) == 2 else f"{names[0]} and what is unlabelled"
-    return None
-
-
-def _parts(view: View, features: StartFeatures | None) -> Parts:
-    views = [view, view.mirrored()]
-    plain, mirrored = map(plain_descriptions, views)
-    if features:
-        of_plain, of_mirrored = features(views)
-        plain, mirrored = plain + of_plain, mirrored + of_mirrored
-    pairs = list(zip(plain, mirrored, strict=True))
-    return Parts(even=[a + b for a, b in pairs], odd=[a - b for a, b in pairs])
+# Telling two groups of views apart.
 
 
 def _by_kind(descriptions: list[list[np.ndarray]]) -> list[np.ndarray]:
-    """A matrix for each kind of description, from a list of all kinds for each row."""
+    """Returns a matrix for each kind of description, from a list of all kinds for each row."""
     return [np.stack(rows) for rows in zip(*descriptions, strict=True)]
 
 
-def _opposite_pairs(groups: dict[int, Group]) -> list[tuple[int, int]]:
-    """Each label with those whose mean odd part is nearest to the opposite of its own."""
-    labels, means = sorted(groups), []
+def _opposite_pairs(groups: dict[int, ViewGroup]) -> list[tuple[int, int]]:
+    """Pairs each label with those whose mean odd part is nearest to the opposite of its own."""
+    labels = sorted(groups)
+    means = []
     for label in labels:
         odd = _by_kind([parts.odd for parts in groups[label].values()])
         means.append([rows.mean(0) for rows in odd])
@@ -260,7 +181,7 @@ def _opposite_pairs(groups: dict[int, Group]) -> list[tuple[int, int]]:
     return sorted(pairs, reverse=True)  # those of two classes come first
 
 
-def _differ_by_side(first: Group, second: Group, risk: float) -> bool:
+def _differ_by_side(first: ViewGroup, second: ViewGroup, risk: float) -> bool:
     """Whether odd parts tell two groups apart as chance would not, and even ones do worse."""
     only_first = [parts for number, parts in first.items() if number not in second]
     only_second = [parts for number, parts in second.items() if number not in first]
@@ -281,7 +202,7 @@ def _differ_by_side(first: Group, second: Group, risk: float) -> bool:
 
 
 def _errors(rows: np.ndarray, signs: np.ndarray) -> int:
-    """How many signs are guessed wrongly by a vote of the rows before, which count by likeness.
+    """Counts the signs that a vote of the rows before, weighted by likeness, guesses wrongly.
 
     If the rows are as likely as their opposites, each guess is an independent toss of a coin.
     """
@@ -291,6 +212,6 @@ def _errors(rows: np.ndarray, signs: np.ndarray) -> int:
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
-    """Rows that are zero but for rounding become zero."""
+    """Scales the rows to unit length, and negligible ones to zero."""
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-    return rows * (lengths > ROUNDING) / lengths.clip(ROUNDING)
+    return rows * (lengths > NEGLIGIBLE) / lengths.clip(NEGLIGIBLE)

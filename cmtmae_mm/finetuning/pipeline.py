@@ -1,4 +1,4 @@
-"""From an encoder and labels to a model file and its report. It resumes."""
+"""`cmtmae finetune`: from an encoder and labels to a model file and its report. It resumes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +8,13 @@ from cmtmae_mm.compat.installs import require
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.finetuning.folder import FinetuneFolder
 from cmtmae_mm.finetuning.request import FinetuneRequest
-from cmtmae_mm.finetuning.run import REPORT_FILE, SCORES_FILE
 from cmtmae_mm.finetuning.teaching import TeachingFolder
 from cmtmae_mm.finetuning.verdict import describe_verdict
+from cmtmae_mm.image_options import BandsOption, RangeOption
 from cmtmae_mm.runtime.files import read_json
-from cmtmae_mm.serve.tables import describe
-from cmtmae_mm.tasks import TASKS
-from cmtmae_mm.tasks.tiles import Tile
+from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
+from cmtmae_mm.serve.tables import describe_scores
+from cmtmae_mm.tasks.tiles import TileOption
 from cmtmae_mm.weights.model_file import MODEL_FILE
 
 
@@ -32,20 +32,43 @@ def finetune(
     seed: int = 0,
     flip: bool = True,
     multi_label: bool = False,
-    tile: Tile = None,
+    tile: TileOption = None,
     unlabelled: Images | None = None,
     teacher: str | Path | None = None,
     exclude: Sequence[str] | None = None,
-    bands: Sequence[int] | str | None = None,
-    range: Sequence[float] | None = None,
+    bands: BandsOption = None,
+    range: RangeOption = None,
 ) -> dict[str, Any]:
     """Does what `cmtmae finetune` does, and returns what its `--json` prints."""
-    val = val or None  # an empty name would mean the current folder
-    request = FinetuneRequest.of(locals())
+    arguments = {
+        "task": task,
+        "encoder": encoder,
+        "train": train,
+        "val": val or None,  # an empty name would mean the current folder
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "image_size": image_size,
+        "devices": devices,
+        "seed": seed,
+        "flip": flip,
+        "multi_label": multi_label,
+        "tile": tile,
+        "unlabelled": unlabelled,
+        "teacher": teacher,
+        "exclude": exclude,
+        "bands": bands,
+        "range": range,
+    }
+    request = FinetuneRequest.of(arguments)
     request.check()
-    require(TASKS[task].scope)
-    (folder := (TeachingFolder if request.unlabelled else FinetuneFolder)(work_dir, request)).run()
-    figures = read_json(folder.path / SCORES_FILE)
-    files = f"Model:  {folder.path / MODEL_FILE}", f"Report: {folder.path / REPORT_FILE}"
-    print("", describe(figures), *describe_verdict(figures), "", *files, sep="\n")
+    require(request.task_class.scope)
+
+    folder_class = TeachingFolder if request.unlabelled else FinetuneFolder
+    folder = folder_class(work_dir, request)
+    folder.run()
+
+    figures = read_json(folder.path / FIGURES_FILE)
+    headings = request.task_class.headings
+    print("", describe_scores(figures, headings), *describe_verdict(figures, headings), sep="\n")
+    print(f"\nModel:  {folder.path / MODEL_FILE}\nReport: {folder.path / PAGE_FILE}")
     return figures

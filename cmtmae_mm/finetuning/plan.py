@@ -2,155 +2,197 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from mmengine.config import Config
 
 from cmtmae_mm.data.ranges import reading_for, reading_for_model
-from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.finetuning.choices import budget_of, choose, choose_length, choose_scale, photo_sizes
+from cmtmae_mm.errors import some
+from cmtmae_mm.finetuning.choices import (
+    budget_of,
+    choose_length,
+    choose_model,
+    choose_tiling,
+    photo_sizes,
+)
 from cmtmae_mm.finetuning.configure import configure
 from cmtmae_mm.finetuning.labelled import Labelled
 from cmtmae_mm.finetuning.mirroring import mixed_by_mirroring
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.samples import Sample, paths_of
-from cmtmae_mm.labels.split import classes_in
 from cmtmae_mm.migrations import has_replaced_neck
 from cmtmae_mm.runtime.devices import device_name
-from cmtmae_mm.tasks import KINDS, task_of
-from cmtmae_mm.tasks.base import DenseTask, Task
-from cmtmae_mm.tasks.recipe import Budget, Choices
-from cmtmae_mm.tasks.tiles import Size, windows
+from cmtmae_mm.tasks import task_of
+from cmtmae_mm.tasks.base import Task
+from cmtmae_mm.tasks.config_parts import Budget, ModelChoices
+from cmtmae_mm.tasks.tiles import HeightWidth, tiles_of
 from cmtmae_mm.weights.model_file import find_model
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.starts import read_start, widened_spec
 
-FEW_STEPS = 20
 REAL_SHARE = 0.15  # of a student's epoch, at least, is photos with real labels
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     config: Config
     epoch: Labelled  # as they are trained on and validated: repeated, or in tiles
-    summary: str
+    summary: list[tuple[str, str]]  # topics, each with a line that may be empty
+
+    def describe(self, *topics: str) -> str:
+        """Returns the summary's lines on these topics, or on all."""
+        return "\n".join(
+            f"{topic:<9} {line}"
+            for topic, line in self.summary
+            if line and (topic in topics or not topics)
+        )
 
 
-def plan(
+def plan_run(
     request: FinetuneRequest,
     labels: Labelled,
     masks: Path,
     taught: Sequence[Sample] = (),
     teacher_budget: Budget | None = None,
-) -> Plan:
-    """`masks` gets those of tiles. `taught` has a teacher's labels, and a budget plans one."""
-    task = KINDS[request.kind](labels.classes)
-    budget = teacher_budget or budget_of(task)
-    if taught:
-        budget = budget._replace(
-            steps=round(budget.taught * budget.steps), work=budget.taught * budget.work
-        )
-    start, values = _start(request, labels)
-    choices = choose(request, start, labels.train, budget)._replace(is_teacher=bool(teacher_budget))
-    tile, tiling = choose_scale(request, task, choices.size, labels.train)
-    repeats = max(1, round(REAL_SHARE / (1 - REAL_SHARE) * len(taught) / len(labels.train)))
-    train, val = (
-        _in_tiles(task, own, tile, masks)
-        for own in ([*labels.train * repeats, *taught], labels.val)
-    )
-    epoch = labels._replace(train=task.for_training(train), val=val)
-    _check_shapes(epoch, choices)
-    length = choose_length(request, choices, budget, len(epoch.train), len(val))
-    recipe = task.recipe(choices, epoch.train)
-    recipe.model["backbone"]["init_cfg"] = {"type": "Pretrained", "checkpoint": request.encoder}
-    is_trained = task.is_dense or not choices.is_teacher  # or else only its head is fitted
-    mixed = request.flip and is_trained and mixed_by_mirroring(labels, request.encoder, choices)
-    request = replace(request, flip=False) if mixed else request
-    config = configure(request, task, choices.spec, recipe, length)
-    sizes = photo_sizes(labels.train) if task.is_dense else None
-    recorded = {"tile": tile, "mask_values": labels.mask_values, "photo_sizes": sizes}
-    config.update({key: value for key, value in recorded.items() if value})  # for the model file
-    if len(epoch.train) < FEW_STEPS * length.batch:  # saving would take much of the time
-        config.default_hooks.checkpoint.interval = config.train_cfg.val_interval
-    if not val:
+) -> RunPlan:
+    """Plans the training of one model.
+
+    Args:
+        masks: The folder for the label files of tiles.
+        taught: Samples with a teacher's labels, to train on beside `labels`.
+        teacher_budget: Makes the model a teacher, within this budget.
+    """
+    task = request.task_class(labels.classes)
+    budget = teacher_budget or _student_budget(task, is_taught=bool(taught))
+    start, values_note = _start_for(request, labels)
+    choices = choose_model(request, task, start, labels.train, budget)
+    choices = choices._replace(is_teacher=teacher_budget is not None)
+    tile, tiles_note = choose_tiling(request, task, choices.size, labels.train)
+    epoch = _epoch(task, labels, taught, tile, masks)
+    parts = task.config_parts(choices, epoch.train, epoch.val)
+    length = choose_length(request, choices, budget, len(epoch.train), len(epoch.val))
+    flips, flips_note = _choose_flips(request, task, labels, choices)
+
+    config = configure(replace(request, flip=flips), task, choices, parts, length, len(epoch.train))
+    if not (epoch.val and parts.curve):
         config.val_dataloader = config.val_evaluator = config.val_cfg = None
-    elif not task.is_dense:  # mmpretrain's means count a class that is absent as zero
-        config.custom_hooks[0].factor = len(labels.classes) / len(
-            set().union(*map(classes_in, val))
-        )
-    (height, width), scored = choices.size, f"{len(labels.val):,} {labels.val_origin}"
-    lines = [
-        ("Model", f"{request.encoder} at {height}x{width} px, with {recipe.name}"),
-        ("Trained", _trained(choices)),
-        ("Head", "" if choices.is_teacher else _keep_head(request.encoder, task, config)),
+    _record_for_model_file(config, task, labels, tile)
+    head_note = "" if choices.is_teacher else _keep_head(request.encoder, task, config)
+
+    height, width = choices.size
+    scored = f"{len(labels.val):,} {labels.val_origin}" if epoch.val else "too few to hold any out"
+    unit = "tiles" if tile else "photos"
+    summary = [
+        ("Model", f"{request.encoder} at {height}x{width} px, with {parts.description}"),
+        ("Trained", _trained_layers(choices)),
+        ("Head", head_note),
         ("Classes", f"{len(labels.classes):,}: {some(labels.classes, 8)}"),
-        (
-            "Photos",
-            f"{len(labels.train):,} to train on, {scored if val else 'too few to hold any out'}",
-        ),
+        ("Photos", f"{len(labels.train):,} to train on, {scored}"),
         ("Taught", f"{len(taught):,} more, with the teacher's labels" if taught else ""),
-        ("Tiles", tiling),
-        ("Flips", f"none, since mirroring would mix {mixed}" if mixed else ""),
-        (
-            "Length",
-            f"{length.epochs} epochs, {length.batch} {'tiles' if tile else 'photos'} a step",
-        ),
+        ("Tiles", tiles_note),
+        ("Flips", flips_note),
+        ("Length", f"{length.epochs} epochs, {length.batch} {unit} a step"),
         ("Device", f"{request.devices} x {device_name()}"),
-        *(("Labels", note) for note in labels.notes),
-        ("Values", values),
     ]
-    return Plan(config, epoch, "\n".join(f"{label:<9} {line}" for label, line in lines if line))
+    summary += [("Labels", note) for note in labels.notes]
+    summary.append(("Values", values_note))
+    return RunPlan(config, epoch, summary)
 
 
-def _start(request: FinetuneRequest, labels: Labelled) -> tuple[EncoderSpec, str]:
-    """With the bands and range of these photos, and a line about them."""
+def _student_budget(task: Task, is_taught: bool) -> Budget:
+    budget = budget_of(task)
+    if not is_taught:
+        return budget
+    share = budget.student_share
+    return budget._replace(steps=round(share * budget.steps), work=share * budget.work)
+
+
+def _start_for(request: FinetuneRequest, labels: Labelled) -> tuple[EncoderSpec, str]:
+    """Returns the encoder's spec, set to read these photos, and a line about their values."""
     spec = read_start(request.encoder).spec
-    spec = spec if spec.is_timm else spec.as_standard(channels=None)
+    if not spec.is_timm:
+        spec = spec.as_standard(channels=None)
     reading, note = reading_for(paths_of(labels.train), spec.reading, request.reading)
-    if reading.range is None:  # so deep photos among those that are scored need --range
-        reading_for_model(paths_of(labels.val), reading, ImageOptions())
-    spec = replace(spec, reading=ImageOptions(reading.bands, reading.range))
+    check_readable(labels.val, reading)
+    spec = replace(spec, reading=replace(reading, fit=None))
     return widened_spec(spec, reading.channels), note
 
 
-def _in_tiles(task: Task, samples: list[Sample], tile: Size | None, masks: Path) -> list[Sample]:
-    if not (tile and isinstance(task, DenseTask)):
+def check_readable(photos: list[Sample], reading: ImageOptions) -> None:
+    """Refuses deep photos where those of training, having 8 bits, gave the model no range."""
+    if reading.range is None:
+        reading_for_model(paths_of(photos), reading, ImageOptions())
+
+
+def _epoch(
+    task: Task, labels: Labelled, taught: Sequence[Sample], tile: HeightWidth | None, masks: Path
+) -> Labelled:
+    repeats = max(1, round(REAL_SHARE / (1 - REAL_SHARE) * len(taught) / len(labels.train)))
+    train = _in_tiles(task, [*labels.train * repeats, *taught], tile, masks)
+    if taught:
+        train = task.pseudo_labeller().in_one_form(train, labels.classes)
+    return labels._replace(train=train, val=_in_tiles(task, labels.val, tile, masks))
+
+
+def _in_tiles(
+    task: Task, samples: list[Sample], tile: HeightWidth | None, masks: Path
+) -> list[Sample]:
+    if not (tile and task.tiler):
         return samples
-    tiles = (list(chain(*windows((s["height"], s["width"]), tile))) for s in samples)
-    return [part for s, own in zip(samples, tiles, strict=True) for part in task.cut(s, own, masks)]
+    parts = []
+    for sample in samples:
+        parts += task.tiler.cut(sample, tiles_of(sample, tile), masks)
+    return parts
 
 
-def _check_shapes(labels: Labelled, choices: Choices) -> None:
-    """A detector's input keeps each photo's shape, and must keep a row of it."""
-    for sample in (each for each in (*labels.train, *labels.val) if "instances" in each):
-        short, long = sorted((sample["width"], sample["height"]))
-        if short * max(choices.size) < long:
-            raise UserError(
-                f"{sample['img_path']} is too thin to train on. Cut it up, or --exclude it."
-            )
+def _choose_flips(
+    request: FinetuneRequest, task: Task, labels: Labelled, choices: ModelChoices
+) -> tuple[bool, str]:
+    """Returns whether photos are mirrored in training, and a line about that."""
+    is_only_fitted = choices.is_teacher and task.pseudo_labeller().fits_linear_head
+    if not request.flip or is_only_fitted:
+        return request.flip, ""
+    views = task.views(labels.train, choices.spec)
+    mixed = mixed_by_mirroring(labels.classes, views or (), request.encoder, choices)
+    if mixed:
+        return False, f"none, since mirroring would mix {mixed}"
+    if views is None:
+        return True, f"not checked for `{task.name}`; if left and right matter, add --no-flip"
+    return True, ""
 
 
-def _trained(choices: Choices) -> str:
-    depth = choices.spec.depth
-    if choices.is_teacher or not depth:
-        return "the head" if choices.is_teacher else "all layers"
-    return f"the head and the last {depth - choices.frozen_blocks} of {depth} blocks"
+def _record_for_model_file(
+    config: Config, task: Task, labels: Labelled, tile: HeightWidth | None
+) -> None:
+    if tile:
+        config.tile = tile
+    if labels.mask_values:
+        config.mask_values = labels.mask_values
+    if task.tiler:  # `predict` then knows a photo that is far larger
+        config.photo_sizes = photo_sizes(labels.train)
 
 
 def _keep_head(source: str, task: Task, config: Config) -> str:
-    """Where the start is a finished model of this task. Returns a line about it."""
-    if (
-        not (model := find_model(source))
-        or task_of(model.model) is not type(task)
-        or not model.spec
-    ):
+    """Keeps the head of a start that is a finished model of this task, and says what it keeps."""
+    model = find_model(source)
+    if not model or not model.spec or task_of(model.model) is not type(task):
         return ""
-    if not (kept := set(model.classes) & set(task.classes)):
+    kept = set(model.classes) & set(task.classes)
+    if not kept:
         return ""
     if has_replaced_neck(model.model):
         return "new, since the start has an earlier release's neck; its encoder is kept"
     config.custom_hooks.append({"type": "mmpretrain.KeepHeadHook", "model": source})
-    gone = set(model.classes) - kept
-    return f"kept for {some(kept, 8)}" + f"; not for {some(gone)}, which --train lacks" * bool(gone)
+    note = f"kept for {some(kept, 8)}"
+    dropped = set(model.classes) - kept
+    return f"{note}; not for {some(dropped)}, which --train lacks" if dropped else note
+
+
+def _trained_layers(choices: ModelChoices) -> str:
+    if choices.is_teacher:
+        return "the head"
+    depth = choices.spec.depth
+    if not depth:
+        return "all layers"
+    return f"the head and the last {depth - choices.frozen_blocks} of {depth} blocks"

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from cmtmae_mm.engine.request import Request, as_source
-from cmtmae_mm.errors import UserError, check_choice
-from cmtmae_mm.tasks.tiles import checked_tile
+from cmtmae_mm.engine.request import Request, recorded_weights
+from cmtmae_mm.errors import UserError
+from cmtmae_mm.tasks import task_named
+from cmtmae_mm.tasks.base import Task
+from cmtmae_mm.tasks.tiles import HeightWidth, given_tile
 
 
 @dataclass(kw_only=True)
@@ -19,18 +21,23 @@ class FinetuneRequest(Request):
     teacher: str | None = None
 
     def __post_init__(self) -> None:
-        self.teacher = self.teacher and as_source(self.teacher)
+        if self.teacher:
+            self.teacher = recorded_weights(self.teacher)
 
     @property
-    def kind(self) -> str:
-        """Its name in `KINDS`."""
-        return "multi-label" if self.multi_label else self.task
+    def task_class(self) -> type[Task]:
+        return task_named(self.task, self.multi_label)
+
+    @property
+    def tile_size(self) -> HeightWidth | None:
+        """The size that --tile gives, if it gives one."""
+        return given_tile(self.tile, self.task_class.tiler)
 
     def check(self) -> None:
-        check_choice("The task", self.task, ("classify", "segment", "detect"))
-        checked_tile(self.tile, self.task != "classify")
-        if self.multi_label and self.task != "classify":
-            raise UserError("--multi-label is for `classify`.")
-        if self.teacher and not self.unlabelled:
+        task = self.task_class
+        given_tile(self.tile, task.tiler)
+        if self.unlabelled:
+            task.pseudo_labeller()  # which a task that cannot be taught refuses
+        elif self.teacher:
             raise UserError("--teacher labels photos for the student. Give them as --unlabelled.")
         super().check()

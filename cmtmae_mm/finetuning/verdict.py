@@ -1,64 +1,77 @@
-"""Did the unlabelled photos help? The three models, on the same held-out photos."""
+"""Whether the unlabelled photos helped, from three models' scores on the same held-out photos."""
 
 from typing import Any
 
 import numpy as np
 
-from cmtmae_mm.finetuning.run import Scored
-from cmtmae_mm.serve.tables import HEADINGS, cell, table
-from cmtmae_mm.tasks.scores import error_of
+from cmtmae_mm.finetuning.run import RunScores
+from cmtmae_mm.serve.tables import as_cell, text_table
+from cmtmae_mm.tasks.scores import sampling_error
 
-NAMES = {"labels_only": "Labels only", "teacher": "The teacher", "taught": "The taught student"}
+MODEL_TITLES = {
+    "labels_only": "Labels only",
+    "teacher": "The teacher",
+    "taught": "The taught student",
+}
+CLEAR_GAP = 2  # in paired sampling errors
 
 
-def is_clearly_worse(model: Scored, other: Scored, figure: str) -> bool:
-    """Whether it trails by more than twice the paired sampling error.
+def judge_teaching(
+    labels_only: RunScores, teacher: RunScores, taught: RunScores, figure: str
+) -> dict[str, Any]:
+    """Returns the figures of the student to keep, with the `verdict` that names it."""
+    models = {"labels_only": labels_only, "teacher": teacher, "taught": taught}
+    verdict: dict[str, Any] = {
+        name: {
+            "score": model.figures[figure],
+            "error": model.figures["error"],
+            "milliseconds": model.milliseconds,
+        }
+        for name, model in models.items()
+    }
+    is_scored = taught.figures[figure] is not None
+    kept = "labels_only" if is_clearly_worse(taught, labels_only, figure) else "taught"
+    verdict |= {
+        "figure": figure,
+        "gain": taught.figures[figure] - labels_only.figures[figure] if is_scored else None,
+        "gain_error": _paired_error(taught, labels_only),
+        "kept": kept,
+    }
+    return models[kept].figures | {
+        "labels_only": labels_only.figures[figure],
+        "teacher": teacher.figures[figure],
+        "verdict": verdict,
+    }
+
+
+def is_clearly_worse(model: RunScores, other: RunScores, figure: str) -> bool:
+    """Whether the model trails the other by more than twice the paired sampling error.
 
     Only such a gap may choose between two models. To take whichever is ahead would pick the one
     that was lucky on the held-out photos, and flatter its score.
     """
-    error = error_of(np.subtract(model.resampled, other.resampled))
-    return error is not None and other.figures[figure] - model.figures[figure] > 2 * error
+    error = _paired_error(model, other)
+    return error is not None and other.figures[figure] - model.figures[figure] > CLEAR_GAP * error
 
 
-def judge(models: dict[str, Scored], figure: str) -> tuple[str, dict[str, Any]]:
-    """The student to keep, and its figures with the verdict. `models` are by NAMES."""
-    alone, taught = models["labels_only"], models["taught"]
-    scores = {name: own.figures[figure] for name, own in models.items()}
-    rows = {
-        name: {
-            "score": scores[name],
-            "error": own.figures["error"],
-            "milliseconds": own.milliseconds,
-        }
-        for name, own in models.items()
-    }
-    gain = None if scores["taught"] is None else scores["taught"] - scores["labels_only"]
-    kept = "labels_only" if is_clearly_worse(taught, alone, figure) else "taught"
-    error = error_of(np.subtract(taught.resampled, alone.resampled))
-    verdict = {**rows, "figure": figure, "gain": gain, "gain_error": error, "kept": kept}
-    others = {name: scores[name] for name in ("labels_only", "teacher")}
-    return kept, models[kept].figures | others | {"verdict": verdict}
+def _paired_error(model: RunScores, other: RunScores) -> float | None:
+    return sampling_error(np.subtract(model.resampled, other.resampled))
 
 
-def describe_verdict(figures: dict[str, Any]) -> list[str]:
-    """Nothing for a run without a teacher."""
-    if not (verdict := figures.get("verdict")):
+def describe_verdict(figures: dict[str, Any], headings: dict[str, str]) -> list[str]:
+    """Returns the verdict's lines, of which a run without a teacher has none."""
+    verdict = figures.get("verdict")
+    if not verdict:
         return []
-    if (gain := verdict["gain"]) is None:
+    if verdict["gain"] is None:
         return [
             "",
             "Whether the unlabelled photos helped is unknown. The model is the taught student.",
         ]
-    rows = [[title, *map(cell, verdict[name].values())] for name, title in NAMES.items()]
-    lines = ["", table([["", HEADINGS[verdict["figure"]], "Error", "ms an image"], *rows]), ""]
-    error = verdict["gain_error"]
-    change = f"{gain:+.1f} points, with a sampling error of {cell(error)}"
-    if error is None:
-        lines.append(f"Too few photos are held out to judge the change of {gain:+.1f} points.")
-    else:
-        word = "helped" if gain > 2 * error else f"did not {'clearly ' * (gain > 0)}help"
-        lines.append(f"The unlabelled photos {word}: {change}.")
+
+    rows = [["", headings[verdict["figure"]], "Error", "ms an image"]]
+    rows += [[title, *map(as_cell, verdict[name].values())] for name, title in MODEL_TITLES.items()]
+    lines = ["", text_table(rows), "", _describe_gain(verdict["gain"], verdict["gain_error"])]
     if verdict["kept"] == "labels_only":
         lines.append("The model is the one from the labels only, which is clearly better.")
     else:
@@ -70,3 +83,18 @@ def describe_verdict(figures: dict[str, Any]) -> list[str]:
             "The teacher does not lead on these photos. Try more labels, or another --teacher."
         )
     return lines
+
+
+def _describe_gain(gain: float, error: float | None) -> str:
+    if error is None:
+        return f"Too few photos are held out to judge the change of {gain:+.1f} points."
+    if gain > CLEAR_GAP * error:
+        outcome = "helped"
+    elif gain > 0:
+        outcome = "did not clearly help"
+    else:
+        outcome = "did not help"
+    return (
+        f"The unlabelled photos {outcome}: {gain:+.1f} points, "
+        f"with a sampling error of {error:.1f}."
+    )

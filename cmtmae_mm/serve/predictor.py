@@ -1,12 +1,14 @@
-"""Runs a fine-tuned model on photos of any size."""
+"""Runs a fine-tuned model on photos of any size.
 
-import copy
+A photo is loaded, goes through the network whole or in tiles, and then has the thresholds applied.
+"""
+
 import math
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
-from operator import truediv
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,191 +21,256 @@ from cmtmae_mm.compat.installs import require
 from cmtmae_mm.data.decode import Source, measure, read_whole
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.pipelines import sections, type_name
+from cmtmae_mm.data.ranges import reading_for_model
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.stock import as_bgr
 from cmtmae_mm.runtime.console import Progress, warn
 from cmtmae_mm.runtime.devices import best_device
-from cmtmae_mm.serve.scenes import (
-    BEYOND_DOUBT,
-    findings_in,
-    is_far_larger,
-    may_be_scene,
-    tiles_see_more,
+from cmtmae_mm.serve.scenes import SceneProbe, is_far_larger, may_be_scene
+from cmtmae_mm.tasks import all_tasks, task_of
+from cmtmae_mm.tasks.base import Task
+from cmtmae_mm.tasks.predictions import Prediction, Threshold
+from cmtmae_mm.tasks.tiles import (
+    OFF,
+    HeightWidth,
+    Rectangle,
+    TileOption,
+    Tiler,
+    given_tile,
+    tile_rows,
 )
-from cmtmae_mm.tasks import KINDS, task_of
-from cmtmae_mm.tasks.base import DenseTask, Prediction
-from cmtmae_mm.tasks.scores import Threshold
-from cmtmae_mm.tasks.tiles import OFF, Tile, Window, checked_tile, windows
 from cmtmae_mm.weights.model_file import TaskModel
 from cmtmae_mm.weights.strict import load_strictly
 
 # Larger photos are reduced first, since a model gives several planes of the photo's size.
 MOST_PIXELS, MOST_VALUES = 2**22, 2**27
-LONGEST = 32  # a photo that is longer than this, for its width, is stretched
-TILES_SHOWN_AFTER = 5  # seconds
+MOST_ELONGATED = 32  # a longer photo is stretched, or the model's own resize would leave no row
 INPUT_BYTES = 2**20  # a guess at a model's input
-# A registry calls any dotted name that it is given, and this config comes from a file.
-SHARED_TYPES = {
-    *("CMTMAEViT", "WindowedViT", "TimmBackbone", "SimplePyramid", "LN2d", "GN", "BN", "SyncBN"),
-    *("CrossEntropyLoss", "Resize", "ResizeBands", "BandsPreprocessor", "CMTMAEPyramid"),
-}
-KNOWN_TYPES = SHARED_TYPES.union(*({*task.models, *task.types} for task in KINDS.values()))
+TILES_SHOWN_AFTER = 5  # seconds
+# The types that a model file of any task may name.
+SHARED_TYPES = (
+    "BN",
+    "BandsPreprocessor",
+    "CMTMAEPyramid",
+    "CMTMAEViT",
+    "CrossEntropyLoss",
+    "GN",
+    "LN2d",
+    "Resize",
+    "ResizeBands",
+    "SimplePyramid",
+    "SyncBN",
+    "TimmBackbone",
+    "WindowedViT",
+)
 
 
+class LoadedPhoto(NamedTuple):
+    number: int  # among those given
+    source: Source
+    size: tuple[int, int]  # the file's width and height
+    pixels: np.ndarray  # RGB or more bands, perhaps reduced
+    inputs: dict | None  # for the network, unless that takes tiles
+
+    def with_prediction(self, data_sample: Any) -> Prediction:
+        return Prediction(self.number, self.size, self.pixels, data_sample)
+
+
+@dataclass(frozen=True)
 class Predictor:
-    """`tile` is a height and width in the photo, or `off`.
+    """A model with the settings under which it predicts. Its copies share the network."""
 
-    By default it is the model's. A model without tiles still takes a wide scene in them.
-    """
+    saved: TaskModel
+    task: Task
+    network: Any
+    pipeline: Compose
+    reading: ImageOptions
+    tile: HeightWidth | None  # in the photo's pixels
+    looks_for_scenes: bool  # a model without tiles still takes a wide scene in them
+    keeps_probabilities: bool = False  # of a tiled photo's pixels, which only scores need
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         saved: TaskModel,
-        trusted: bool = False,
-        tile: Tile = None,
+        *,
+        tile: TileOption = None,
         threshold: Threshold = None,
-    ) -> None:
-        if not (task := task_of(saved.model)):
+        trusted: bool = False,
+    ) -> "Predictor":
+        """Builds the model on the CPU. Unless it is `trusted`, it may name only known types."""
+        task_class = task_of(saved.model)
+        if not task_class:
             raise UserError(f"{saved.source} is no fine-tuned model of a task that `predict` has.")
-        self.saved, self.task, self.scope = saved, task(saved.classes, threshold), task.scope
-        self.task.codes = (saved.mask_values or {}).get("codes")
-        given = checked_tile(tile, task.is_dense)
-        self.tile = None if given == OFF else given or saved.tile
-        self._tiles_scenes = task.is_dense and not (given or saved.tile)
-        self._reading, self.seconds = saved.reading, 0.0  # the time spent in the model
-        require(self.scope)
-        self.steps = [step for step in saved.pipeline if not type_name(step).startswith("Load")]
-        kinds = {
-            str(part["type"]) for part in sections([saved.model, self.steps]) if "type" in part
-        }
-        unknown = {kind for kind in kinds if kind.removeprefix("mmpretrain.") not in KNOWN_TYPES}
-        if unknown and not trusted:
-            raise UserError(
-                f"{saved.source} names {some(unknown)}, which no shipped config has. "
-                f"Run it with its config in {self.scope}'s own inferencer."
-            )
-        with DefaultScope.overwrite_default_scope(self.scope):
-            self.model = revert_sync_batchnorm(MODELS.build(ConfigDict(saved.model))).eval()
-            self.pipeline = Compose(self.steps)
-        load_strictly(self.model, saved.state, saved.source)
+        task = task_class.of_model(saved, threshold)
+        tile_size = None if tile == OFF else given_tile(tile, task.tiler) or saved.tile
+        looks_for_scenes = task.tiler is not None and tile is None and not saved.tile
 
-    @property
-    def reading(self) -> ImageOptions:
-        return self._reading
-
-    @reading.setter
-    def reading(self, reading: ImageOptions) -> None:
-        if reading.channels != (own := self.saved.reading.channels):
-            raise UserError(f"The model takes {own} bands, and --bands gives {reading.channels}.")
-        self._reading = reading
-
-    def with_reading(self, reading: ImageOptions) -> "Predictor":
-        """A predictor that shares this one's model, so that each thread can have its own."""
-        other = copy.copy(self)
-        other.reading = reading
-        return other
+        require(task.scope)
+        steps = [step for step in saved.pipeline if not type_name(step).startswith("Load")]
+        if not trusted:
+            _check_types(saved, steps, task.scope)
+        with DefaultScope.overwrite_default_scope(task.scope):
+            network = revert_sync_batchnorm(MODELS.build(ConfigDict(saved.model))).eval()
+            pipeline = Compose(steps)
+        load_strictly(network, saved.state, saved.source)
+        return cls(saved, task, network, pipeline, saved.reading, tile_size, looks_for_scenes)
 
     def on_device(self) -> "Predictor":
-        self.model.to(best_device())
+        self.network.to(best_device())
         return self
 
-    def predictions(self, paths: Sequence[Source]) -> Iterator[Prediction]:
-        """In order. A damaged photo is named and left out."""
-        load = partial(self.load, paths)
-        batches = load_batches(load, len(paths), self.batch_size, INPUT_BYTES, forks=not self.tile)
-        with Progress(desc="Predicting", total=len(paths)) as progress:
-            for photos in batches:
-                yield from self.run(paths, list(photos.values()))
-                progress.update(len(photos))
+    def for_photos(self, sources: Sequence[Source], options: ImageOptions) -> "Predictor":
+        """Returns a copy that reads these photos as in training, or as the user's options say."""
+        trained = self.saved.reading
+        reading = reading_for_model(sources, trained, options)
+        if reading.channels != trained.channels:
+            raise UserError(
+                f"The model takes {trained.channels} bands, and --bands gives {reading.channels}."
+            )
+        return replace(self, reading=reading)
 
-    @property
-    def batch_size(self) -> int:
-        return 1 if self.task.is_dense else 16
+    # The way of a photo.
 
-    def load(self, paths: Sequence[Source], at: int) -> Prediction:
-        """Its sample is still the model's input, or None if it takes tiles."""
-        width, height, _ = measure(paths[at], decode=False)
-        share = math.sqrt(min(MOST_PIXELS, MOST_VALUES // self.task.planes) / (width * height))
-        least = max(width, height) / LONGEST  # or the model's own resize would leave no row
-        if self.tile:
-            input_size = self.saved.input_size
-            share = max(map(truediv, input_size, self.tile)) if input_size else 1
-            least = min(least, max(self.tile) / LONGEST)
-        rows, columns = (math.ceil(min(1, share) * max(side, least)) for side in (height, width))
-        photo = read_whole(paths[at], (rows, columns), self.reading).numpy()
-        return Prediction(at, (width, height), photo, None if self.tile else self._input(photo))
+    def predictions(self, sources: Sequence[Source]) -> Iterator[Prediction]:
+        """Yields a prediction for each photo, in order. A damaged photo is named and left out."""
+        batches = load_batches(
+            lambda number: self.load(number, sources[number]),
+            len(sources),
+            self.task.photos_at_once,
+            INPUT_BYTES,
+            forks=not self.tile,
+        )
+        with Progress(desc="Predicting", total=len(sources)) as progress:
+            for batch in batches:
+                yield from self.predict(list(batch.values()))
+                progress.update(len(batch))
+
+    def load(self, number: int, source: Source) -> LoadedPhoto:
+        width, height, _ = measure(source, decode=False)
+        pixels = read_whole(source, self._reduced_size(height, width), self.reading).numpy()
+        inputs = None if self.tile else self._inputs(pixels)
+        return LoadedPhoto(number, source, (width, height), pixels, inputs)
 
     @torch.no_grad()
-    def run(self, paths: Sequence[Source], photos: list[Prediction]) -> list[Prediction]:
-        """The predictions for what `load` gave of these paths."""
+    def predict(self, photos: list[LoadedPhoto]) -> list[Prediction]:
         start = time.perf_counter()
         if self.tile:
-            samples = list(map(self._in_tiles, photos))
+            predictions = [self._in_tiles(photo) for photo in photos]
         else:
-            samples = self._step([photo.sample for photo in photos])
-        done = [p._replace(sample=sample) for p, sample in zip(photos, samples, strict=True)]
-        if self._tiles_scenes:
-            done = [self._whole_or_tiled(paths, whole) for whole in done]
-        self.seconds += time.perf_counter() - start
-        return [each._replace(sample=self.task.decide(each.sample)) for each in done]
+            predictions = self._whole(photos)
+        if self.looks_for_scenes:
+            predictions = list(map(self._second_look, photos, predictions))
+        seconds = (time.perf_counter() - start) / len(photos)
+        return [
+            undecided._replace(data_sample=self.task.decide(undecided.data_sample), seconds=seconds)
+            for undecided in predictions
+        ]
 
-    def _input(self, photo: np.ndarray) -> dict:
-        shape = {"img_shape": photo.shape[:2], "ori_shape": photo.shape[:2]}
-        return self.pipeline({"img": as_bgr(photo), "img_path": None, **shape})
+    def _whole(self, photos: list[LoadedPhoto]) -> list[Prediction]:
+        data_samples = self._run([photo.inputs for photo in photos])
+        return list(map(LoadedPhoto.with_prediction, photos, data_samples))
 
-    def _step(self, inputs: list[dict]) -> list:
-        return [sample.cpu() for sample in self.model.test_step(pseudo_collate(inputs))]
+    def _in_tiles(self, photo: LoadedPhoto) -> Prediction:
+        rows = self._tile_rows(photo)
+        stitcher = self._tiler.stitcher(rows, self.task.thresholds, self.keeps_probabilities)
+        for tile in Progress(list(chain(*rows)), desc="Tiles", delay=TILES_SHOWN_AFTER):
+            stitcher.add(tile, self._run_tile(photo, tile))
+        return photo.with_prediction(stitcher.finish())
 
-    def _whole_or_tiled(self, paths: Sequence[Source], whole: Prediction) -> Prediction:
-        """Takes a second look at a photo that is far larger than any of training."""
-        sizes = self.saved.photo_sizes
-        if not sizes:
+    def _second_look(self, photo: LoadedPhoto, whole: Prediction) -> Prediction:
+        """Predicts in tiles instead, if the photo turns out to be a wide scene."""
+        trained_sizes = self.saved.photo_sizes
+        if not trained_sizes:
             self._hint_at_tiles(whole)
-        if not sizes or not is_far_larger(whole.size, sizes["largest"]):
             return whole
-        height, width = sizes["median"]
-        fact, option = (
-            "Some photos are far larger than those of training",
-            f"--tile {height}x{width}",
-        )
-        findings = findings_in(whole.sample, whole.photo.shape[:2])
-        if may_be_scene(whole.size, sizes["largest"]) and findings.sureness < BEYOND_DOUBT:
-            tiler = copy.copy(self)
-            tiler.tile = height, width
-            scene = tiler.load(paths, whole.number)
-            if tiles_see_more(findings, tiler._windows(scene), partial(self._run_tile, scene)):
+        if not is_far_larger(photo.size, trained_sizes["largest"]):
+            return whole
+
+        height, width = trained_sizes["median"]
+        fact = "Some photos are far larger than those of training"
+        option = f"--tile {height}x{width}"
+        findings = self._tiler.findings(whole.data_sample, whole.photo.shape[:2])
+        if may_be_scene(photo.size, trained_sizes["largest"], findings):
+            tiled = replace(self, tile=(height, width))
+            scene = tiled.load(photo.number, photo.source)
+            if tiled._tiles_see_more(scene, SceneProbe(findings, tiled._tile_rows(scene))):
                 warn(f"{fact}, and are taken as with {option}. --tile off takes them whole.")
-                return scene._replace(sample=tiler._in_tiles(scene))
+                return tiled._in_tiles(scene)
         warn(f"{fact}, and are taken whole. If they show a wider scene, give {option}.")
         return whole
 
+    def _tiles_see_more(self, scene: LoadedPhoto, probe: SceneProbe) -> bool:
+        for tile in probe.tiles:
+            data_sample = self._run_tile(scene, tile)
+            probe.add(tile, self._tiler.findings(data_sample, (tile.height, tile.width)))
+            if probe.has_seen_enough:
+                break
+        return probe.tiles_see_more()
+
     def _hint_at_tiles(self, whole: Prediction) -> None:
-        """For a model that does not record how large its training photos were."""
-        if not self.saved.input_size or not is_far_larger(whole.size, self.saved.input_size):
+        """Warns on behalf of a model that does not record how large its training photos were."""
+        input_size = self.saved.input_size
+        if not input_size or not is_far_larger(whole.size, input_size):
             return
-        if not findings_in(whole.sample, whole.photo.shape[:2]).sureness:
+        if not self._tiler.findings(whole.data_sample, whole.photo.shape[:2]).sureness:
             warn(
                 "Nothing was found in a photo far larger than the model's input. If it is far "
                 "larger than those of training too, give their size as --tile."
             )
 
-    def _windows(self, loaded: Prediction) -> list[list[Window]]:
+    # Its steps.
+
+    def _reduced_size(self, height: int, width: int) -> HeightWidth:
+        """Returns the size at which a photo is decoded."""
+        shortest = max(height, width) / MOST_ELONGATED
+        input_size = self.saved.input_size
+        if self.tile:
+            shortest = min(shortest, max(self.tile) / MOST_ELONGATED)
+            share = float(np.divide(input_size, self.tile).max()) if input_size else 1
+        else:
+            most_pixels = min(MOST_PIXELS, MOST_VALUES // self.task.planes)
+            share = math.sqrt(most_pixels / (height * width))
+        share = min(1, share)
+        return math.ceil(share * max(height, shortest)), math.ceil(share * max(width, shortest))
+
+    def _inputs(self, pixels: np.ndarray) -> dict:
+        shape = pixels.shape[:2]
+        return self.pipeline(
+            {"img": as_bgr(pixels), "img_path": None, "img_shape": shape, "ori_shape": shape}
+        )
+
+    def _run(self, inputs: list) -> list:
+        return [data_sample.cpu() for data_sample in self.network.test_step(pseudo_collate(inputs))]
+
+    def _run_tile(self, photo: LoadedPhoto, tile: Rectangle) -> Any:
+        return self._run([self._inputs(tile.of(photo.pixels))])[0]
+
+    def _tile_rows(self, photo: LoadedPhoto) -> list[list[Rectangle]]:
+        """Returns the tiles in the pixels that were decoded, which may be fewer than the file's."""
         assert self.tile
-        share = min(1, loaded.photo.shape[1] / loaded.size[0])
-        tile = round(share * self.tile[0]), round(share * self.tile[1])
-        return windows(loaded.photo.shape[:2], tile)
+        height, width = photo.pixels.shape[:2]
+        share = min(1, width / photo.size[0])
+        return tile_rows(
+            (height, width), (round(share * self.tile[0]), round(share * self.tile[1]))
+        )
 
-    def _run_tile(self, loaded: Prediction, tile: Window) -> Any:
-        return self._step([self._input(tile.of(loaded.photo))])[0]
+    @property
+    def _tiler(self) -> Tiler:
+        assert self.task.tiler
+        return self.task.tiler
 
-    def _in_tiles(self, loaded: Prediction) -> Any:
-        assert isinstance(self.task, DenseTask)
-        rows = self._windows(loaded)
-        with Progress(desc="Tiles", total=sum(map(len, rows)), delay=TILES_SHOWN_AFTER) as progress:
 
-            def run(tile: Window) -> Any:
-                progress.update()
-                return self._run_tile(loaded, tile)
-
-            return self.task.stitch(rows, run)
+def _check_types(saved: TaskModel, steps: list[dict], scope: str) -> None:
+    """A registry calls any dotted name that it is given, and this config comes from a file."""
+    known = set(SHARED_TYPES)
+    for task in all_tasks():
+        known.update(task.known_by, task.other_types)
+    named = {str(part["type"]) for part in sections([saved.model, steps]) if "type" in part}
+    unknown = {name for name in named if name.removeprefix("mmpretrain.") not in known}
+    if unknown:
+        raise UserError(
+            f"{saved.source} names {some(unknown)}, which no shipped config has. "
+            f"Run it with its config in {scope}'s own inferencer."
+        )

@@ -2,100 +2,169 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from cmtmae_mm.labels.classes import read_multi_labels
 from cmtmae_mm.labels.samples import Known, Labels, LabelSets, LeftOut, Sample, Split, read_sets
-from cmtmae_mm.tasks.base import MultiLabelClassification, Prediction, Scores
-from cmtmae_mm.tasks.classify import Classify
-from cmtmae_mm.tasks.recipe import Choices, Recipe
-from cmtmae_mm.tasks.scores import (
-    ThresholdCounts,
-    average_precision,
-    mean_ratio,
-    percent,
-    resamples,
-)
+from cmtmae_mm.tasks.classify import Classify, ClassLabeller
+from cmtmae_mm.tasks.config_parts import ConfigParts, ModelChoices
+from cmtmae_mm.tasks.predictions import Prediction
+from cmtmae_mm.tasks.pseudo_labels import PseudoLabeller
+from cmtmae_mm.tasks.scores import TaskScores, ThresholdCounts, mean_ratio, percent, resamples
 
-HEAD, USUAL_THRESHOLD = "MultiLabelLinearClsHead", 0.5
+MULTI_LABEL_HEAD = "MultiLabelLinearClsHead"
+USUAL_THRESHOLD = 0.5
+
+
+class MultiLabelClassification(NamedTuple):
+    labels: list[str]  # those that reach the threshold, the likeliest first
+    scores: list[float]
+    probabilities: dict[str, float]
 
 
 class MultiLabel(Classify):
-    types: ClassVar = {*Classify.types, HEAD}
-    headings: ClassVar = {"map": "mAP"}
+    """What `classify --multi-label` runs."""
 
-    @staticmethod
+    name = "multi-label"
+    known_by = (MULTI_LABEL_HEAD,)
+    headings: ClassVar = {"map": "mAP", "ap": "AP"}
+    is_multi_label = True
+    export_outputs: ClassVar = {"logits": "(batch, classes)", "activation": "sigmoid"}
+
+    @classmethod
     def read_labels(
-        splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
     ) -> LabelSets:
         return read_sets(read_multi_labels, splits, left_out, known)
 
-    def _loss(self, samples: list[Sample]) -> dict:
-        return {"type": "CrossEntropyLoss", "use_sigmoid": True}
+    @classmethod
+    def pseudo_labeller(cls) -> PseudoLabeller:
+        return MultiLabeller()
 
-    def recipe(self, choices: Choices, samples: list[Sample]) -> Recipe:
-        recipe = super().recipe(choices, samples)
-        recipe.model["head"]["type"] = HEAD
-        recipe.model["data_preprocessor"]["to_onehot"] = True
-        curve = {"metric": "multi-label/mAP", "name": "mAP"}
-        return recipe._replace(
-            evaluator={"type": "AveragePrecision"}, curve=curve, val_evaluator=None
+    def config_parts(
+        self, choices: ModelChoices, train: list[Sample], val: list[Sample]
+    ) -> ConfigParts:
+        loss = {"type": "CrossEntropyLoss", "use_sigmoid": True}
+        model = self._model(choices, MULTI_LABEL_HEAD, loss)
+        model["data_preprocessor"]["to_onehot"] = True
+        return ConfigParts(
+            description="a linear head",
+            model=model,
+            train_steps=choices.photo_steps(is_training=True),
+            val_steps=choices.photo_steps(is_training=False),
+            curve=self._curve("multi-label/mAP", "mAP", val),
+            evaluator={"type": "AveragePrecision"},
+            visualization_hook={"type": "VisualizationHook"},
         )
 
-    def decide(self, sample: Any) -> Any:
-        ranked = sample.pred_score.argsort(descending=True)
-        reached = [
-            sample.pred_score[n] >= self.least.get(n, USUAL_THRESHOLD) for n in ranked.tolist()
+    def ended_at_chance(self, samples: list[Sample], loss: float) -> bool:
+        return False
+
+    def decide(self, data_sample: Any) -> Any:
+        probabilities = data_sample.pred_score
+        labels = [
+            label
+            for label in probabilities.argsort(descending=True).tolist()
+            if probabilities[label] >= self.thresholds.get(label, USUAL_THRESHOLD)
         ]
-        return sample.set_pred_label(ranked[list(map(bool, reached))])
+        return data_sample.set_pred_label(torch.tensor(labels, dtype=torch.long))
 
     def result(self, prediction: Prediction) -> MultiLabelClassification:
-        named = dict(zip(self.classes, prediction.sample.pred_score.tolist(), strict=True))
-        labels = [self.classes[label] for label in prediction.sample.pred_label]
-        return MultiLabelClassification(labels, [named[label] for label in labels], named)
+        probabilities = self._probabilities(prediction)
+        labels = [self.classes[label] for label in prediction.data_sample.pred_label]
+        scores = [probabilities[label] for label in labels]
+        return MultiLabelClassification(labels, scores, probabilities)
 
-    def as_labels(
-        self, predictions: Iterable[Prediction], photos: list[Sample], real: Labels, folder: Path
-    ) -> list[Sample]:
-        return [
-            photos[each.number]
-            | {"gt_label": sorted(map(real.classes.index, self.result(each).labels))}
-            for each in predictions
-        ]
+    def _label_and_score(self, result: Any) -> dict[str, str]:
+        scores = (f"{score:.4f}" for score in result.scores)
+        return {"label": ";".join(result.labels), "score": ";".join(scores)}
 
-    @staticmethod
-    def _cells(result: Any) -> tuple[str, str]:
-        return ";".join(result.labels), ";".join(f"{score:.4f}" for score in result.scores)
+    def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> TaskScores:
+        by_number = {each.number: each.data_sample.pred_score.numpy() for each in predictions}
+        # These two have a row for each class, and a column for each photo.
+        probabilities = np.stack(list(by_number.values()), 1)
+        is_true = _flags([samples[number] for number in by_number], len(self.classes)).T
 
-    def score(self, predictions: Iterable[Prediction], samples: Sequence[Sample]) -> Scores:
-        found = {each.number: each.sample.pred_score.numpy() for each in predictions}
-        scores, labels = np.stack([*found.values()], 1), range(len(self.classes))
-        truth = np.array([[label in samples[n]["gt_label"] for n in found] for label in labels])
-        weights = np.vstack(
-            [np.ones(len(found)), resamples(len(found))]
-        )  # first, the photos as they are
-        precision = np.stack([average_precision(scores[n], truth[n], weights) for n in labels], 1)
-        means, chosen = mean_ratio(precision, np.isfinite(precision)), scores >= USUAL_THRESHOLD
-        (thresholds := ThresholdCounts(self.classes)).add_all(scores, truth)
+        as_they_are = np.ones(len(by_number))
+        weights = np.vstack([as_they_are, resamples(len(by_number))])
+        rows = zip(probabilities, is_true, strict=True)
+        aps = np.stack([average_precision(scores, truth, weights) for scores, truth in rows], 1)
+        maps = mean_ratio(aps, np.isfinite(aps))
+
+        is_chosen = probabilities >= USUAL_THRESHOLD
+        thresholds = ThresholdCounts(self.classes)
+        thresholds.add_all(probabilities, is_true)
+        wrongness = (abs(probabilities - is_true) * (is_chosen != is_true)).sum(0)
+        return TaskScores(
+            figures={
+                "map": percent(maps[0] / 100),
+                "per_class": self._per_class(aps[0], is_chosen, is_true),
+                "thresholds": thresholds.figures(),
+            },
+            wrongness=dict(zip(by_number, wrongness.tolist(), strict=True)),
+            resampled={"map": maps[1:]},
+        )
+
+    def _per_class(
+        self, aps: np.ndarray, is_chosen: np.ndarray, is_true: np.ndarray
+    ) -> dict[str, dict]:
+        right = (is_chosen & is_true).sum(1)
         with np.errstate(all="ignore"):
-            shares = [
-                precision[0],
-                *((chosen & truth).sum(1) / own.sum(1) for own in (truth, chosen)),
-            ]
-        per_class = {
-            name: {"images": int(truth[label].sum())}
-            | {
-                key: percent(own[label])
-                for key, own in zip(("ap", "recall", "precision"), shares, strict=True)
+            recall = right / is_true.sum(1)
+            precision = right / is_chosen.sum(1)
+        return {
+            name: {
+                "images": int(is_true[label].sum()),
+                "ap": percent(aps[label]),
+                "recall": percent(recall[label]),
+                "precision": percent(precision[label]),
             }
             for label, name in enumerate(self.classes)
         }
-        figures = {
-            "map": percent(means[0] / 100),
-            "per_class": per_class,
-            "thresholds": thresholds.figures(),
-        }
-        errors = (abs(scores - truth) * (chosen != truth)).sum(0).tolist()
-        return Scores(figures, None, dict(zip(found, errors, strict=True)), {"map": means[1:]})
+
+
+def average_precision(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Returns one class's AP for each row of `weights`. Equal scores make one step of recall."""
+    order = np.argsort(-scores)
+    last_of_ties = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+    hits = np.cumsum((weights * is_true)[:, order], 1, float)[:, last_of_ties]
+    calls = np.cumsum(weights[:, order], 1, float)[:, last_of_ties]
+    with np.errstate(all="ignore"):
+        return (np.diff(hits, prepend=0) * hits / calls.clip(1)).sum(1) / hits[:, -1]
+
+
+def _flags(samples: list[Sample], classes: int) -> np.ndarray:
+    """Returns whether each sample has each class."""
+    flags = np.zeros((len(samples), classes), bool)
+    for row, sample in zip(flags, samples, strict=True):
+        row[sample["gt_label"]] = True
+    return flags
+
+
+class MultiLabeller(ClassLabeller):
+    """The student learns the classes that the teacher names."""
+
+    def samples_from(
+        self,
+        predictions: Iterable[Prediction],
+        photos: list[Sample],
+        teacher_classes: list[str],
+        real: Labels,
+        folder: Path,
+    ) -> list[Sample]:
+        numbers = [real.classes.index(name) for name in teacher_classes]
+        samples = []
+        for prediction in predictions:
+            labels = sorted(numbers[label] for label in prediction.data_sample.pred_label)
+            samples.append(photos[prediction.number] | {"gt_label": labels})
+        return samples
+
+    def renumbered(self, sample: Sample, numbers: list[int], folder: Path) -> Sample:
+        return sample | {"gt_label": [numbers[label] for label in sample["gt_label"]]}
+
+    def linear_targets(self, samples: list[Sample], classes: list[str]) -> Tensor:
+        return torch.from_numpy(_flags(samples, len(classes))).float()

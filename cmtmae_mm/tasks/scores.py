@@ -1,129 +1,79 @@
-"""What every task's scores need: sampling errors, and figures against the threshold."""
+"""What the tasks' scores share: sampling errors, and figures against the threshold."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from cmtmae_mm.errors import UserError, some
+RESAMPLES = 500
+THRESHOLD_STEPS = 20
 
-RESAMPLES, FEWEST_PHOTOS = 500, 5  # fewer photos cannot show their spread
-RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
-VALUES_AT_ONCE = 2**16  # which a core's cache holds
+
+@dataclass
+class TaskScores:
+    """How good a model is on some photos. Figures are in percent, and higher is better."""
+
+    figures: dict[str, Any]  # under the task's `headings`, with any `per_class` and `thresholds`
+    wrongness: dict[int, float]  # of each photo's prediction, by its number; zero if it is right
+    confusion: Tensor | None = None  # (truth, prediction); one more row and column are "nothing"
+    resampled: dict[str, np.ndarray] = field(default_factory=dict)  # figures in each resample
 
 
 def resamples(photos: int) -> np.ndarray:
-    """How often each resample holds each photo. Models that share the photos share these too."""
+    """Returns how often each resample holds each photo. Models that share photos share these."""
     shares = np.full(photos, 1 / photos)
     return np.random.default_rng(0).multinomial(photos, shares, RESAMPLES).astype(np.float32)
 
 
-def error_of(resampled: np.ndarray) -> float | None:
-    known = resampled[np.isfinite(resampled)]
-    return float(known.std()) if len(known) else None
+def sampling_error(resampled: np.ndarray) -> float | None:
+    finite = resampled[np.isfinite(resampled)]
+    return float(finite.std()) if len(finite) else None
 
 
 def mean_ratio(parts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
-    """In percent, along the last axis, over the classes that occur."""
+    """Returns the mean in percent along the last axis, over the classes that occur."""
     with np.errstate(all="ignore"):
         return 100 * np.nansum(parts / wholes, -1) / (wholes > 0).sum(-1)
-
-
-def average_precision(scores: np.ndarray, right: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each row of `weights`, the precision over the steps of recall. Ties step as one."""
-    order = np.argsort(-scores)
-    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    hits, calls = (np.cumsum(w[:, order], 1, float)[:, ends] for w in (weights * right, weights))
-    with np.errstate(all="ignore"):
-        return (np.diff(hits, prepend=0) * hits / calls.clip(1)).sum(1) / hits[:, -1]
-
-
-def coco_precision(
-    right: np.ndarray, photos: np.ndarray, weights: np.ndarray, truths: np.ndarray
-) -> np.ndarray:
-    """COCO's AP of boxes, which are given from the surest on, for each row of `weights`.
-
-    Args:
-        right, photos: Whether each box is right, and which photo it is in.
-        weights, truths: How often each photo counts, and how many true boxes that makes.
-    """
-    averages, step = np.full(len(weights), np.nan), max(1, VALUES_AT_ONCE // max(1, len(right)))
-    for start in range(0, len(weights), step):
-        counted = weights[start : start + step].take(photos, 1)
-        # The precision peaks at the right boxes, so the others need no column.
-        hits = np.cumsum(counted.compress(right, 1), 1, float)
-        precision = hits / np.cumsum(counted, 1, float).compress(right, 1).clip(1)
-        best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-        best = np.pad(best, ((0, 0), (0, 1)))  # for a recall that is never reached
-        for row, total in enumerate(truths[start : start + step]):
-            if total:
-                places = np.searchsorted(hits[row] / total, RECALLS)
-                averages[start + row] = best[row, places].mean()
-    return averages
-
-
-STEPS = 20
-Threshold = float | Mapping[str, float] | None  # for all classes, or by their names
-
-
-class ThresholdCounts:
-    """For each class by itself: what scores at least each threshold, and how much is right."""
-
-    def __init__(self, classes: list[str]) -> None:
-        self.classes, self.truths = classes, np.zeros(len(classes))
-        self._counts = np.zeros((len(classes), STEPS, 2))
-
-    def add(self, labels: np.ndarray, scores: np.ndarray, right: np.ndarray) -> None:
-        levels = np.searchsorted(np.arange(1, STEPS) / STEPS, scores, "right")
-        cells = 2 * (STEPS * labels + levels) + right
-        self._counts += np.bincount(cells, minlength=self._counts.size).reshape(self._counts.shape)
-
-    def add_all(self, probabilities: np.ndarray, truth: np.ndarray) -> None:
-        """Both are (classes, N)."""
-        kept = probabilities >= 1 / STEPS
-        self.add(np.nonzero(kept)[0], probabilities[kept], truth[kept])
-        self.truths += truth.sum(1)
-
-    def figures(self) -> dict[str, Any]:
-        above = self._counts[:, :0:-1].cumsum(1)[:, ::-1]
-        with np.errstate(all="ignore"):
-            shares = above[..., 1] / above.sum(2), above[..., 1] / self.truths[:, None]
-        per_class = {
-            name: {"precision": list(map(percent, precision)), "recall": list(map(percent, recall))}
-            for name, precision, recall in zip(self.classes, *shares, strict=True)
-        }
-        return {"values": [step / STEPS for step in range(1, STEPS)], "per_class": per_class}
 
 
 def percent(share: Any) -> float | None:
     return None if np.isnan(float(share)) else 100 * float(share)
 
 
-def least_scores(threshold: Threshold, classes: list[str], first: int = 0) -> dict[int, float]:
-    """By class number. One threshold holds for the classes from `first` on."""
-    if threshold is None:
-        return {}
-    named = (
-        threshold if isinstance(threshold, Mapping) else dict.fromkeys(classes[first:], threshold)
-    )
-    if unknown := named.keys() - set(classes):
-        raise UserError(f"--threshold names {some(unknown)}; the model has {some(classes, 8)}.")
-    if wrong := [
-        value for value in named.values() if isinstance(value, str) or not 0 <= value <= 1
-    ]:
-        raise UserError(f"--threshold is {wrong[0]!r}; it must be a number between 0 and 1.")
-    return {classes.index(name): value for name, value in named.items()}
+class ThresholdCounts:
+    """Counts, for each class by itself, what reaches each threshold and how much of it is right."""
 
+    def __init__(self, classes: list[str]) -> None:
+        self.classes = classes
+        self.truths = np.zeros(len(classes))
+        self._counts = np.zeros((len(classes), THRESHOLD_STEPS, 2))  # the wrong and the right
 
-def decide(probabilities: Tensor, least: dict[int, float]) -> tuple[Tensor, Tensor]:
-    """The class along the first axis, and whether there is one.
+    def add(self, labels: np.ndarray, scores: np.ndarray, is_right: np.ndarray) -> None:
+        thresholds = np.arange(1, THRESHOLD_STEPS) / THRESHOLD_STEPS
+        steps = np.searchsorted(thresholds, scores, "right")
+        cells = 2 * (THRESHOLD_STEPS * labels + steps) + is_right
+        self._counts += np.bincount(cells, minlength=self._counts.size).reshape(self._counts.shape)
 
-    The likeliest of those that reach their threshold wins, and else the likeliest without one.
-    """
-    ranks = probabilities.clone() if least else probabilities
-    for label, value in least.items():
-        ranks[label] = torch.where(ranks[label] >= value, ranks[label] + 2, -1)
-    best, labels = ranks.max(0)
-    return labels, best >= 0
+    def add_all(self, probabilities: np.ndarray, is_true: np.ndarray) -> None:
+        """Adds photos or pixels, from two arrays of (classes, N)."""
+        is_counted = probabilities >= 1 / THRESHOLD_STEPS
+        self.add(np.nonzero(is_counted)[0], probabilities[is_counted], is_true[is_counted])
+        self.truths += is_true.sum(1)
+
+    def figures(self) -> dict[str, Any]:
+        from_the_top = self._counts[:, :0:-1]
+        reaching = from_the_top.cumsum(1)[:, ::-1]
+        right = reaching[..., 1]
+        with np.errstate(all="ignore"):
+            precision = right / reaching.sum(2)
+            recall = right / self.truths[:, None]
+        per_class = {
+            name: {
+                "precision": list(map(percent, precision[label])),
+                "recall": list(map(percent, recall[label])),
+            }
+            for label, name in enumerate(self.classes)
+        }
+        values = [step / THRESHOLD_STEPS for step in range(1, THRESHOLD_STEPS)]
+        return {"values": values, "per_class": per_class}

@@ -1,7 +1,9 @@
-"""The overlapping tiles of a large photo."""
+"""The overlapping tiles of a large photo, and what a task gives so that it can work in them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -9,40 +11,107 @@ import numpy as np
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.samples import Sample
+from cmtmae_mm.tasks.predictions import Thresholds
 
 OVERLAP = 1 / 4  # at least, of a tile's side
-FEWEST_EMPTY = 2
-Size = tuple[int, int]  # height and width
-OFF, SMALLEST_TILE = "off", 32
-Tile = int | Sequence[int] | str | None  # as a user gives it
+SMALLEST_TILE = 32
+FEWEST_EMPTY = 2  # tiles of a photo that are learnt from though they show no object
+OFF = "off"
+NOTHING = -1  # the label of a pixel at which nothing was found
+
+HeightWidth = tuple[int, int]
+TileOption = int | Sequence[int] | str | None  # as a user gives it
 
 
-class Window(NamedTuple):
+class Rectangle(NamedTuple):
+    """A region of a photo, such as a tile."""
+
     left: int
     top: int
     right: int
     bottom: int
 
+    @property
+    def width(self) -> int:
+        return self.right - self.left
+
+    @property
+    def height(self) -> int:
+        return self.bottom - self.top
+
     def of(self, array: np.ndarray) -> np.ndarray:
         return array[self.top : self.bottom, self.left : self.right]
 
 
-def checked_tile(tile: Tile, is_dense: bool) -> Any:
-    """A height and width, OFF, or None for the default."""
-    if tile is None or tile == OFF:
-        return tile
-    if not is_dense:
-        raise UserError("--tile is for `segment` and `detect`. A classifier sees the whole photo.")
-    size = (tile, tile) if isinstance(tile, int) else tuple(tile)
-    if len(size) != 2 or not all(isinstance(side, int) and side >= SMALLEST_TILE for side in size):
-        raise UserError(f"--tile is {tile}; give `off`, or sides of {SMALLEST_TILE} px or more.")
-    return size
+class ObjectSizes(NamedTuple):
+    small: float  # the usual size of the small classes, in pixels
+    large: float  # the size that a tile must hold
 
 
-def windows(photo: Size, tile: Size) -> list[list[Window]]:
-    """Row by row, evenly spaced. A side that is shorter than the tile's is taken whole."""
-    rows, columns = map(_spans, photo, tile)
-    return [[Window(left, top, right, bottom) for left, right in columns] for top, bottom in rows]
+class Findings(NamedTuple):
+    """What a model found at each pixel."""
+
+    labels: np.ndarray  # NOTHING for the background
+    scores: np.ndarray
+
+    @property
+    def sureness(self) -> float:
+        """The mean score of what was found, or zero."""
+        scores = self.scores[self.labels != NOTHING]
+        return float(scores.mean()) if scores.size else 0.0
+
+
+class Stitcher(ABC):
+    """Joins what a model gives for the tiles of one photo, which come row by row."""
+
+    @abstractmethod
+    def add(self, tile: Rectangle, data_sample: Any) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> Any:
+        """Returns the data sample of the whole photo."""
+
+
+class Tiler(ABC):
+    """Cuts a task's labels into tiles, and joins its predictions."""
+
+    @abstractmethod
+    def object_sizes(self, samples: list[Sample]) -> ObjectSizes: ...
+
+    @abstractmethod
+    def cut(self, sample: Sample, tiles: list[Rectangle], folder: Path) -> list[Sample]:
+        """Returns the tiles that are worth learning, as samples. Files go to `folder`."""
+
+    @abstractmethod
+    def stitcher(
+        self, rows: list[list[Rectangle]], thresholds: Thresholds, keeps_probabilities: bool
+    ) -> Stitcher: ...
+
+    @abstractmethod
+    def findings(self, data_sample: Any, size: tuple[int, ...]) -> Findings:
+        """Reads what the model gave for a picture of this height and width."""
+
+
+def given_tile(option: TileOption, tiler: Tiler | None) -> HeightWidth | None:
+    """Checks --tile, and returns its height and width if it gives any."""
+    if option is None or option == OFF:
+        return None
+    if tiler is None:
+        raise UserError("--tile is for `segment` and `detect`. This model sees the whole photo.")
+    sides: Any = (option, option) if isinstance(option, int) else tuple(option)
+    are_large_enough = all(isinstance(side, int) and side >= SMALLEST_TILE for side in sides)
+    if len(sides) != 2 or not are_large_enough:
+        raise UserError(f"--tile is {option}; give `off`, or sides of {SMALLEST_TILE} px or more.")
+    return sides
+
+
+def tile_rows(photo: HeightWidth, tile: HeightWidth) -> list[list[Rectangle]]:
+    """Spaces tiles evenly over a photo. A side that is shorter than the tile's is taken whole."""
+    columns = _spans(photo[1], tile[1])
+    return [
+        [Rectangle(left, top, right, bottom) for left, right in columns]
+        for top, bottom in _spans(photo[0], tile[0])
+    ]
 
 
 def _spans(length: int, side: int) -> list[tuple[int, int]]:
@@ -51,15 +120,19 @@ def _spans(length: int, side: int) -> list[tuple[int, int]]:
     return [(start, start + side) for start in map(round, np.linspace(0, length - side, count))]
 
 
-def worth_learning(sample: Sample, tiles: list[Window], filled: list[bool]) -> list[Window]:
-    """Those that show an object, and no more empty ones than that."""
-    empty = [tile for tile, own in zip(tiles, filled, strict=True) if not own]
-    count = min(len(empty), max(FEWEST_EMPTY, sum(filled)))
-    dropped = set(empty) - set(Random(sample.get("digest")).sample(empty, count))
-    return [tile for tile in tiles if tile not in dropped]
+def tiles_of(sample: Sample, tile: HeightWidth) -> list[Rectangle]:
+    rows = tile_rows((sample["height"], sample["width"]), tile)
+    return [region for row in rows for region in row]
 
 
-def tile_sample(sample: Sample, window: Window) -> Sample:
-    """`LoadAsDisplayed` cuts it out."""
-    size = {"width": window.right - window.left, "height": window.bottom - window.top}
-    return sample | size | {"window": list(window)}
+def worth_learning(sample: Sample, shows_object: dict[Rectangle, bool]) -> list[Rectangle]:
+    """Returns the tiles that show an object, and no more empty ones than that."""
+    empty = [tile for tile in shows_object if not shows_object[tile]]
+    count = min(len(empty), max(FEWEST_EMPTY, sum(shows_object.values())))
+    kept_empty = set(Random(sample.get("digest")).sample(empty, count))
+    return [tile for tile in shows_object if shows_object[tile] or tile in kept_empty]
+
+
+def tile_sample(sample: Sample, tile: Rectangle) -> Sample:
+    """Returns the sample of one tile, which `LoadAsDisplayed` cuts out of the photo."""
+    return sample | {"width": tile.width, "height": tile.height, "window": list(tile)}

@@ -98,7 +98,7 @@ def test_show_draws_a_row_for_each_image(mini_run, photos, tmp_path, cmtmae):
 
 
 def test_the_demo_learns_and_reports(clip, tmp_path, cmtmae, monkeypatch):
-    monkeypatch.setattr("cmtmae_mm.cli.training.DEMO_STEPS", 16)
+    monkeypatch.setattr("cmtmae_mm.cli.commands.DEMO_STEPS", 16)
     monkeypatch.setattr("cmtmae_mm.api.pretrain", partial(cmtmae_mm.pretrain, teacher=str(clip)))
     out = cmtmae("demo", "--work-dir", tmp_path)
     assert "14 images in" in out

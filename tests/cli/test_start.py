@@ -35,7 +35,6 @@ def test_help_the_version_and_a_mistake_are_answered_without_torch():
     ("command", "offered"),
     [
         ("pretrain", (SIZES, RECIPES, ("auto", "fp32", "bf16"))),
-        ("finetune", (TASKS,)),
         ("embed", (POOLS, FITS)),
         ("export", (FORMATS,)),
     ],
@@ -44,3 +43,12 @@ def test_the_parser_offers_what_the_package_has(command, offered, capsys):
     with pytest.raises(SystemExit):
         parse([command, "--help"])
     assert {*re.findall(r"{(.*?)}", capsys.readouterr().out)} == {*map(",".join, offered)}
+
+
+def test_the_help_names_each_task_and_another_is_refused(capsys, refused, tmp_path):
+    with pytest.raises(SystemExit):
+        parse(["finetune", "--help"])
+    line = re.search(r"^  TASK +(.*)", capsys.readouterr().out, re.MULTILINE)[1]
+    assert re.split(", | or ", line) == list(TASKS)
+    message = refused("finetune", "count", "encoder", "--train", "labels", "--work-dir", tmp_path)
+    assert "choose one of classify, segment, detect" in message

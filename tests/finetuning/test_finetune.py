@@ -22,7 +22,7 @@ from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.own_labels import fit_to_labels
 from cmtmae_mm.finetuning.hooks import FinetuneHook
 from cmtmae_mm.tasks import TASKS
-from cmtmae_mm.tasks.base import Prediction
+from cmtmae_mm.tasks.predictions import Prediction
 from cmtmae_mm.viz import task_report
 from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.finetuning import labelled
@@ -413,7 +413,7 @@ def test_boxes_and_masks_grow_with_a_small_photo():
     answer = detected(boxes, masks=masks, scores=torch.tensor([0.9, 0.1]))
     for truth in (None, {"instances": [{"bbox": boxes[0], "bbox_label": 0}]}):
         assert task.draw(answer, truth).getbbox() == pytest.approx((80, 160, 480, 400), abs=3)
-    assert answer.sample.pred_instances.bboxes.tolist() == boxes
+    assert answer.data_sample.pred_instances.bboxes.tolist() == boxes
     assert not task.draw(detected(boxes, masks=masks, scores=torch.zeros(2))).getbbox()
 
 

@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from cmtmae_mm.finetuning import plan
-from cmtmae_mm.finetuning.labelled import Labelled
 from cmtmae_mm.finetuning.mirroring import mixed_by_mirroring
 from cmtmae_mm.labels.masks import with_mask
-from cmtmae_mm.tasks.recipe import Choices
+from cmtmae_mm.tasks import TASKS
+from cmtmae_mm.tasks.config_parts import ModelChoices
 from cmtmae_mm.weights.starts import read_start
 from tests.finetuning import labelled
 
@@ -39,15 +39,17 @@ def blocks(random, *boxes_and_colours):
 def mixed(encoder, tmp_path):
     """Asks about photos, each of which is given as its pixels and its labels."""
 
-    def ask(photos, classes=("a", "b", "c")):
+    def ask(photos, classes=("a", "b", "c"), task="classify"):
         samples = []
         for number, (pixels, labels) in enumerate(photos):
             path = labelled.save(Image.fromarray(pixels), tmp_path / f"{number}.png")
             sample = {"img_path": str(path)}
             is_mask = isinstance(labels, np.ndarray)
             samples.append(with_mask(sample, labels, tmp_path) if is_mask else sample | labels)
-        choices = Choices(read_start(encoder).spec.on_grid((2, 2)), (16, 16), 0, 8)
-        return mixed_by_mirroring(Labelled(list(classes), samples, [], []), str(encoder), choices)
+        spec = read_start(encoder).spec.on_grid((2, 2))
+        choices = ModelChoices(spec, spec.image_size, frozen_blocks=0, head_width=8)
+        views = TASKS[task](list(classes)).views(samples, spec)
+        return mixed_by_mirroring(list(classes), views, str(encoder), choices)
 
     return ask
 
@@ -117,7 +119,10 @@ def as_mask(boxes):
     return mask
 
 
-@pytest.mark.parametrize("form", [as_boxes, as_mask])
+FORMS = {"detect": as_boxes, "segment": as_mask}
+
+
+@pytest.mark.parametrize("task", FORMS)
 @pytest.mark.parametrize(
     ("right_colour", "boxes", "is_mixed"),
     [
@@ -128,17 +133,19 @@ def as_mask(boxes):
     ],
 )
 def test_like_objects_that_differ_by_their_place(
-    mixed, random, form, right_colour, boxes, is_mixed
+    mixed, random, task, right_colour, boxes, is_mixed
 ):
-    photos = [(blocks(random, (LEFT, 190), (RIGHT, right_colour)), form(boxes)) for _ in range(10)]
-    assert bool(mixed(photos)) == is_mixed
+    photos = [
+        (blocks(random, (LEFT, 190), (RIGHT, right_colour)), FORMS[task](boxes)) for _ in range(10)
+    ]
+    assert bool(mixed(photos, task=task)) == is_mixed
 
 
-@pytest.mark.parametrize("form", [as_boxes, as_mask])
-def test_objects_that_face_two_ways_anywhere(mixed, random, form):
+@pytest.mark.parametrize("task", FORMS)
+def test_objects_that_face_two_ways_anywhere(mixed, random, task):
     photos = []
     for first, second in [(LEFT, RIGHT), (RIGHT, LEFT)] * 6:
         mask = as_mask({1: first, 2: second})[..., None]
         pixels = (mask == 1) * stripes(random, -1) + (mask == 2) * stripes(random, 1)
-        photos.append((pixels, form({1: first, 2: second})))
-    assert mixed(photos) == "b and c"
+        photos.append((pixels, FORMS[task]({1: first, 2: second})))
+    assert mixed(photos, task=task) == "b and c"

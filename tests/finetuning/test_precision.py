@@ -14,7 +14,7 @@ WATCHED = {
     "classify": {"head.fc": torch.bfloat16},
     "segment": {"decode_head.conv_seg": torch.bfloat16},
     "detect": {
-        "neck.levels.2.0": torch.bfloat16,
+        "neck.fpn_convs.2": torch.bfloat16,
         "roi_head.bbox_roi_extractor": torch.float32,  # which is the type of the boxes too
     },
 }

@@ -18,16 +18,17 @@ from cmtmae_mm.engine.launch import train
 from cmtmae_mm.finetuning.hooks import FinetuneHook
 from cmtmae_mm.finetuning.labelled import read_labelled
 from cmtmae_mm.finetuning.request import FinetuneRequest
-from cmtmae_mm.finetuning.run import Scored
+from cmtmae_mm.finetuning.run import RunScores
 from cmtmae_mm.finetuning.unlabelled import read_unlabelled
-from cmtmae_mm.finetuning.verdict import describe_verdict, judge
-from cmtmae_mm.serve.tables import describe
+from cmtmae_mm.finetuning.verdict import describe_verdict, judge_teaching
+from cmtmae_mm.serve.tables import describe_scores
 from tests.finetuning import labelled
 from tests.finetuning.tuning import SCOPES, TRAIN, VAL, WRITERS, scores
 from tests.labels import exports
 from tests.support import assert_same_bits
 
 FEW, MANY = dict(list(TRAIN.items())[:4]), labelled.scenes(10, seed=2)
+HEADINGS = {"top1": "Top-1"}
 FIGURES = {"classify": "top1", "segment": "miou", "detect": "ap50"}
 
 
@@ -260,18 +261,17 @@ def test_one_label_a_class_teaches_without_a_score(encoder, cmtmae, tmp_path, po
 )
 def test_the_verdict_weighs_the_gain_against_its_paired_error(taught, reported, said):
     def scored(score, noise):
-        return Scored({"top1": score, "error": 9.0}, [score - noise, score + noise], 1.0)
+        return RunScores({"top1": score, "error": 9.0}, [score - noise, score + noise], 1.0)
 
-    models = {"labels_only": scored(60, 9), "teacher": scored(90, 9), "taught": scored(taught, 10)}
-    _, figures = judge(models, "top1")
+    figures = judge_teaching(scored(60, 9), scored(90, 9), scored(taught, 10), "top1")
     assert (figures["top1"], figures["verdict"]["gain_error"]) == (reported, 1)
-    assert said in "".join(describe_verdict(figures))
+    assert said in "".join(describe_verdict(figures, HEADINGS))
 
 
 def test_a_model_that_loses_to_the_commonest_class_is_called_so(encoder, cmtmae, tmp_path):
     figures = {"top1": 34.6, "majority": 39.3, "error": 2.0, "per_class": {"a": {"images": 1}}}
-    assert "no better than always naming the commonest class" in describe(figures)
-    assert "commonest" not in describe(figures | {"top1": 50})
+    assert "no better than always naming the commonest class" in describe_scores(figures, HEADINGS)
+    assert "commonest" not in describe_scores(figures | {"top1": 50}, HEADINGS)
     train = labelled.as_classes(tmp_path / "train", dict(list(TRAIN.items())[:3]))
     val = labelled.as_classes(tmp_path / "val", dict(list(TRAIN.items())[3:6]))
     assert cmtmae_mm.probe(encoder, train, val)["majority"] == pytest.approx(200 / 3)

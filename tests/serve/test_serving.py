@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,12 +20,11 @@ from sklearn import metrics
 import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.finetuning.hooks import FinetuneHook
-from cmtmae_mm.finetuning.run import _at_chance
 from cmtmae_mm.tasks import TASKS
-from cmtmae_mm.tasks.base import Prediction
 from cmtmae_mm.tasks.classify import LogitAdjustedLoss
 from cmtmae_mm.tasks.detect import scores as box_scores
-from cmtmae_mm.tasks.scores import average_precision
+from cmtmae_mm.tasks.multi_label import average_precision
+from cmtmae_mm.tasks.predictions import Prediction
 from tests.finetuning import labelled
 from tests.finetuning.test_teaching import save_timm
 from tests.finetuning.tuning import TRAIN, VAL, WRITERS, read_csv, scores
@@ -72,7 +70,8 @@ def test_a_classifiers_figures_are_scikit_learns():
     truth = random.choice(3, 400, p=[0.6, 0.3, 0.1])
     found = torch.tensor(random.normal(size=(400, 3)) + np.eye(3)[truth]).softmax(1).float()
     samples = [{"gt_label": int(label)} for label in truth]
-    figures, _, _, resampled = TASKS["classify"](list("abc")).score(classified(found), samples)
+    scored = TASKS["classify"](list("abc")).score(classified(found), samples)
+    figures, resampled = scored.figures, scored.resampled
     top1 = metrics.accuracy_score(truth, found.argmax(1))
     assert figures["top1"] == pytest.approx(100 * top1)
     assert figures["balanced"] == pytest.approx(
@@ -81,7 +80,7 @@ def test_a_classifiers_figures_are_scikit_learns():
     assert resampled["top1"].std() == pytest.approx(100 * (top1 * (1 - top1) / 400) ** 0.5, rel=0.1)
     for index, value in enumerate(figures["thresholds"]["values"][:14]):
         task = TASKS["classify"](list("abc"), {"c": value})
-        named = [int(task.decide(each.sample).pred_label) == 2 for each in classified(found)]
+        named = [int(task.decide(each.data_sample).pred_label) == 2 for each in classified(found)]
         own = figures["thresholds"]["per_class"]["c"]
         assert own["precision"][index] == pytest.approx(
             100 * metrics.precision_score(truth == 2, named)
@@ -158,8 +157,7 @@ def test_a_rare_class_gains_the_root_of_its_rarity_in_odds_and_five_times_at_mos
 def test_a_rare_class_does_not_make_a_good_model_look_like_chance(loss, warns):
     """At 95:5, the smoothed loss is 0.199 for a perfect model and 0.314 for a blind one."""
     samples = [{"gt_label": 0}] * 95 + [{"gt_label": 1}] * 5
-    labels = SimpleNamespace(classes=["good", "bad"], train=samples)
-    assert bool(_at_chance(None, labels, loss)) == warns
+    assert TASKS["classify"](["good", "bad"]).ended_at_chance(samples, loss) == warns
 
 
 def test_several_labels_in_a_cell_or_in_columns(encoder, cmtmae, refused, tmp_path):

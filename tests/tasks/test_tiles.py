@@ -14,24 +14,51 @@ from PIL import Image
 import cmtmae_mm
 from cmtmae_mm.labels.objects import decoded
 from cmtmae_mm.tasks import TASKS
-from cmtmae_mm.tasks.tiles import windows
+from cmtmae_mm.tasks.tiles import tile_rows
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from tests.finetuning import labelled
 
-sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))
+photo_sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))
+tile_sizes = st.tuples(st.integers(32, 90), st.integers(32, 90))
 
 
-@given(sizes, st.tuples(st.integers(32, 90), st.integers(32, 90)), st.integers(0, 9))
-def test_stitched_masks_have_no_seams(size, tile, seed):
-    structures = pytest.importorskip("mmseg.structures")
+def stitched(task, rows, predict, keeps_probabilities=False):
+    stitcher = TASKS[task].tiler.stitcher(rows, {}, keeps_probabilities)
+    for tile in chain(*rows):
+        stitcher.add(tile, predict(tile))
+    return stitcher.finish()
+
+
+def segmented(logits):
+    return pytest.importorskip("mmseg.structures").SegDataSample(seg_logits=PixelData(data=logits))
+
+
+@given(photo_sizes, tile_sizes, st.integers(0, 9))
+def test_tiles_that_agree_give_the_whole_photos_mask(size, tile_size, seed):
     logits = torch.randn(3, *size, generator=torch.Generator().manual_seed(seed))
 
-    def run(window):
-        own = logits[:, window.top : window.bottom, window.left : window.right]
-        return structures.SegDataSample(seg_logits=PixelData(data=own))
+    def predict(tile):
+        return segmented(logits[:, tile.top : tile.bottom, tile.left : tile.right])
 
-    found = TASKS["segment"](list("abc")).stitch(windows(size, tile), run)
-    assert torch.equal(found.pred_sem_seg.data[0].long(), logits.argmax(0))
+    whole = stitched("segment", tile_rows(size, tile_size), predict)
+    assert torch.equal(whole.pred_sem_seg.data[0].long(), logits.argmax(0))
+
+
+def test_stitched_masks_have_no_seams():
+    """Neighbouring tiles are sure of opposite classes, so a hard edge would jump by a half."""
+    rows = tile_rows((160, 160), (64, 64))
+    labels = {tile: number % 2 for number, tile in enumerate(chain(*rows))}
+
+    def predict(tile):
+        logits = torch.zeros(2, tile.height, tile.width)
+        logits[labels[tile]] = 10
+        return segmented(logits)
+
+    whole = stitched("segment", rows, predict, keeps_probabilities=True)
+    probabilities = whole.seg_logits.data.float().softmax(0)[1]
+    assert probabilities.min() < 0.01 and probabilities.max() > 0.99
+    assert probabilities.diff(dim=0).abs().max() < 0.15
+    assert probabilities.diff(dim=1).abs().max() < 0.15
 
 
 @given(st.integers(0, 999), st.sampled_from([8, 30, 90]))
@@ -45,36 +72,35 @@ def test_each_object_is_found_once_and_whole(seed, largest):
     corners = cells + random.integers(0, largest - sides + 1)
     boxes = np.hstack([corners, corners + sides])[random.permutation(len(cells))[:12]]
 
-    def run(window):
-        own = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) - np.tile(window[:2], 2)
-        own = own[(own[:, 2:] > own[:, :2]).all(1)]
-        masks = torch.zeros(len(own), window.bottom - window.top, window.right - window.left).bool()
-        for mask, (left, top, right, bottom) in zip(masks, own, strict=True):
+    def predict(tile):
+        top_left, bottom_right = np.tile(tile[:2], 2), np.tile(tile[2:], 2)
+        parts = boxes.clip(top_left, bottom_right) - top_left
+        parts = parts[(parts[:, 2:] > parts[:, :2]).all(1)]
+        masks = torch.zeros(len(parts), tile.height, tile.width).bool()
+        for mask, (left, top, right, bottom) in zip(masks, parts, strict=True):
             mask[top:bottom, left:right] = True
-        parts = dict(
-            scores=torch.tensor(random.random(len(own))), labels=torch.zeros(len(own)).long()
+        instances = InstanceData(
+            bboxes=torch.tensor(parts).float(),
+            masks=masks,
+            scores=torch.tensor(random.random(len(parts))),
+            labels=torch.zeros(len(parts)).long(),
         )
-        found = InstanceData(bboxes=torch.tensor(own).float(), masks=masks, **parts)
-        return structures.DetDataSample(pred_instances=found)
+        return structures.DetDataSample(pred_instances=instances)
 
-    found = TASKS["detect"](["a"]).stitch(windows((280, 370), (64, 80)), run).pred_instances
-    assert sorted(found.bboxes.tolist()) == sorted(boxes.tolist())
-    for (left, top, right, bottom), runs in zip(
-        found.bboxes.int().tolist(), found.runs, strict=True
-    ):
-        assert (
-            decoded(runs).sum()
-            == decoded(runs)[top:bottom, left:right].sum()
-            == (right - left) * (bottom - top)
-        )
+    objects = stitched("detect", tile_rows((280, 370), (64, 80)), predict).pred_instances
+    assert sorted(objects.bboxes.tolist()) == sorted(boxes.tolist())
+    for box, runs in zip(objects.bboxes.int().tolist(), objects.runs, strict=True):
+        left, top, right, bottom = box
+        mask = decoded(runs)
+        assert mask.sum() == mask[top:bottom, left:right].sum() == (right - left) * (bottom - top)
 
 
-@given(sizes, st.tuples(st.integers(32, 90), st.integers(32, 90)))
-def test_tiles_cover_the_photo(size, tile):
+@given(photo_sizes, tile_sizes)
+def test_tiles_cover_the_photo(size, tile_size):
     seen = np.zeros(size, int)
-    for window in chain(*windows(size, tile)):
-        assert window.of(seen).shape == tuple(np.minimum(size, tile))
-        window.of(seen)[:] += 1
+    for tile in chain(*tile_rows(size, tile_size)):
+        assert tile.of(seen).shape == tuple(np.minimum(size, tile_size))
+        tile.of(seen)[:] += 1
     assert seen.all()
 
 
@@ -108,7 +134,7 @@ def test_small_objects_are_learnt_and_found_in_tiles(
     assert record.task["tile"] == [56, 70]
     tiled, whole = (cmtmae_mm.evaluate(run, val, tile=tile) for tile in (None, "off"))
     assert tiled == json.loads((run / "scores.json").read_text())
-    key = TASKS[task].first_figure()
+    key = TASKS[task].main_figure()
     assert tiled[key] > whole[key] + 20
     cmtmae("predict", run, val / "images", "-o", tmp_path / "out", "--tile", "112x140", "--show")
     assert "none (--tile off), though small" in cmtmae(

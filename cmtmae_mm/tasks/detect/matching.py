@@ -11,7 +11,7 @@ import numpy as np
 
 UNMATCHED = -1
 LEAST_IOU = 0.5
-ROUNDING = 1e-6  # in pixels
+SLACK = 1e-6  # in pixels, against rounding
 
 
 class Objects(NamedTuple):
@@ -26,7 +26,7 @@ class Objects(NamedTuple):
 
     @classmethod
     def of(cls, entries: Iterable[dict[str, Any]]) -> "Objects":
-        """From entries as COCO's files have them."""
+        """Reads entries as COCO's files have them."""
         numbers: list[float] = []
         masks = []
         for entry in entries:
@@ -44,7 +44,7 @@ class Objects(NamedTuple):
         )
 
     def where(self, chosen: np.ndarray) -> "Objects":
-        return Objects(*(column[chosen] for column in self))
+        return Objects._make(column[chosen] for column in self)
 
     def surest_first(self) -> "Objects":
         """Equal scores come in pycocotools' order."""
@@ -59,11 +59,11 @@ class Overlaps(NamedTuple):
     ious: np.ndarray  # with a crowd, the share of the found object that lies in it
 
     def where(self, chosen: np.ndarray) -> "Overlaps":
-        return Overlaps(*(column[chosen] for column in self))
+        return Overlaps._make(column[chosen] for column in self)
 
 
 def box_overlaps(found: Objects, truth: Objects) -> Overlaps:
-    """All pairs whose boxes reach LEAST_IOU."""
+    """Returns all pairs whose boxes reach LEAST_IOU."""
     rows, columns = _touching(_cores(found), _cores(truth))
 
     first, second = found.boxes[rows], truth.boxes[columns]
@@ -77,17 +77,17 @@ def box_overlaps(found: Objects, truth: Objects) -> Overlaps:
 
 
 def _cores(objects: Objects) -> Objects:
-    """The middle thirds of the boxes. Those of two boxes touch wherever the IoU reaches a half.
+    """Returns the middle thirds of the boxes, which touch wherever the IoU reaches a half.
 
     A crowd stays whole, since any object within it matches.
     """
     corners, sizes = objects.boxes[:, :2], objects.boxes[:, 2:]
-    margins = np.where(objects.is_crowd[:, None], 0, sizes / 3) - ROUNDING
+    margins = np.where(objects.is_crowd[:, None], 0, sizes / 3) - SLACK
     return objects._replace(boxes=np.hstack([corners + margins, sizes - 2 * margins]))
 
 
 def mask_overlaps(found: Objects, truth: Objects) -> Overlaps:
-    """All pairs whose masks, which are compressed run lengths, reach LEAST_IOU."""
+    """Returns all pairs whose masks, which are compressed run lengths, reach LEAST_IOU."""
     from pycocotools.mask import iou, toBbox
 
     def around_masks(objects: Objects) -> Objects:
@@ -101,10 +101,10 @@ def mask_overlaps(found: Objects, truth: Objects) -> Overlaps:
     return Overlaps(rows, columns, ious).where(ious >= LEAST_IOU)
 
 
-def match(
+def match_objects(
     overlaps: Overlaps, count: int, is_crowd: np.ndarray, least_ious: Iterable[float]
 ) -> np.ndarray:
-    """For each least IoU, the true object of each of `count` found ones, from the surest on.
+    """Returns, for each least IoU, the true object of each of `count` found ones, surest first.
 
     Each takes the free object that it overlaps most, and of equals the last. Failing that it takes
     a crowd, which any number may share.
@@ -116,7 +116,8 @@ def match(
 
 
 def _first_free(ranked: Overlaps, count: int, is_crowd: np.ndarray) -> np.ndarray:
-    matches, is_free = [UNMATCHED] * count, [True] * len(is_crowd)
+    matches = [UNMATCHED] * count
+    is_free = [True] * len(is_crowd)
     stays_free = is_crowd.tolist()
     for found_index, true_index in zip(ranked.found.tolist(), ranked.true.tolist(), strict=True):
         if matches[found_index] == UNMATCHED and is_free[true_index]:
@@ -126,14 +127,15 @@ def _first_free(ranked: Overlaps, count: int, is_crowd: np.ndarray) -> np.ndarra
 
 
 def _touching(found: Objects, truth: Objects) -> np.ndarray:
-    """The indices, as two rows, of the pairs in one photo whose boxes touch."""
+    """Returns the indices, as two rows, of the pairs in one photo whose boxes touch."""
     import shapely
 
     def shapes(boxes: np.ndarray) -> np.ndarray:
         left, top, width, height = boxes.T
         return shapely.box(left, top, left + width, top + height)
 
-    pairs, true_indices = [np.empty((2, 0), int)], indices_by(truth.photos)
+    pairs = [np.empty((2, 0), int)]
+    true_indices = indices_by(truth.photos)
     for photo, rows in indices_by(found.photos).items():
         if photo in true_indices:
             columns = true_indices[photo]
@@ -143,7 +145,7 @@ def _touching(found: Objects, truth: Objects) -> np.ndarray:
 
 
 def indices_by(keys: np.ndarray) -> dict[int, np.ndarray]:
-    """Where each key occurs, in rising order."""
+    """Returns where each key occurs, in rising order."""
     order = np.argsort(keys, kind="stable")
     different, starts = np.unique(keys[order], return_index=True)
     return dict(zip(different.tolist(), np.split(order, starts)[1:], strict=True))

@@ -2,27 +2,32 @@
 
 from typing import Any
 
-from cmtmae_mm.tasks.recipe import Choices
+from cmtmae_mm.tasks.config_parts import ModelChoices
 
 LEAST_SCORE = 0.05  # of a box that it gives
 ANCHOR_SCALE = 5  # in strides
 MOST_PROPOSALS = 1000
 
 
-def rcnn(choices: Choices, classes: int, most_objects: int, masks: bool) -> dict[str, Any]:
-    """`most_objects` is the count in the most crowded training photo."""
-    width, strides = choices.head_width, choices.strides
+def rcnn(
+    choices: ModelChoices, classes: int, most_objects: int, with_masks: bool
+) -> dict[str, Any]:
+    """Returns the model's config. `most_objects` is the count in the most crowded photo."""
+    width = choices.head_width
     proposals = min(MOST_PROPOSALS, max(2 * width, 3 * most_objects))
+    roi_head = {"type": "StandardRoIHead", **_box_branch(choices, classes)}
+    if with_masks:
+        roi_head |= _mask_branch(choices, classes)
     return {
-        "type": "MaskRCNN" if masks else "FasterRCNN",
+        "type": "MaskRCNN" if with_masks else "FasterRCNN",
         "data_preprocessor": {
             "type": "DetDataPreprocessor",
             "bgr_to_rgb": True,
-            "pad_mask": masks,
+            "pad_mask": with_masks,
             "pad_size_divisor": choices.size_divisor,
             **choices.statistics,
         },
-        **choices.dense_parts,
+        **choices.pyramid_parts(),
         "rpn_head": {
             "type": "RPNHead",
             "in_channels": width,
@@ -31,15 +36,11 @@ def rcnn(choices: Choices, classes: int, most_objects: int, masks: bool) -> dict
                 "type": "AnchorGenerator",
                 "scales": [ANCHOR_SCALE],
                 "ratios": [0.5, 1.0, 2.0],
-                "strides": strides,
+                "strides": choices.strides,
             },
             "loss_bbox": {"type": "L1Loss"},
         },
-        "roi_head": {
-            "type": "StandardRoIHead",
-            **_box_branch(choices, classes),
-            **(_mask_branch(choices, classes) if masks else {}),
-        },
+        "roi_head": roi_head,
         "train_cfg": {
             "rpn": {
                 "assigner": _assigner(positive=0.7, negative=0.3),
@@ -67,7 +68,7 @@ def rcnn(choices: Choices, classes: int, most_objects: int, masks: bool) -> dict
     }
 
 
-def _box_branch(choices: Choices, classes: int) -> dict[str, Any]:
+def _box_branch(choices: ModelChoices, classes: int) -> dict[str, Any]:
     """All classes share one regressor, so that a rare one profits from the others' boxes."""
     return {
         "bbox_roi_extractor": _extractor(choices, size=7),
@@ -83,7 +84,7 @@ def _box_branch(choices: Choices, classes: int) -> dict[str, Any]:
     }
 
 
-def _mask_branch(choices: Choices, classes: int) -> dict[str, Any]:
+def _mask_branch(choices: ModelChoices, classes: int) -> dict[str, Any]:
     return {
         "mask_roi_extractor": _extractor(choices, size=14),
         "mask_head": {
@@ -96,7 +97,7 @@ def _mask_branch(choices: Choices, classes: int) -> dict[str, Any]:
     }
 
 
-def _extractor(choices: Choices, size: int) -> dict[str, Any]:
+def _extractor(choices: ModelChoices, size: int) -> dict[str, Any]:
     return {
         "type": "SingleRoIExtractor",
         "roi_layer": {"type": "RoIAlign", "output_size": size, "sampling_ratio": 2},
@@ -107,7 +108,7 @@ def _extractor(choices: Choices, size: int) -> dict[str, Any]:
 
 
 def _assigner(positive: float, negative: float) -> dict[str, Any]:
-    """From the IoU at which a box counts as an object, and the one below which it does not."""
+    """A box counts as an object from the `positive` IoU, and as none below the `negative`."""
     return {
         "type": "MaxIoUAssigner",
         "pos_iou_thr": positive,

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cmtmae_mm.labels.boxes import has_masks
 from cmtmae_mm.labels.samples import Sample
+from cmtmae_mm.runtime.collector import collector_paused
 from cmtmae_mm.tasks.detect.matching import (
     UNMATCHED,
     Objects,
@@ -15,12 +17,60 @@ from cmtmae_mm.tasks.detect.matching import (
     box_overlaps,
     indices_by,
     mask_overlaps,
-    match,
+    match_objects,
 )
-from cmtmae_mm.tasks.scores import ThresholdCounts, coco_precision, mean_ratio, resamples
+from cmtmae_mm.tasks.scores import TaskScores, ThresholdCounts, mean_ratio, percent, resamples
 
+SURE = 0.5  # the least score of a box that is drawn, or counted in the confusion matrix
 MOST_COUNTED = 100
 IOUS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
+VALUES_AT_ONCE = 2**16  # which a core's cache holds
+
+
+@collector_paused()  # the index of a crowded photo would set it off again and again
+def score_objects(found: Objects, samples: Sequence[Sample], classes: list[str]) -> TaskScores:
+    scorer = BoxScorer(_true_objects(samples), samples, len(classes))
+    boxes = scorer.judge_boxes(found)
+    precision = scorer.precision(boxes)
+    figures = _averages(precision)
+    if has_masks(list(samples)) and any(found.masks):
+        figures["mask_ap"] = _averages(scorer.precision(scorer.judge_masks(found)))["ap"]
+    figures["per_class"] = {
+        name: {"boxes": int(scorer.counts[:, label].sum()), **_averages(precision[:, label])}
+        for label, name in enumerate(classes)
+    }
+    figures["thresholds"] = scorer.thresholds(boxes, classes)
+    confusion, wrongness = scorer.mistakes(found.where(found.scores >= SURE))
+    return TaskScores(figures, wrongness, confusion, scorer.resampled(boxes))
+
+
+def as_coco(photo: int, label: int, box: list[float], mask: Any, **more: Any) -> dict[str, Any]:
+    """Returns an object as an entry of COCO's files."""
+    left, top, right, bottom = box
+    shape = {"bbox": [left, top, right - left, bottom - top], "segmentation": mask}
+    return {"image_id": photo, "category_id": label, **shape, **more}
+
+
+def _true_objects(samples: Sequence[Sample]) -> Objects:
+    return Objects.of(
+        as_coco(
+            photo=number,
+            label=instance["bbox_label"],
+            box=instance["bbox"],
+            mask=instance.get("mask"),
+            iscrowd=instance["ignore_flag"],
+        )
+        for number, sample in enumerate(samples)
+        for instance in sample["instances"]
+    )
+
+
+def _averages(precision: np.ndarray) -> dict[str, Any]:
+    """Returns AP50 and AP over the classes that have objects, from a row for each of IOUS."""
+    if np.isnan(precision).all():
+        return {"ap50": None, "ap": None}
+    return {"ap50": percent(np.nanmean(precision[0])), "ap": percent(np.nanmean(precision))}
 
 
 class Judged(NamedTuple):
@@ -30,8 +80,12 @@ class Judged(NamedTuple):
 
 
 class BoxScorer:
+    """Compares found objects with the true ones of some photos."""
+
     def __init__(self, truth: Objects, photos: Sequence[Sample], classes: int) -> None:
-        self.truth, self.photos, self.classes = truth.surest_first(), photos, classes
+        self.truth = truth.surest_first()
+        self.photos = photos
+        self.classes = classes
         self.counts = np.zeros((len(photos), classes), int)  # of the true objects, without crowds
         np.add.at(self.counts, (truth.photos, truth.labels), ~truth.is_crowd)
 
@@ -45,11 +99,11 @@ class BoxScorer:
         return self._judge(found, mask_overlaps(found, self.truth._replace(masks=masks)))
 
     def precision(self, judged: Judged) -> np.ndarray:
-        """The AP of each of IOUS and each class, which is NaN for a class without objects."""
+        """Returns the AP for each of IOUS and each class. It is NaN for one without objects."""
         return self._weighted_precision(judged, np.ones((1, len(self.photos))))[0]
 
     def resampled(self, judged: Judged) -> dict[str, np.ndarray]:
-        """AP50 and AP in each resample of the photos."""
+        """Returns AP50 and AP in each resample of the photos."""
         # A few photos, which may be large scenes, have few different resamples.
         different, places = np.unique(resamples(len(self.photos)), axis=0, return_inverse=True)
         precision = self._weighted_precision(judged, different)[places.ravel()]
@@ -60,16 +114,19 @@ class BoxScorer:
         }
 
     def thresholds(self, judged: Judged, classes: list[str]) -> dict[str, Any]:
-        """Precision and recall against the threshold, at an IoU of a half."""
-        counts, kept = ThresholdCounts(classes), ~judged.in_crowd[0]
+        """Returns precision and recall against the threshold, at an IoU of a half."""
+        kept = ~judged.in_crowd[0]
+        counts = ThresholdCounts(classes)
         counts.truths += self.counts.sum(0)
         counts.add(judged.found.labels[kept], judged.found.scores[kept], judged.is_right[0, kept])
         return counts.figures()
 
     def mistakes(self, found: Objects) -> tuple[Tensor, dict[int, float]]:
-        """The confusion matrix and each photo's errors, at an IoU of a half and of any class."""
-        found, truth, nothing = found.surest_first(), self.truth, self.classes
-        (matches,) = match(box_overlaps(found, truth), len(found.labels), truth.is_crowd, IOUS[:1])
+        """Returns the confusion matrix and each photo's mistakes. Boxes of any class may match."""
+        found, truth = found.surest_first(), self.truth
+        nothing = self.classes  # the last row and column
+        overlaps = box_overlaps(found, truth)
+        (matches,) = match_objects(overlaps, len(found.labels), truth.is_crowd, IOUS[:1])
         matched_labels = np.append(truth.labels, nothing)[matches]  # UNMATCHED takes the last
         counted = ~np.isin(matches, np.flatnonzero(truth.is_crowd))
         missed = truth.where(np.setdiff1d(np.flatnonzero(~truth.is_crowd), matches))
@@ -79,8 +136,8 @@ class BoxScorer:
         predicted = np.append(found.labels[counted], np.full_like(missed.labels, nothing))
         confusion = np.zeros((nothing + 1, nothing + 1), np.int64)
         np.add.at(confusion, (true, predicted), 1)
-        errors = np.bincount(photos, true != predicted)
-        return torch.from_numpy(confusion), dict(enumerate(errors.tolist()))
+        mistakes = np.bincount(photos, true != predicted)
+        return torch.from_numpy(confusion), dict(enumerate(mistakes.tolist()))
 
     def _counted(self, found: Objects) -> Objects:
         """COCO counts 100 boxes of a class in a photo. Where the labels have more, all count."""
@@ -97,9 +154,9 @@ class BoxScorer:
         return found.where(is_kept)
 
     def _judge(self, found: Objects, overlaps: Overlaps) -> Judged:
-        truth, count = self.truth, len(found.labels)
+        truth = self.truth
         overlaps = overlaps.where(found.labels[overlaps.found] == truth.labels[overlaps.true])
-        matches = match(overlaps, count, truth.is_crowd, IOUS)
+        matches = match_objects(overlaps, len(found.labels), truth.is_crowd, IOUS)
         in_crowd = np.isin(matches, np.flatnonzero(truth.is_crowd))
         return Judged(found, (matches != UNMATCHED) & ~in_crowd, in_crowd)
 
@@ -110,7 +167,7 @@ class BoxScorer:
         for label in np.flatnonzero(self.counts.any(0)):
             for level in range(len(IOUS)):
                 kept = (judged.found.labels == label) & ~judged.in_crowd[level]
-                precision[:, level, label] = coco_precision(
+                precision[:, level, label] = _coco_precision(
                     judged.is_right[level, kept],
                     judged.found.photos[kept],
                     weights,
@@ -129,7 +186,27 @@ class BoxScorer:
         return mask
 
 
-def as_coco(photo: int, label: int, box: list[float], mask: Any, **more: Any) -> dict[str, Any]:
-    left, top, right, bottom = box
-    shape = {"bbox": [left, top, right - left, bottom - top], "segmentation": mask}
-    return {"image_id": photo, "category_id": label, **shape, **more}
+def _coco_precision(
+    is_right: np.ndarray, photos: np.ndarray, weights: np.ndarray, truths: np.ndarray
+) -> np.ndarray:
+    """Returns COCO's AP of boxes, which are given from the surest on, for each row of `weights`.
+
+    Args:
+        is_right, photos: Whether each box is right, and which photo it is in.
+        weights, truths: How often each photo counts, and how many true boxes that makes.
+    """
+    averages = np.full(len(weights), np.nan)
+    rows_at_once = max(1, VALUES_AT_ONCE // max(1, len(is_right)))
+    for start in range(0, len(weights), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        counted = weights[rows].take(photos, 1)
+        # The precision peaks at the right boxes, so the others need no column.
+        hits = np.cumsum(counted.compress(is_right, 1), 1, float)
+        precision = hits / np.cumsum(counted, 1, float).compress(is_right, 1).clip(1)
+        best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+        best = np.pad(best, ((0, 0), (0, 1)))  # for a recall that is never reached
+        for row, total in enumerate(truths[rows]):
+            if total:
+                places = np.searchsorted(hits[row] / total, RECALLS)
+                averages[start + row] = best[row, places].mean()
+    return averages
