@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from cmtmae_mm.tasks.segment import MeanIoULoss
+from cmtmae_mm.tasks.segment.task import MeanIoULoss
 
 losses = pytest.importorskip("mmseg.models.losses")
 
