@@ -15,7 +15,7 @@ from PIL import Image
 
 from cmtmae_mm.cli import main
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.viz.masks import palette_image
 from tests.support import make_clip, run_config, train
 

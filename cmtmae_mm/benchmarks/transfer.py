@@ -16,7 +16,6 @@ from cmtmae_mm.benchmarks.configs import BENCHMARKS, benchmark_config
 from cmtmae_mm.benchmarks.scores import TRANSFER_SCORES_FILE, TransferScores, markdown_table
 from cmtmae_mm.compat.installs import require
 from cmtmae_mm.compat.text_files import config_text
-from cmtmae_mm.data.digests import digest_of_state
 from cmtmae_mm.engine.label_checks import check_labels
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.runner import StrictRunner
@@ -32,6 +31,7 @@ from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.public import public_name
 from cmtmae_mm.weights.spec import EncoderWeights
+from cmtmae_mm.weights.tensor_files import digest_of_state
 
 TRANSFER_TASKS = (*BENCHMARKS, "davis")
 TRANSFER_RECORD_FILE = "transfer.json"

@@ -22,9 +22,9 @@ from cmtmae_mm.data.fits import centre_box
 from cmtmae_mm.data.loading import load_or_substitute
 from cmtmae_mm.data.reduced import ReducedCopies
 from cmtmae_mm.data.sampler import Draw
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.listing import Listing, listing_for_run
-from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.data.teacher_store import TeacherStore
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import ImageOptions

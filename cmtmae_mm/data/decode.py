@@ -35,6 +35,7 @@ from cmtmae_mm.data.pictures import (
 from cmtmae_mm.data.raster_files import read_raster
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.image_options import ImageOptions
+from cmtmae_mm.runtime.files import digest_of_bytes
 
 AS_STORED = ImageOptions()
 BAND_BY_BAND = ImageOptions(bands=(1,))  # any choice of bands opens a file as a `Raster`
@@ -106,17 +107,17 @@ def read_image(source: Source, reading: ImageOptions = AS_STORED) -> Image.Image
 
 
 def read_pixels(
-    source: Source, reading: ImageOptions = AS_STORED, window: Sequence[int] | None = None
+    source: Source, reading: ImageOptions = AS_STORED, region: Sequence[int] | None = None
 ) -> np.ndarray:
     """Returns uint8 (height, width, C), in RGB or with more bands.
 
-    `window` is the left, top, right and bottom of a part to return, in pixels.
+    `region` is the left, top, right and bottom of a part to return, in pixels.
     """
-    if not window:
+    if not region:
         if reading.channels == 3:
             return np.asarray(read_image(source, reading))
         return _read_many_bands(source, reading)
-    left, top, right, bottom = window
+    left, top, right, bottom = region
     if reading.channels == 3:
         return np.asarray(read_image(source, reading).crop((left, top, right, bottom)))
     return _read_many_bands(source, reading)[top:bottom, left:right]
@@ -328,3 +329,8 @@ def _decoding(source: Path | Member | OpenFile) -> Iterator[IO[bytes]]:
     except Exception as error:  # decoders raise all kinds on damaged data
         cause = getattr(error, "strerror", None) or first_line(error)
         raise DamagedImage(f"{source} cannot be read: {cause}.") from error
+
+
+def digest_of(source: Path | Member) -> str:
+    with bytes_of(source) as file:
+        return digest_of_bytes(file)

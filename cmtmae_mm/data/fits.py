@@ -37,7 +37,7 @@ class FittedBatch(NamedTuple):
     seen: list[float]
 
 
-class Unreadable(UserError):
+class NoReadableImage(UserError):
     """None of the images can be read."""
 
 
@@ -137,7 +137,7 @@ def fitted_batches(
             seen=[image.seen for image in images],
         )
     if not has_read_any:
-        raise Unreadable(f"None of the images in {files.root} can be read.")
+        raise NoReadableImage(f"None of the images in {files.root} can be read.")
 
 
 def _fit_at(files: ImageFiles | InMemory, size: tuple[int, int], index: int) -> Fitted:

@@ -47,7 +47,7 @@ def each_image(images: Any, reading: ImageOptions = AS_STORED) -> Iterator[Sourc
         for image in images:
             yield from each_image(image, reading)
     else:
-        yield as_source(images, reading)
+        yield as_image_source(images, reading)
 
 
 def _is_several(images: Any) -> bool:
@@ -56,7 +56,7 @@ def _is_several(images: Any) -> bool:
     return getattr(images, "ndim", None) not in (2, 3)
 
 
-def as_source(image: Any, reading: ImageOptions) -> Source:
+def as_image_source(image: Any, reading: ImageOptions) -> Source:
     """Returns one path, PIL image or array in a form that the decoder takes."""
     if isinstance(image, str | PathLike):
         return Path(image).expanduser()

@@ -15,7 +15,7 @@ from cmtmae_mm.compat.installs import EXTRAS, PROVIDERS, clashes, installed
 from cmtmae_mm.engine.launch import build_runner
 from cmtmae_mm.engine.optim.wrapper import precision_of
 from cmtmae_mm.errors import UserError, first_line
-from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from cmtmae_mm.pretraining.plan import plan
 from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.runtime.compiling import compiling_failure

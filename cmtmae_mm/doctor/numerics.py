@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cmtmae_mm.data.fits import CentreCrops
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.engine.optim.wrapper import DTYPES
 from cmtmae_mm.errors import first_line
 from cmtmae_mm.models import CMTMAE

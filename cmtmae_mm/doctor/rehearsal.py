@@ -13,14 +13,14 @@ from mmpretrain.registry import MODELS
 from cmtmae_mm.compat.text_files import config_text
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.pipelines import type_name
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.doctor.numerics import Check, check_numerics
 from cmtmae_mm.doctor.trial import INTERVAL, LAST_STEP, SAVED_STEP, Trial
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import launch
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CMTMAE
-from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from cmtmae_mm.runtime.compiling import STEPS_WORTH_COMPILING
 from cmtmae_mm.runtime.devices import GIB, best_device, check_devices, device_name
 from cmtmae_mm.runtime.files import write_text

@@ -87,7 +87,7 @@ class TrialHook(PretrainHook):
             precision=precision_of(runner.optim_wrapper),
             images_per_second=speeds[SAVED_STEP],
             loader_images_per_second=min(loop.ranks.gather(_loader_speed(loop))),
-            times_seen=loop.store.windows.times_seen if loop.store else 1,
+            times_seen=loop.store.cycles.times_seen if loop.store else 1,
             peak_bytes=max(loop.ranks.gather(peak_memory())),
             losses=self.losses,
             norms=_norms(runner),

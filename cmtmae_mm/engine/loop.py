@@ -166,7 +166,7 @@ class PretrainLoop(EpochBasedTrainLoop):
         if not self.store or self._iter >= self.max_iters:
             self._start_loader(self._iter, self.max_iters)
             return
-        cycles = self.store.windows
+        cycles = self.store.cycles
         place = cycles.place(self._iter)
         self._start_loader(place.cycle * cycles.round_steps, cycles.loading_steps)
         steps_stored = place.position if place.round == 0 else place.round_steps
@@ -183,7 +183,7 @@ class PretrainLoop(EpochBasedTrainLoop):
     def _next_batch(self) -> Batch:
         if not self.store:
             return self._load()
-        place = self.store.windows.place(self._iter)
+        place = self.store.cycles.place(self._iter)
         damaged = {}
         if place.round == 0:
             if place.position == 0:
@@ -193,7 +193,7 @@ class PretrainLoop(EpochBasedTrainLoop):
             self._fill(self.store, place.position, new_crops)
             self._interval.seconds -= self._fill_seconds
         # The reported speed spreads the frozen passes over the steps that they serve.
-        self._interval.seconds += self._fill_seconds / self.store.windows.times_seen
+        self._interval.seconds += self._fill_seconds / self.store.cycles.times_seen
         return self.store.batch(self._iter) | {"damaged": damaged}
 
     def _load(self) -> Batch:

@@ -20,7 +20,7 @@ from cmtmae_mm.runtime.devices import tf32_matmuls
 from cmtmae_mm.runtime.gpus import check_gpus
 from cmtmae_mm.runtime.ranks import explaining_ranks
 from cmtmae_mm.runtime.workers import (
-    PATIENCE,
+    BATCH_TIMEOUT,
     explaining_workers,
     loader_workers,
     local_processes,
@@ -117,7 +117,7 @@ def _with_workers_that_fit(loader: dict) -> dict:
 
     fitted = {**loader, "num_workers": workers}
     if workers:
-        fitted.setdefault("timeout", PATIENCE)
+        fitted.setdefault("timeout", BATCH_TIMEOUT)
     else:  # torch refuses these then, and mmpretrain's train.py always sets the first
         for key in ("persistent_workers", "prefetch_factor", "timeout"):
             fitted.pop(key, None)

@@ -115,7 +115,7 @@ class RollingStore:
                 "Raise --store-gib or train_cfg.store.gib, or lower the batch size."
             )
         round_steps = int(min(steps, gib / step_gib, math.ceil(sampler.steps / times_seen)))
-        self.windows = Cycles(
+        self.cycles = Cycles(
             steps=sampler.steps,
             round_steps=round_steps,
             times_seen=times_seen,
@@ -128,7 +128,7 @@ class RollingStore:
         self._tensors: dict[str, list[Tensor]] = {}
 
     def summary(self) -> str:
-        cycles = self.windows
+        cycles = self.cycles
         return (
             f"Storing {cycles.round_steps * cycles.step_size:,} crops at a time, each seen up to "
             f"{cycles.times_seen} times, in {self.gib_per_rank:.2g} GiB for each process"
@@ -184,7 +184,7 @@ class RollingStore:
 
     def _room_for(self, tensor: Tensor) -> Tensor:
         """Returns a round's room for such rows: on their GPU if the store fits, else the host."""
-        shape = (self.windows.round_steps, len(self.slots), *tensor.shape[1:])
+        shape = (self.cycles.round_steps, len(self.slots), *tensor.shape[1:])
         store_bytes = self.gib_per_rank * GIB
         if tensor.is_cuda:
             gpu_bytes = torch.cuda.get_device_properties(tensor.device).total_memory
@@ -201,14 +201,14 @@ class RollingStore:
 
     def batch(self, step: int) -> Batch:
         """Returns a step's RGB `inputs` at the student's size, and each source's outputs."""
-        positions = torch.from_numpy(self.windows.origins(step)[self.slots])
+        positions = torch.from_numpy(self.cycles.origins(step)[self.slots])
         rows = positions * len(self.slots) + torch.arange(len(self.slots))
         rows = rows.to(self._tensors["inputs"][0].device, non_blocking=True)
         outputs = {}
         for key, rooms in self._tensors.items():
             outputs[key] = [room.flatten(0, 1).index_select(0, rows) for room in rooms]
         (pixels,) = outputs.pop("inputs")
-        if self.mirror and self.windows.place(step).round % 2:
+        if self.mirror and self.cycles.place(step).round % 2:
             pixels = pixels.flip(2)
             outputs = {key: self._mirrored(*tensors) for key, tensors in outputs.items()}
         if self.shift:
@@ -223,7 +223,7 @@ class RollingStore:
     def _shifted(self, pixels: Tensor, step: int) -> Tensor:
         """Moves the crops (B, height, width, C), so that each showing is cut into other patches."""
         most_pixels = int(self.shift * self.model.backbone.patch_size)
-        generator = Random(derive_seed(self.windows.seed, step))
+        generator = Random(derive_seed(self.cycles.seed, step))
         for axis in (1, 2):
             last = pixels.shape[axis] - 1
             offset = generator.randint(-most_pixels, most_pixels)

@@ -60,8 +60,8 @@ def _loop_settings(loop: PretrainLoop) -> Settings:
         "image_list": loop.dataloader.fingerprint(),
         "images_per_step": loop.sampler.step_size,
         "max_epochs": loop.sampler.epochs,
-        "times_seen": store.windows.times_seen if store else None,
-        "window_steps": store.windows.round_steps if store else None,
+        "times_seen": store.cycles.times_seen if store else None,
+        "window_steps": store.cycles.round_steps if store else None,
         "mirror": store.mirror if store and store.mirror else None,
         "shift": store.shift if store and store.shift else None,
     }

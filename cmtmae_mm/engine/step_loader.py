@@ -22,7 +22,12 @@ from cmtmae_mm.engine.step_runner import StepRunner
 from cmtmae_mm.errors import UserError, check_keys
 from cmtmae_mm.models import CMTMAE
 from cmtmae_mm.runtime.signals import ignore_in_worker
-from cmtmae_mm.runtime.workers import PATIENCE, explaining_workers, loader_workers, workers_that_fit
+from cmtmae_mm.runtime.workers import (
+    BATCH_TIMEOUT,
+    explaining_workers,
+    loader_workers,
+    workers_that_fit,
+)
 
 STEP_OPTIONS = ("dataset", "batch_size", "sampler", "drop_last", "collate_fn", "persistent_workers")
 TORCH_OPTIONS = (
@@ -197,7 +202,7 @@ def _torch_options(config: dict, batch_bytes: int) -> dict[str, Any]:
     workers = workers_that_fit(wanted, batch_bytes, options.get("prefetch_factor", 2))
     options["num_workers"] = workers
     if workers:
-        options.setdefault("timeout", PATIENCE)
+        options.setdefault("timeout", BATCH_TIMEOUT)
     elif wanted:  # torch refuses these without workers
         for key in ("prefetch_factor", "timeout", "multiprocessing_context"):
             options.pop(key, None)

@@ -23,7 +23,7 @@ L2_PENALTY = 1e-3
 SCORES_AT_ONCE = 2**26  # similarities or logits, which bounds the memory
 
 
-class Labelled(NamedTuple):
+class LabelledFeatures(NamedTuple):
     features: Tensor
     labels: Tensor
 
@@ -82,16 +82,16 @@ def probe(encoder: Encoder, train: ImageFiles, val: ImageFiles) -> ProbeScores:
     )
 
 
-def with_labels(features: Features, classes: list[str]) -> Labelled:
+def with_labels(features: Features, classes: list[str]) -> LabelledFeatures:
     """Labels each image with its class folder's index in `classes`."""
     labels = torch.tensor(labels_of(features.names, classes), device=features.values.device)
-    return Labelled(features.values, labels)
+    return LabelledFeatures(features.values, labels)
 
 
-def standardised(*sets: Labelled) -> list[Labelled]:
+def standardised(*sets: LabelledFeatures) -> list[LabelledFeatures]:
     """Standardises each channel of all the sets by its mean and deviation in the first."""
     mean, std = channel_statistics(sets[0].features)
-    return [Labelled((features - mean) / std, labels) for features, labels in sets]
+    return [LabelledFeatures((features - mean) / std, labels) for features, labels in sets]
 
 
 def _percent(hits: Tensor) -> float:
@@ -101,13 +101,13 @@ def _percent(hits: Tensor) -> float:
 # k-NN.
 
 
-def knn_accuracy(bank: Labelled, queries: Labelled | None = None) -> float:
+def knn_accuracy(bank: LabelledFeatures, queries: LabelledFeatures | None = None) -> float:
     """Returns the percentage of `knn_guesses` that are right."""
     labels = bank.labels if queries is None else queries.labels
     return _percent(knn_guesses(bank, queries) == labels)
 
 
-def knn_guesses(bank: Labelled, queries: Labelled | None = None) -> Tensor:
+def knn_guesses(bank: LabelledFeatures, queries: LabelledFeatures | None = None) -> Tensor:
     """Returns each query's label by DINO's weighted vote of its nearest neighbours by cosine.
 
     Without queries, each image of the bank is classified by the others.
@@ -143,13 +143,13 @@ class KNNAccuracy(BaseMetric):
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         features, labels = zip(*results, strict=True)
-        return {"top1": knn_accuracy(Labelled(torch.stack(features), torch.tensor(labels)))}
+        return {"top1": knn_accuracy(LabelledFeatures(torch.stack(features), torch.tensor(labels)))}
 
 
 # The linear classifier.
 
 
-def linear_guesses(train: Labelled, val: Labelled) -> Tensor:
+def linear_guesses(train: LabelledFeatures, val: LabelledFeatures) -> Tensor:
     """Returns each label of `val` by logistic regression on standardised features."""
     train, val = standardised(train, val)
     classes = int(train.labels.max()) + 1

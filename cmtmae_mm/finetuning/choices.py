@@ -10,7 +10,7 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.labels.samples import Sample
 from cmtmae_mm.models.architecture import MOST_PATCHES
-from cmtmae_mm.models.timm_backbone import choose_size, try_out
+from cmtmae_mm.models.timm_backbone import try_out, with_input_size
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.config_parts import FEWEST_PATCHES, Budget, ModelChoices
 from cmtmae_mm.tasks.tiles import OFF, HeightWidth
@@ -45,7 +45,7 @@ def choose_model(
 ) -> ModelChoices:
     size = _input_size(request, task, start, samples, budget)
     if start.is_timm:
-        spec = choose_size(start, task.name, size, bool(request.image_size))
+        spec = with_input_size(start, task.name, size, bool(request.image_size))
         return ModelChoices(
             spec,
             spec.image_size,

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cmtmae_mm.data.digests import digest_of, digest_of_state
+from cmtmae_mm.data.decode import digest_of
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.engine.work_folder import WorkFolder
@@ -15,7 +15,7 @@ from cmtmae_mm.finetuning.labelled import Labelled, read_labelled
 from cmtmae_mm.finetuning.plan import RunPlan, plan_run
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.finetuning.run import CONFIG_FILE, Run
-from cmtmae_mm.labels.samples import Known, Sample
+from cmtmae_mm.labels.samples import ModelClasses, Sample
 from cmtmae_mm.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.migrations import upgraded_finetune_record
 from cmtmae_mm.runtime.console import warn
@@ -23,6 +23,7 @@ from cmtmae_mm.runtime.files import read_json, write_json
 from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE, find_model
 from cmtmae_mm.weights.starts import read_start
+from cmtmae_mm.weights.tensor_files import digest_of_state
 
 # In the record, beside the request: digests of what its names stood for.
 FACTS = ("labels", "photo_contents", "encoder_weights", "teacher_weights", "unlabelled_photos")
@@ -155,7 +156,7 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         return self._as_whole_photos(saved) if holds_tiles else saved
 
     def _as_whole_photos(self, tiled: Labelled) -> Labelled:
-        known = Known(tiled.classes, tiled.mask_values)
+        known = ModelClasses(tiled.classes, tiled.mask_values)
         whole = read_labelled(self.request, self.path / "labels", known=known)
         by_path = {sample["img_path"]: sample for sample in whole.samples}
 

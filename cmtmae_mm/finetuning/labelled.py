@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cmtmae_mm.data.sources.gather import Excluded
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.finetuning.request import FinetuneRequest
-from cmtmae_mm.labels.samples import Known, Sample, Split
-from cmtmae_mm.labels.split import describe_copies, has_labels, hold_out, kept_apart
+from cmtmae_mm.labels.holdout import describe_copies, has_labels, hold_out, kept_apart
+from cmtmae_mm.labels.samples import ModelClasses, Sample, Split
 from cmtmae_mm.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.runtime.files import read_json, write_text
 
@@ -90,7 +90,7 @@ def read_labelled(
     request: FinetuneRequest,
     folder: Path,
     trained_before: TrainedPhotos = NO_PHOTOS,
-    known: Known | None = None,
+    known: ModelClasses | None = None,
 ) -> Labelled:
     """Reads the labels, and splits them so that no photo of `trained_before` is scored.
 

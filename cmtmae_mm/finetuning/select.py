@@ -21,7 +21,7 @@ from cmtmae_mm.evaluation.features import stream_features
 from cmtmae_mm.finetuning.teacher import affordable_patches
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.layouts import splits_of
-from cmtmae_mm.labels.photos import TABLE_SUFFIXES, photos_of
+from cmtmae_mm.labels.photos import TABLE_SUFFIXES, labelled_photos
 from cmtmae_mm.labels.samples import Split
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.runtime.console import warn
@@ -40,7 +40,7 @@ DISTANCES_AT_ONCE = 2**24
 NEAR_COPY, FARTHEST = 0.1, 4
 
 
-class TableRow(NamedTuple):
+class ChosenRow(NamedTuple):
     label: str | None  # empty if it is yet to be given, and None for shapes and masks
     split: str | None
 
@@ -72,14 +72,14 @@ def selecting_size(spec: EncoderSpec, photos: int) -> tuple[int, int] | None:
     return spec.on_grid((rows, columns)).image_size
 
 
-def _earlier_rows(labels: Path) -> dict[Path, TableRow]:
+def _earlier_rows(labels: Path) -> dict[Path, ChosenRow]:
     """Returns the photos of any LABELS."""
     may_be_shapes = labels.suffix.lower() not in TABLE_SUFFIXES
     splits: dict = splits_of(labels, may_be_shapes) or {None: Split(labels)}
     rows = {}
     for name, split in splits.items():
-        for photo, label in photos_of(split).items():
-            rows[photo] = TableRow(label, name)
+        for photo, label in labelled_photos(split).items():
+            rows[photo] = ChosenRow(label, name)
     absent = [str(photo) for photo in rows if not photo.is_file()]
     if absent:
         raise UserError(f"{labels} is for photos that do not exist: {some(absent)}.")
@@ -213,13 +213,13 @@ def _nearest(points: Tensor, centres: Tensor) -> _Nearest:
 
 
 def _write_table(
-    folder: OutputFolder, output: Path, earlier: dict[Path, TableRow], chosen: list[Path]
+    folder: OutputFolder, output: Path, earlier: dict[Path, ChosenRow], chosen: list[Path]
 ) -> None:
     """Writes the earlier labels that a table can hold, and an empty row for each chosen photo."""
     rows = {path: row for path, row in earlier.items() if row.label is not None}
     has_labels = any(row.label for row in rows.values())
     has_splits = any(row.split for row in rows.values())
-    rows |= dict.fromkeys(chosen, TableRow(label="", split="train"))
+    rows |= dict.fromkeys(chosen, ChosenRow(label="", split="train"))
 
     lines = [["path", "label", "split"]]
     for path, row in rows.items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from cmtmae_mm.data.sources.gather import as_line
+from cmtmae_mm.data.sources.path_lists import as_line
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.finetuning.folder import (
     ADAPTED_ENCODER_FOLDER,
@@ -41,7 +41,7 @@ from cmtmae_mm.runtime.files import read_json, write_json, write_text
 from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks.tiles import tiles_of
-from cmtmae_mm.viz.task_report import add_verdict
+from cmtmae_mm.viz.task_report import add_teaching_verdict
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model, reading_in
 
@@ -224,7 +224,7 @@ class TeachingFolder(FinetuneFolder):
         kept = taught if figures["verdict"]["kept"] == "taught" else labels_only
         for name in (CONFIG_FILE, PAGE_FILE):
             copy_file(kept.path / name, self.path / name)
-        add_verdict(self.path / PAGE_FILE, describe_verdict(figures, task.headings))
+        add_teaching_verdict(self.path / PAGE_FILE, describe_verdict(figures, task.headings))
         write_json(self.path / FIGURES_FILE, figures)
         copy_file(kept.model, self.path / MODEL_FILE)
 

@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from random import Random
 
-from cmtmae_mm.data.decode import DamagedImage
-from cmtmae_mm.data.digests import digest_of
+from cmtmae_mm.data.decode import DamagedImage, digest_of
 from cmtmae_mm.data.sources.folders import SUFFIXES, walk
 from cmtmae_mm.data.sources.photos import gather_photos, loose_paths
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.finetuning.labelled import Labelled
 from cmtmae_mm.finetuning.request import FinetuneRequest
-from cmtmae_mm.labels.photos import photos_of
+from cmtmae_mm.labels.holdout import identities
+from cmtmae_mm.labels.photos import labelled_photos
 from cmtmae_mm.labels.samples import Sample, Split, photo_sample
-from cmtmae_mm.labels.split import identities
 from cmtmae_mm.runtime.console import Progress, warn
 
 
@@ -71,5 +70,5 @@ def _photos_in(split: Split) -> list[Sample]:
     if split.path.is_dir():  # a test split may lack labels
         paths = (split.path / name for name in walk(split.path, Counter(), SUFFIXES))
     else:
-        paths = photos_of(split)
+        paths = labelled_photos(split)
     return [{"img_path": str(path), "digest": digest_of(path)} for path in paths if path.is_file()]

@@ -6,7 +6,8 @@ from typing import Any
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.formats import checked_photo_sample, read_annotations
 from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import Labels, LeftOut, Sample, Say, read_each
+from cmtmae_mm.labels.shapes import (
     LARGEST_SHARE,
     NON_OBJECT_LABELS,
     AnnotatedPhoto,
@@ -14,7 +15,6 @@ from cmtmae_mm.labels.objects import (
     Shape,
     polygon_shape,
 )
-from cmtmae_mm.labels.samples import Labels, LeftOut, Sample, Say, read_each
 from cmtmae_mm.runtime.console import warn
 
 Instance = dict[str, Any]  # mmdet's `bbox`, `bbox_label`, `ignore_flag` and any `mask`

@@ -9,7 +9,7 @@ from typing import Any
 from cmtmae_mm.data.text_files import path_in, read_json_file
 from cmtmae_mm.errors import UserError, first_line
 from cmtmae_mm.labels.names import class_name
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.shapes import (
     FEWEST_POLYGON_VALUES,
     AnnotatedPhoto,
     Annotations,

@@ -9,19 +9,19 @@ import numpy as np
 from cmtmae_mm.data.text_files import path_in, read_xml
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.names import class_name, split_name
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import read_each
+from cmtmae_mm.labels.shapes import (
     FEWEST_POLYGON_VALUES,
     AnnotatedPhoto,
     Annotations,
     Shape,
     box_shape,
     ellipse_shape,
-    painted,
     parse_number,
     parse_numbers,
     polygon_shape,
+    rle_shape,
 )
-from cmtmae_mm.labels.samples import read_each
 from cmtmae_mm.runtime.console import warn
 
 CVAT_FILE = "annotations.xml"
@@ -117,7 +117,7 @@ def _parse_mask(element: Element, name: str, photo_size: tuple[float, float], wh
         raise UserError(f"The runs of a mask of {where} do not fill its {width}x{height} pixels.")
     is_foreground = np.arange(len(runs)) % 2 == 1
     patch = np.repeat(is_foreground, runs).reshape(height, width)
-    return painted(name, patch, left, top, photo_size)
+    return rle_shape(name, patch, left, top, photo_size)
 
 
 def _attributes(element: Element, keys: tuple[str, ...], where: str) -> list[float]:

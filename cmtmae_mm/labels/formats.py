@@ -7,8 +7,8 @@ from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.coco import COCO_KEYS, read_coco
 from cmtmae_mm.labels.cvat import CVAT_FILE, read_cvat
 from cmtmae_mm.labels.labelme import holds_labelme_files, read_labelme
-from cmtmae_mm.labels.objects import AnnotatedPhoto, Annotations, Shape, json_keys
 from cmtmae_mm.labels.samples import LeftOut, Sample, check_size, is_left_out, photo_sample
+from cmtmae_mm.labels.shapes import AnnotatedPhoto, Annotations, Shape, json_keys
 from cmtmae_mm.labels.voc import read_voc, voc_files
 from cmtmae_mm.labels.yolo import read_yolo
 from cmtmae_mm.labels.yolo_metadata import YAML_SUFFIXES

@@ -14,7 +14,8 @@ from cmtmae_mm.data.sources.folders import readable_suffixes, walk
 from cmtmae_mm.data.text_files import path_in, read_json_file
 from cmtmae_mm.errors import UserError, first_line, some
 from cmtmae_mm.labels.names import class_name
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import read_each
+from cmtmae_mm.labels.shapes import (
     FEWEST_POLYGON_VALUES,
     IGNORE_LABEL,
     AnnotatedPhoto,
@@ -23,12 +24,11 @@ from cmtmae_mm.labels.objects import (
     ellipse_shape,
     enclosing_box,
     json_keys,
-    painted,
     parse_numbers,
     parse_size,
     polygon_shape,
+    rle_shape,
 )
-from cmtmae_mm.labels.samples import read_each
 from cmtmae_mm.runtime.console import warn
 
 LABELME_KEYS = {"shapes", "imagePath"}
@@ -114,7 +114,7 @@ def _parse_shape(entry: dict[str, Any], photo_size: tuple[float, float], where: 
     elif kind == "mask":
         image = Image.open(io.BytesIO(base64.b64decode(entry["mask"])))
         patch = np.asarray(image.convert("L")) > 0
-        shape = painted(name, patch, left=int(points[0]), top=int(points[1]), size=photo_size)
+        shape = rle_shape(name, patch, left=int(points[0]), top=int(points[1]), size=photo_size)
     elif kind in ("line", "linestrip", "point", "polygon"):
         shape = Shape(name, enclosing_box(points), stroke=points)
     else:

@@ -10,8 +10,8 @@ from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.mask_schemes import BACKGROUND, Scheme, scheme_from_values
 from cmtmae_mm.labels.mask_values import NO_DATA, Survey, pack_colour, value_name
 from cmtmae_mm.labels.names import class_name, first_few, split_name
-from cmtmae_mm.labels.objects import IGNORE_LABEL
 from cmtmae_mm.labels.samples import IGNORED
+from cmtmae_mm.labels.shapes import IGNORE_LABEL
 from cmtmae_mm.labels.table_columns import ROBOFLOW_TABLE
 
 NAME_LIST = "classes.txt"

@@ -23,8 +23,8 @@ from cmtmae_mm.labels.mask_values import LEVEL_GAP, Survey
 from cmtmae_mm.labels.names import first_few
 from cmtmae_mm.labels.samples import (
     IGNORED,
-    Known,
     LeftOut,
+    ModelClasses,
     Sample,
     check_size,
     photo_sample,
@@ -34,7 +34,7 @@ from cmtmae_mm.runtime.files import atomic_write
 
 
 def read_masks(
-    folders: Sequence[Path], left_out: LeftOut = None, known: Known | None = None
+    folders: Sequence[Path], left_out: LeftOut = None, known: ModelClasses | None = None
 ) -> tuple[Scheme, list[list[Sample]]]:
     """Returns what the masks of all the folders mean, and each folder's samples.
 
@@ -142,7 +142,7 @@ def _no_data_to_ignore(survey: Survey) -> set[int]:
 
 
 def _scheme_for_model(
-    model: Known, survey: Survey, names: MaskNames | None, samples: list[Sample]
+    model: ModelClasses, survey: Survey, names: MaskNames | None, samples: list[Sample]
 ) -> Scheme:
     """Returns a scheme with a model's class numbers.
 
@@ -164,7 +164,7 @@ def _scheme_for_model(
     return _renumbered(scheme, model.classes, model_has_codes, folder)
 
 
-def _add_nothing(names: MaskNames, model: Known) -> bool:
+def _add_nothing(names: MaskNames, model: ModelClasses) -> bool:
     """Tells whether names only repeat the model's, or the model has none to match them with."""
     repeat_the_model = names.classes == model.classes and not names.values
     match_nothing = _are_unnamed(model.classes) and not set(names.classes) <= set(model.classes)
@@ -176,7 +176,7 @@ def _are_unnamed(classes: list[str]) -> bool:
     return classes == TWO_CLASSES or all(re.fullmatch(r"\d+|#\w{6}", name) for name in classes)
 
 
-def _as_in_training(model: Known, survey: Survey) -> Scheme | None:
+def _as_in_training(model: ModelClasses, survey: Survey) -> Scheme | None:
     """Returns the scheme that a model records, or None if it does not cover these masks."""
     recorded = model.mask_values
     if not recorded or survey.by_colour != recorded["by_colour"]:

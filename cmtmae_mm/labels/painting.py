@@ -14,7 +14,8 @@ from cmtmae_mm.labels.mask_pairs import has_mask_files
 from cmtmae_mm.labels.mask_schemes import BACKGROUND
 from cmtmae_mm.labels.masks import with_mask
 from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
+from cmtmae_mm.labels.shapes import (
     BACKGROUND_LABEL,
     IGNORE_LABEL,
     NON_OBJECT_LABELS,
@@ -22,9 +23,8 @@ from cmtmae_mm.labels.objects import (
     Annotations,
     Shape,
     corners_of,
-    decoded,
+    decode_rle,
 )
-from cmtmae_mm.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
 from cmtmae_mm.runtime.console import warn
 
 LABELME_LINE_WIDTH = 10  # in pixels
@@ -100,7 +100,7 @@ def _paint(
     scale = (width, height) if photo.in_shares else (1, 1)
     for shape in photo.shapes:
         if isinstance(shape.mask, dict):
-            covered = decoded(shape.mask) > 0
+            covered = decode_rle(shape.mask) > 0
         elif shape.stroke:
             covered = _draw_stroke(shape.stroke, width, height)
         elif with_edges:
@@ -121,7 +121,7 @@ def _fill_by_centres(polygons: list[list[float]], width: int, height: int) -> np
     """Covers the pixels whose centres lie inside, as COCO and CVAT do."""
     from pycocotools.mask import frPyObjects, merge
 
-    return decoded(merge(frPyObjects(polygons, height, width))) > 0
+    return decode_rle(merge(frPyObjects(polygons, height, width))) > 0
 
 
 def _fill_with_edges(polygons: list[list[float]], width: int, height: int) -> np.ndarray:

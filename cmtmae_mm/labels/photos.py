@@ -15,7 +15,7 @@ from cmtmae_mm.labels.voc import voc_files
 TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-def photos_of(split: Split) -> dict[Path, str | None]:
+def labelled_photos(split: Split) -> dict[Path, str | None]:
     """Returns each photo with its classes as a table's cell, or with None if it has no classes."""
     if has_mask_files(split.path):
         return {pair.photo: None for pair in find_pairs(split.path)}

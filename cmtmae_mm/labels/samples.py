@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from cmtmae_mm.data.decode import DamagedImage, measure
-from cmtmae_mm.data.digests import digest_of
+from cmtmae_mm.data.decode import DamagedImage, digest_of, measure
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.errors import UserError
@@ -56,7 +55,7 @@ class LabelSets(NamedTuple):
     mask_values: dict[str, Any] | None = None  # what they meant, as a model file records it
 
 
-class Known(NamedTuple):
+class ModelClasses(NamedTuple):
     """The classes of a trained model, and what the values in its training masks meant."""
 
     classes: list[str]
@@ -64,7 +63,7 @@ class Known(NamedTuple):
 
 
 def read_sets(
-    read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, known: Known | None
+    read: Callable[..., Labels], splits: list[Split], left_out: LeftOut, known: ModelClasses | None
 ) -> LabelSets:
     """Reads each split. The first one gives the classes, unless they are `known`."""
     classes = known.classes if known else None

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cmtmae_mm.data.digests import digest_of
+from cmtmae_mm.data.decode import digest_of
+from cmtmae_mm.labels.holdout import classes_in, twin_name
 from cmtmae_mm.labels.samples import Sample
-from cmtmae_mm.labels.split import classes_in, twin_name
 from cmtmae_mm.migrations import labels_beside
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.weights.downloads import local_path

@@ -11,7 +11,8 @@ from cmtmae_mm.data.sources.folders import SUFFIXES, without_image_suffix
 from cmtmae_mm.data.text_files import path_in, read_lines, read_xml
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.names import class_name
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import find_photos, read_each
+from cmtmae_mm.labels.shapes import (
     AnnotatedPhoto,
     Annotations,
     Shape,
@@ -20,7 +21,6 @@ from cmtmae_mm.labels.objects import (
     parse_numbers,
     parse_size,
 )
-from cmtmae_mm.labels.samples import find_photos, read_each
 from cmtmae_mm.runtime.console import warn
 
 VOC_XML_FOLDERS = ("Annotations", "annotations")

@@ -9,7 +9,8 @@ import numpy as np
 from cmtmae_mm.data.sources.folders import without_image_suffix
 from cmtmae_mm.data.text_files import path_in, read_lines
 from cmtmae_mm.errors import UserError, some
-from cmtmae_mm.labels.objects import (
+from cmtmae_mm.labels.samples import LeftOut, find_photos, is_left_out, read_each
+from cmtmae_mm.labels.shapes import (
     FEWEST_POLYGON_VALUES,
     LARGEST_SHARE,
     AnnotatedPhoto,
@@ -18,7 +19,6 @@ from cmtmae_mm.labels.objects import (
     parse_numbers,
     polygon_shape,
 )
-from cmtmae_mm.labels.samples import LeftOut, find_photos, is_left_out, read_each
 from cmtmae_mm.labels.yolo_metadata import ClassNames, find_class_names, yaml_splits
 from cmtmae_mm.runtime.console import warn
 

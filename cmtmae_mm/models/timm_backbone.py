@@ -121,7 +121,7 @@ class Measurements(NamedTuple):
     work: float  # in multiply-adds for one image
 
 
-def choose_size(
+def with_input_size(
     start: EncoderSpec, task: str, size: tuple[int, int], is_given: bool
 ) -> EncoderSpec:
     """Returns the start at `size`, or at its own if it takes no other and the user gave none."""

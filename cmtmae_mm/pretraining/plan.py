@@ -8,9 +8,9 @@ from typing import NamedTuple
 from mmengine.config import Config
 
 from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
-from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.class_folders import has_class_folders
 from cmtmae_mm.pretraining.recipes import FittedRecipe, choose_recipe

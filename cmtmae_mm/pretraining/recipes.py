@@ -14,7 +14,8 @@ from mmengine.config import Config
 from cmtmae_mm.engine.config import CONFIGS, load_config
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.pretraining.configure import configure_stages
+from cmtmae_mm.models.preprocessor import default_statistics
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.pretraining.sizing import (
     SIZES,
@@ -22,6 +23,7 @@ from cmtmae_mm.pretraining.sizing import (
     RecipeDefaults,
     RunInputs,
     Sizing,
+    StageLength,
     size_run,
     usual_batch,
 )
@@ -31,6 +33,11 @@ from cmtmae_mm.weights.spec import EncoderSpec
 
 MOST_TIMES_SEEN = 16  # of one crop; more crops gained nothing in a trial on 1,000 photos
 MOST_EPOCHS = 100  # of adapting
+LOG_LINES, LONGEST_LOG_INTERVAL = 20, 20  # the fewest in a stage; in steps
+MOST_MEASUREMENTS = 10  # in a stage
+STEPS_A_MEASUREMENT = 200  # the fewest, since one costs about ten of mini's steps
+MOMENTUM_HORIZONS = 8  # that fit into stage 2
+LEAST_MOMENTUM, MOST_MOMENTUM = 0.9, 0.999
 
 
 class FittedRecipe(NamedTuple):
@@ -47,7 +54,7 @@ class PretrainRecipe:
         """Returns the recipe's configs, fitted to these inputs and to this machine."""
         first, second = (self.config(inputs.size, stage) for stage in (1, 2))
         sizing = size_run(inputs, self.defaults(inputs), first, second)
-        configure_stages(first, second, inputs, sizing)
+        _configure_stages(first, second, inputs, sizing)
         for config in (first, second):
             self.adjust(config, inputs, sizing)
         return FittedRecipe([first, second], sizing)
@@ -208,3 +215,64 @@ def choose_recipe(request: PretrainRequest, start: EncoderSpec | None) -> Pretra
     recipe = RECIPES[name]
     recipe.check(request)
     return recipe
+
+
+def _configure_stages(first: Config, second: Config, inputs: RunInputs, sizing: Sizing) -> None:
+    """Changes the two configs in place."""
+    request = inputs.request
+    for config, length in ((first, sizing.stage1), (second, sizing.stage2)):
+        config.randomness.seed = request.seed
+        config.optim_wrapper.precision = request.precision or "auto"
+        config.optim_wrapper.accumulative_counts = sizing.accumulation
+        config.train_dataloader.batch_size = sizing.batch // request.devices // sizing.accumulation
+        _set_length(config, length)
+        _set_images(config, inputs, sizing)
+        _set_model(config, inputs, sizing)
+    if inputs.start:
+        first.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": request.init}
+    first.default_hooks.progress.later_steps = sizing.stage2.steps
+    second.model.momentum_encoder.momentum = momentum_for(sizing.stage2.steps)
+
+
+def momentum_for(steps: int) -> float:
+    """Returns the momentum whose average reaches back over an eighth of these steps."""
+    momentum = 1 - MOMENTUM_HORIZONS / steps
+    return round(min(MOST_MOMENTUM, max(LEAST_MOMENTUM, momentum)), 4)
+
+
+def _set_length(config: Config, length: StageLength) -> None:
+    config.train_cfg.max_epochs = length.epochs
+    config.param_scheduler.warmup = length.warmup
+    config.train_cfg.log_interval = max(1, min(LONGEST_LOG_INTERVAL, length.steps // LOG_LINES))
+    measurements = min(MOST_MEASUREMENTS, length.steps // STEPS_A_MEASUREMENT)
+    config.default_hooks.monitor.times = max(1, measurements)
+
+
+def _set_images(config: Config, inputs: RunInputs, sizing: Sizing) -> None:
+    request, options = inputs.request, inputs.image_options
+    dataset, monitor = config.train_dataloader.dataset, config.default_hooks.monitor
+    config.data_root = dataset.data_root = request.images
+    dataset.crops_per_image = None
+    monitor.val_root = request.val
+    if request.exclude:
+        dataset.exclude = monitor.exclude = request.exclude
+    if options.bands:
+        dataset.bands = options.bands
+    if options.range:
+        dataset.range = options.range
+    if sizing.images < inputs.image_count:
+        dataset.max_images = sizing.images
+
+
+def _set_model(config: Config, inputs: RunInputs, sizing: Sizing) -> None:
+    model, teacher = config.model, inputs.request.teacher
+    model.backbone.update(sizing.backbone)
+    if teacher and teacher != model.target_generator.get("name"):
+        model.target_generator = teacher_config(teacher)
+    if inputs.channels != 3:
+        model.backbone.in_channels = inputs.channels
+        model.rgb_first = True
+        mean, std = default_statistics(inputs.channels)
+        model.data_preprocessor.update(mean=mean, std=std)
+    if inputs.start:
+        model.data_preprocessor.update(mean=inputs.start.mean, std=inputs.start.std)

@@ -17,7 +17,7 @@ SHARED_MEMORY = Path("/dev/shm")
 MOST_WORKERS = 12
 USUAL_BATCH_BYTES = 64 * 2**20
 BATCHES_IN_USE = 2  # by the training process, beside those that workers have prefetched
-PATIENCE = 600  # seconds for one batch
+BATCH_TIMEOUT = 600  # seconds for one batch
 
 
 def loader_workers(processes: int | None = None) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from cmtmae_mm.data.sources.gather import Excluded
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import BandsOption, ImageOptions, RangeOption
-from cmtmae_mm.labels.samples import Known, Sample, Split, paths_of
+from cmtmae_mm.labels.samples import ModelClasses, Sample, Split, paths_of
 from cmtmae_mm.labels.trained import TrainedPhotos
 from cmtmae_mm.runtime.outputs import Outputs, output_folder
 from cmtmae_mm.serve.predictor import Predictor
@@ -98,7 +98,7 @@ def _read_labels(
     notes = [f"This is the {name} split."] if name else []
 
     excluded = Excluded(exclude or (), source if source.is_dir() else source.parent)
-    known = Known(saved.classes, saved.mask_values)
+    known = ModelClasses(saved.classes, saved.mask_values)
     try:
         labels = task.read_labels([split], excluded.file, scratch, known)
     except UserError as error:

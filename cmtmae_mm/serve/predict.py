@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cmtmae_mm.data.in_memory import as_source
+from cmtmae_mm.data.in_memory import as_image_source
 from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
@@ -111,7 +111,7 @@ class Model:
         if isinstance(images, bytes) or not hasattr(images, "__iter__"):
             raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
         reading = self._predictor.saved.reading.overridden(self._options)
-        sources = [as_source(image, reading) for image in images]
+        sources = [as_image_source(image, reading) for image in images]
         predictor = self._predictor.for_photos(sources, self._options)
 
         results: list[Any] = []

@@ -13,7 +13,7 @@ from PIL import Image
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.layouts import splits_of
-from cmtmae_mm.labels.samples import Known, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.labels.samples import LabelSets, LeftOut, ModelClasses, Sample, Split
 from cmtmae_mm.models.architecture import chosen_grid
 from cmtmae_mm.runtime.outputs import OutputFolder
 from cmtmae_mm.tasks.config_parts import FEWEST_PATCHES, Budget, ConfigParts, ModelChoices
@@ -80,7 +80,7 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def read_labels(
-        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: ModelClasses | None = None
     ) -> LabelSets:
         """Returns the classes, and the samples of each split. Converted files go to `folder`."""
 

@@ -18,8 +18,16 @@ from mmpretrain.visualization import UniversalVisualizer
 from torch import Tensor
 
 from cmtmae_mm.labels.classes import read_classes
-from cmtmae_mm.labels.samples import Known, Labels, LabelSets, LeftOut, Sample, Split, read_sets
-from cmtmae_mm.labels.split import classes_in
+from cmtmae_mm.labels.holdout import classes_in
+from cmtmae_mm.labels.samples import (
+    Labels,
+    LabelSets,
+    LeftOut,
+    ModelClasses,
+    Sample,
+    Split,
+    read_sets,
+)
 from cmtmae_mm.runtime.outputs import OutputFolder
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.config_parts import ConfigParts, ModelChoices
@@ -78,7 +86,7 @@ class Classify(Task):
 
     @classmethod
     def read_labels(
-        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: ModelClasses | None = None
     ) -> LabelSets:
         return read_sets(read_classes, splits, left_out, known)
 

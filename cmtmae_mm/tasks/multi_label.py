@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from cmtmae_mm.labels.classes import read_multi_labels
-from cmtmae_mm.labels.samples import Known, Labels, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.labels.samples import (
+    Labels,
+    LabelSets,
+    LeftOut,
+    ModelClasses,
+    Sample,
+    Split,
+    read_sets,
+)
 from cmtmae_mm.tasks.classify import Classify, ClassLabeller
 from cmtmae_mm.tasks.config_parts import ConfigParts, ModelChoices
 from cmtmae_mm.tasks.predictions import Prediction
@@ -37,7 +45,7 @@ class MultiLabel(Classify):
 
     @classmethod
     def read_labels(
-        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: ModelClasses | None = None
     ) -> LabelSets:
         return read_sets(read_multi_labels, splits, left_out, known)
 

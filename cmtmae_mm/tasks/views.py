@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cmtmae_mm.data.decode import read_pixels, read_whole
+from cmtmae_mm.labels.holdout import classes_in
 from cmtmae_mm.labels.samples import Sample
-from cmtmae_mm.labels.split import classes_in
 from cmtmae_mm.tasks.tiles import Rectangle
 from cmtmae_mm.weights.spec import EncoderSpec
 

@@ -49,7 +49,7 @@ def write_task_report(path: Path, report: TaskReport) -> None:
     write_text(path, task_report_page(report, "CMT-MAE fine-tuning report"))
 
 
-def add_verdict(path: Path, lines: list[str]) -> None:
+def add_teaching_verdict(path: Path, lines: list[str]) -> None:
     """Puts the verdict on teaching under the title of a written report."""
     verdict = escape("\n".join(lines).strip("\n"))
     html = path.read_text(encoding="utf-8")

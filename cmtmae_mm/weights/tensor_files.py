@@ -1,11 +1,13 @@
 """Files of tensors, in safetensors' form or torch's. Nothing in them is executed."""
 
+import hashlib
 import json
 import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 
@@ -74,3 +76,11 @@ def refuse_torchscript(path: Path) -> None:
             "Name the same weights as ViT-B-16:openai, or give a downloaded copy of "
             "openai/clip-vit-base-patch16 as a folder; likewise for other sizes."
         )
+
+
+def digest_of_state(state: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        tensor_bytes = state[name].contiguous().flatten().view(torch.uint8)
+        digest.update(tensor_bytes.numpy().data)
+    return digest.hexdigest()[:8]

@@ -10,8 +10,8 @@ import pytest
 from PIL import ExifTags, Image, ImageCms
 
 from cmtmae_mm.data.decode import CropBox, DamagedImage, read_crop, read_image
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.data.sources.samples import sample_photos
 from tests.support import shared
 
 # How a file with each EXIF orientation stores the upright picture.

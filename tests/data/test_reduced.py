@@ -12,7 +12,7 @@ from PIL import Image
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sampler import Draw
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 
 DRAWS = [Draw(image, visit) for visit in range(3) for image in range(4)]
 

@@ -71,7 +71,7 @@ def test_a_failed_worker_ends_in_a_message(config, monkeypatch, fault):
         time.sleep(600)
 
     monkeypatch.setattr(ImageCrops, "crop", fail)
-    monkeypatch.setattr("cmtmae_mm.engine.step_loader.PATIENCE", 1)
+    monkeypatch.setattr("cmtmae_mm.engine.step_loader.BATCH_TIMEOUT", 1)
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     with pytest.raises(UserError, match="loader worker died or stalled"):
         train(config({"train_dataloader.num_workers": 1}))

@@ -7,12 +7,14 @@ from scipy.optimize import minimize
 from scipy.special import logsumexp
 
 from cmtmae_mm.evaluation import health, probes
-from cmtmae_mm.evaluation.probes import Labelled
+from cmtmae_mm.evaluation.probes import LabelledFeatures
 
 
 def clusters(count):
     labels = torch.arange(count) % 3
-    return Labelled((torch.eye(3, 5)[labels] + torch.randn(count, 5)) * torch.arange(1, 6), labels)
+    return LabelledFeatures(
+        (torch.eye(3, 5)[labels] + torch.randn(count, 5)) * torch.arange(1, 6), labels
+    )
 
 
 def vote(features, labels, query):
@@ -37,7 +39,9 @@ def test_knn_without_queries_leaves_each_image_out(monkeypatch):
     for index in range(100):
         others = torch.arange(100) != index
         hits.append(vote(features[others], labels[others], features[index]) == labels[index])
-    assert probes.knn_accuracy(Labelled(features, labels)) == pytest.approx(100 * np.mean(hits))
+    assert probes.knn_accuracy(LabelledFeatures(features, labels)) == pytest.approx(
+        100 * np.mean(hits)
+    )
 
 
 def test_the_linear_probe_equals_scipys_fit(monkeypatch):

@@ -9,7 +9,7 @@ from PIL import Image
 from cmtmae_mm.finetuning.labelled import read_labelled
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.labels.masks import read_masks
-from cmtmae_mm.labels.samples import Known
+from cmtmae_mm.labels.samples import ModelClasses
 from tests.finetuning.labelled import save
 
 SMALL = {
@@ -79,6 +79,6 @@ def write_set(root, masks, no_data=None, photos=None):
 
 def read_set(root, trained=None):
     """Returns the scheme and the masks' class numbers, for a model with any `trained` scheme."""
-    known = trained and Known(trained.classes, trained.as_recorded())
+    known = trained and ModelClasses(trained.classes, trained.as_recorded())
     scheme, (samples,) = read_masks([root], known=known)
     return scheme, [scheme.read(Path(sample["seg_map_path"])) for sample in samples]

@@ -14,7 +14,7 @@ from cmtmae_mm import UserError
 from cmtmae_mm.labels.boxes import read_boxes
 from cmtmae_mm.labels.class_table import read_class_table
 from cmtmae_mm.labels.masks import read_masks
-from cmtmae_mm.labels.samples import Known
+from cmtmae_mm.labels.samples import ModelClasses
 from cmtmae_mm.viz.masks import palette_image
 from tests.finetuning.labelled import save, write
 from tests.labels.reading import blob, noise, read_set, save_and_read_masks, write_set
@@ -175,7 +175,7 @@ def test_another_code_is_another_class(tmp_path, trained):
 
 def test_a_model_that_took_codes_for_class_numbers_still_does(tmp_path):
     record = {"values": [10, 20, 80], "numbers": [10, 20, 80], "by_colour": False}
-    model = Known([str(number) for number in range(81)], record)
+    model = ModelClasses([str(number) for number in range(81)], record)
     write(tmp_path / "named/class_names.txt", "tree\nshrub\nwater")
     for name, values in (("named", (10, 20, 80)), ("other", (10, 20, 30))):
         root = write_set(tmp_path / name, [blob(*values)])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cmtmae_mm.labels.classes import read_classes
-from cmtmae_mm.labels.split import hold_out, without
+from cmtmae_mm.labels.holdout import hold_out, without
 from tests.labels.exports import photo
 from tests.labels.reading import read_as_finetune, stems
 

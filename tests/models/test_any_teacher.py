@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from cmtmae_mm import load_encoder
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models import CLIPTeacher, ViTTeacher
-from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from cmtmae_mm.models.teachers.towers import GeneralTower
 from tests.models.support import assert_teacher_gives
 from tests.weights import public_models as public

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from cmtmae_mm import UserError
 from cmtmae_mm.models import CLIPTeacher, ViTTeacher
-from cmtmae_mm.models.teachers.names import teacher_config
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from tests.models.reference import open_clip_outputs
 from tests.models.support import assert_teacher_gives, open_clip_tower
 from tests.support import make_clip, perturb

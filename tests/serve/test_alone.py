@@ -16,7 +16,7 @@ from PIL import Image
 import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.cli import main
-from cmtmae_mm.data.decode import raised_limits
+from cmtmae_mm.data.pictures import raised_limits
 from tests.finetuning import labelled
 from tests.finetuning.tuning import VAL, read_csv
 

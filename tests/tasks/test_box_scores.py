@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from cmtmae_mm.labels.objects import corners_of
+from cmtmae_mm.labels.shapes import corners_of
 from cmtmae_mm.tasks.detect import matching
 from cmtmae_mm.tasks.detect.matching import Objects
 from cmtmae_mm.tasks.detect.scores import BoxScorer, as_coco

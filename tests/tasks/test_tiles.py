@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData, PixelData
 from PIL import Image
 
 import cmtmae_mm
-from cmtmae_mm.labels.objects import decoded
+from cmtmae_mm.labels.shapes import decode_rle
 from cmtmae_mm.tasks import TASKS
 from cmtmae_mm.tasks.tiles import tile_rows
 from cmtmae_mm.weights.checkpoints import read_checkpoint
@@ -91,7 +91,7 @@ def test_each_object_is_found_once_and_whole(seed, largest):
     assert sorted(objects.bboxes.tolist()) == sorted(boxes.tolist())
     for box, runs in zip(objects.bboxes.int().tolist(), objects.runs, strict=True):
         left, top, right, bottom = box
-        mask = decoded(runs)
+        mask = decode_rle(runs)
         assert mask.sum() == mask[top:bottom, left:right].sum() == (right - left) * (bottom - top)
 
 

@@ -21,7 +21,7 @@ from scipy import stats
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.cli import main
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.evaluation.probes import Labelled
+from cmtmae_mm.evaluation.probes import LabelledFeatures
 from cmtmae_mm.pretraining.plan import plan
 from cmtmae_mm.weights.checkpoints import Record, read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
@@ -265,8 +265,8 @@ def test_each_draw_of_the_few_shot_probe_has_five_labels_a_class(monkeypatch):
         return torch.tensor([0, len(draws) % 2])
 
     monkeypatch.setattr("ablation.scores.linear_guesses", guess_the_second_image_right_in_odd_draws)
-    train = Labelled(torch.arange(40.0)[:, None], torch.arange(40) % 2)
-    val = Labelled(torch.zeros(2, 1), torch.tensor([0, 1]))
+    train = LabelledFeatures(torch.arange(40.0)[:, None], torch.arange(40) % 2)
+    val = LabelledFeatures(torch.zeros(2, 1), torch.tensor([0, 1]))
     assert few_shot_hits(train, val).tolist() == pytest.approx([1, 2 / 3])
     for few in draws:
         assert few.labels.bincount().tolist() == [5, 5]
@@ -310,6 +310,9 @@ def test_fine_tuning_learns_brightness_and_leaves_the_encoder_alone(run, photos,
     before = copy_state(encoder)
     labels = torch.arange(256) % 2
     pixels = 100 * torch.rand(256, 3, 16, 16) + 150 * labels.view(-1, 1, 1, 1)
-    train, val = Labelled(pixels[:224], labels[:224]), Labelled(pixels[224:], labels[224:])
+    train, val = (
+        LabelledFeatures(pixels[:224], labels[:224]),
+        LabelledFeatures(pixels[224:], labels[224:]),
+    )
     assert torch.equal(finetuned_guesses(encoder, train, val, seed=0), val.labels)
     assert_same_bits(encoder.state_dict(), before)

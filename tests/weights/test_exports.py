@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.models.encoder import Encoder
 from cmtmae_mm.weights.exports import FORMATS, export_encoder

@@ -11,9 +11,9 @@ from cmtmae_mm.data.sources.folders import find_images
 from cmtmae_mm.engine.config import CONFIGS, load_config
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.architecture import chosen_grid
-from cmtmae_mm.models.teachers.names import teacher_config
-from cmtmae_mm.pretraining.configure import momentum_for
+from cmtmae_mm.models.teachers.pretrained import teacher_config
 from cmtmae_mm.pretraining.plan import plan
+from cmtmae_mm.pretraining.recipes import momentum_for
 from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.weights.encoder_file import read_encoder
 

@@ -15,7 +15,7 @@ from cmtmae_mm.evaluation.davis.propagation import segment_videos
 from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.features import collect, features_of, stream_features
 from cmtmae_mm.evaluation.probes import (
-    Labelled,
+    LabelledFeatures,
     knn_guesses,
     linear_guesses,
     standardised,
@@ -35,7 +35,7 @@ def probe_samples(encoder: Encoder, data: Folders, limit: int | None) -> Samples
     train_files, val_files = find_images(data.train), find_images(data.val)
     classes = shared_classes(train_files, val_files)
 
-    def labelled_features(files: ImageFiles) -> Labelled:
+    def labelled_features(files: ImageFiles) -> LabelledFeatures:
         batches = stream_features(encoder, files.spread(limit or len(files)))
         return with_labels(collect(batches), classes)
 
@@ -48,7 +48,7 @@ def probe_samples(encoder: Encoder, data: Folders, limit: int | None) -> Samples
     }
 
 
-def few_shot_hits(train: Labelled, val: Labelled) -> Tensor:
+def few_shot_hits(train: LabelledFeatures, val: LabelledFeatures) -> Tensor:
     """Returns the share of the draws in which each image is right. All encoders get the same."""
     generator = torch.Generator().manual_seed(0)
     labels = train.labels.cpu()
@@ -57,7 +57,7 @@ def few_shot_hits(train: Labelled, val: Labelled) -> Tensor:
     for _ in range(DRAWS):
         shuffled = [rows[torch.randperm(len(rows), generator=generator)] for rows in rows_by_class]
         drawn = torch.cat([rows[:SHOTS] for rows in shuffled])
-        few = Labelled(train.features[drawn], train.labels[drawn])
+        few = LabelledFeatures(train.features[drawn], train.labels[drawn])
         hits.append(linear_guesses(few, val) == val.labels)
     return torch.stack(hits).double().mean(0)
 
@@ -74,7 +74,7 @@ def finetuned_samples(encoder: Encoder, data: Folders, seed: int) -> Samples:
     train_files, val_files = find_images(data.pretrain), find_images(data.val)
     classes = shared_classes(train_files, val_files)
 
-    def labelled_pixels(files: ImageFiles) -> Labelled:
+    def labelled_pixels(files: ImageFiles) -> LabelledFeatures:
         batches = features_of(Tensor.float, files, encoder.spec.image_size, "Photos")
         return with_labels(collect(batches), classes)
 
@@ -82,7 +82,9 @@ def finetuned_samples(encoder: Encoder, data: Folders, seed: int) -> Samples:
     return {"finetuned": _in_percent(finetuned_guesses(encoder, train, val, seed) == val.labels)}
 
 
-def finetuned_guesses(encoder: Encoder, train: Labelled, val: Labelled, seed: int) -> Tensor:
+def finetuned_guesses(
+    encoder: Encoder, train: LabelledFeatures, val: LabelledFeatures, seed: int
+) -> Tensor:
     """Fine-tunes a copy of the encoder on `train`'s pixels, and returns its classes for `val`'s."""
     torch.manual_seed(seed)
     photos, labels = train

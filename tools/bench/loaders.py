@@ -13,8 +13,8 @@ from bench.setting import Setting, Work
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.sampler import Draw
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.folders import find_images
-from cmtmae_mm.data.sources.samples import sample_photos
 
 LARGE_PHOTOS = 12
 LARGE_SIZE = (4032, 3024)  # 12 megapixels

@@ -10,7 +10,7 @@ import open_clip
 import torch
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.sources.samples import sample_photos
+from cmtmae_mm.data.sources.files import sample_photos
 
 TEACHER = "ViT-B-16-quickgelu"
 PHOTO_SIZE = (500, 375)  # ImageNet's commonest

@@ -6,6 +6,7 @@ import os
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,22 @@ from cmtmae_mm.data.decode import AS_STORED, Member
 from cmtmae_mm.image_options import ImageOptions
 
 KINDS_SUMMARISED = 6  # of the files that were passed over
+SAMPLE_PHOTOS = (
+    "astronaut.png",
+    "chelsea.png",
+    "coffee.png",
+    "rocket.jpg",
+    "motorcycle_left.png",
+    "camera.png",
+    "coins.png",
+    "hubble_deep_field.jpg",
+    "ihc.png",
+    "retina.jpg",
+    "brick.png",
+    "grass.png",
+    "gravel.png",
+    "moon.png",
+)
 
 
 class Span(NamedTuple):
@@ -135,3 +152,7 @@ def evenly_spaced(length: int, limit: int) -> Iterator[int]:
     """Yields at most `limit` indices below `length`, starting at 0."""
     count = min(limit, length)
     return (step * length // count for step in range(count))
+
+
+def sample_photos() -> ImageFiles:
+    return ImageFiles(Path(str(files("skimage") / "data")), SAMPLE_PHOTOS)

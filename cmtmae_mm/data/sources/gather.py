@@ -1,6 +1,5 @@
 """Gathers a command's IMAGES, which are folders, files, lists of paths and tar shards."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -59,12 +58,6 @@ def as_paths(images: Images) -> list[Path]:
     if not paths:
         raise UserError("Give at least one folder, image, list of paths or shard.")
     return [Path(path).expanduser() for path in paths]
-
-
-def as_line(path: str) -> str:
-    """Returns a path as a line of a list: a JSON string, if the plain line would be misread."""
-    is_plain = path.isprintable() and "\\" not in path and path == path.strip(" \"'")
-    return path if is_plain else json.dumps(path)
 
 
 def _places(argument: Path) -> list[Path]:

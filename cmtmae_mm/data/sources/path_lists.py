@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from cmtmae_mm.data.sources.folders import SUFFIXES, is_image_file
+from cmtmae_mm.data.sources.folders import (
+    SUFFIXES,
+    is_image_file,
+)
 from cmtmae_mm.data.sources.shards import is_shard_name
 from cmtmae_mm.data.text_files import listed_root, read_lines
 from cmtmae_mm.errors import UserError
@@ -79,3 +82,9 @@ def _joined(folder: Path, name: str) -> Path:
         # `..` from a linked folder leads to the parent of the link's target.
         return path.parent.resolve() / path.name
     return path
+
+
+def as_line(path: str) -> str:
+    """Returns a path as a line of a list: a JSON string, if the plain line would be misread."""
+    is_plain = path.isprintable() and "\\" not in path and path == path.strip(" \"'")
+    return path if is_plain else json.dumps(path)

@@ -10,9 +10,9 @@ import torch
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
-from cmtmae_mm.data.fits import CentreCrops, Unreadable
+from cmtmae_mm.data.fits import CentreCrops, NoReadableImage
+from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.photos import gather_photos
-from cmtmae_mm.data.sources.samples import sample_photos
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.evaluation import health
 from cmtmae_mm.labels.class_folders import has_class_folders
@@ -86,7 +86,7 @@ class MonitorHook(PretrainHook):
         if runner.rank == 0:
             model = runner.bare_model.eval()
             # If the images go during the run, the loop saves and says so.
-            if_images_are_gone = suppress(Unreadable) if step else nullcontext()
+            if_images_are_gone = suppress(NoReadableImage) if step else nullcontext()
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), if_images_are_gone:
                 warning = self._measure(runner, step) if measure else None
                 keeps_stage1s_report = (

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.boxes import has_masks
-from cmtmae_mm.labels.objects import decoded
 from cmtmae_mm.labels.samples import Labels, Sample
+from cmtmae_mm.labels.shapes import decode_rle
 from cmtmae_mm.tasks.predictions import Prediction, resized_mask, width_and_height
 from cmtmae_mm.tasks.pseudo_labels import PseudoLabeller
 from cmtmae_mm.weights.model_file import TaskModel
@@ -66,7 +66,7 @@ def _run_lengths(instances: Any, index: int, size: tuple[int, int]) -> dict[str,
     if "runs" in instances:
         runs = instances.runs[index]
         if tuple(runs["size"]) != size[::-1]:
-            runs = encoded_at_size(decoded(runs))
+            runs = encoded_at_size(decode_rle(runs))
     else:
         runs = encoded_at_size(instances.masks[index].numpy())
     return {"size": runs["size"], "counts": runs["counts"].decode()}

@@ -13,7 +13,7 @@ from mmengine.structures import InstanceData
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.boxes import has_masks, read_boxes
-from cmtmae_mm.labels.samples import Known, LabelSets, LeftOut, Sample, Split, read_sets
+from cmtmae_mm.labels.samples import LabelSets, LeftOut, ModelClasses, Sample, Split, read_sets
 from cmtmae_mm.runtime.outputs import OutputFolder
 from cmtmae_mm.tasks.config_parts import BICUBIC, FLIP, Budget, ConfigParts, ModelChoices
 from cmtmae_mm.tasks.dense import DenseTask
@@ -96,7 +96,7 @@ class Detect(DenseTask):
 
     @classmethod
     def read_labels(
-        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: ModelClasses | None = None
     ) -> LabelSets:
         return read_sets(read_boxes, splits, left_out, known)
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from mmengine.structures import InstanceData
 
-from cmtmae_mm.labels.objects import decoded, painted
 from cmtmae_mm.labels.samples import Sample
+from cmtmae_mm.labels.shapes import decode_rle, rle_shape
 from cmtmae_mm.tasks.predictions import Thresholds
 from cmtmae_mm.tasks.tiles import (
     NOTHING,
@@ -104,8 +104,8 @@ def _part_in(instance: dict, tile: Rectangle) -> dict | None:
 def _mask_in(mask: Any, tile: Rectangle) -> Any:
     if isinstance(mask, list):
         return [(np.reshape(polygon, (-1, 2)) - tile[:2]).ravel().tolist() for polygon in mask]
-    part = tile.of(decoded(mask))
-    return painted("", part, 0, 0, part.shape[::-1]).mask
+    part = tile.of(decode_rle(mask))
+    return rle_shape("", part, 0, 0, part.shape[::-1]).mask
 
 
 def _sides(boxes: Any) -> np.ndarray:
@@ -200,7 +200,7 @@ class BoxStitcher(Stitcher):
         from pycocotools.mask import frPyObjects
 
         width, height = self._photo.width, self._photo.height
-        runs = painted("", mask, tile.left, tile.top, (width, height)).mask
+        runs = rle_shape("", mask, tile.left, tile.top, (width, height)).mask
         return frPyObjects(runs, height, width)
 
     def _is_cut(self, box: np.ndarray, tile: Rectangle) -> bool:

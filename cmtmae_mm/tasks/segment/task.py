@@ -20,7 +20,15 @@ from cmtmae_mm.data.sources.folders import without_image_suffix
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.masks import read_masks, with_mask
 from cmtmae_mm.labels.painting import holds_shapes, paint_masks
-from cmtmae_mm.labels.samples import IGNORED, Known, Labels, LabelSets, LeftOut, Sample, Split
+from cmtmae_mm.labels.samples import (
+    IGNORED,
+    Labels,
+    LabelSets,
+    LeftOut,
+    ModelClasses,
+    Sample,
+    Split,
+)
 from cmtmae_mm.runtime.console import Progress
 from cmtmae_mm.runtime.outputs import OutputFolder
 from cmtmae_mm.tasks.config_parts import (
@@ -108,7 +116,7 @@ class Segment(DenseTask):
 
     @classmethod
     def read_labels(
-        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: Known | None = None
+        cls, splits: list[Split], left_out: LeftOut, folder: Path, known: ModelClasses | None = None
     ) -> LabelSets:
         masks = folder / "masks"
         are_shapes = [holds_shapes(split.path) for split in splits]

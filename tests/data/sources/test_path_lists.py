@@ -5,7 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cmtmae_mm import UserError
-from cmtmae_mm.data.sources.gather import as_line, gather
+from cmtmae_mm.data.sources.gather import gather
+from cmtmae_mm.data.sources.path_lists import as_line
 from tests.data.examples import touch
 
 

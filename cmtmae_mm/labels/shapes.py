@@ -132,7 +132,7 @@ def _rotated(points: list[float], degrees: float) -> list[float]:
     return rotated.view(float).tolist()
 
 
-def painted(name: str, patch: np.ndarray, left: int, top: int, size: tuple[float, ...]) -> Shape:
+def rle_shape(name: str, patch: np.ndarray, left: int, top: int, size: tuple[float, ...]) -> Shape:
     """Makes an RLE mask from a patch of booleans at a place in a photo of this width and height."""
     width, height = map(int, size)
     columns, rows = np.nonzero(patch.T)  # the runs go down the columns
@@ -151,7 +151,7 @@ def painted(name: str, patch: np.ndarray, left: int, top: int, size: tuple[float
     return Shape(name, [float(edge) for edge in box], mask=rle)
 
 
-def decoded(runs: dict) -> np.ndarray:
+def decode_rle(runs: dict) -> np.ndarray:
     """Returns the pixels of an RLE mask, whose counts may be a list or compressed."""
     from pycocotools.mask import decode, frPyObjects
 
