@@ -1,5 +1,5 @@
 # The fast recipe, as changes to the paper's configs. cmtmae_vit-*_fast_stage*.py apply them, and
-# `cmtmae pretrain --recipe fast` runs those. docs/performance.md has the evidence.
+# `cmtmae pretrain --recipe fast` runs those. docs/fast-recipe.md has the evidence.
 # Every number is ours, and goes beyond the paper.
 fast = dict(
     every_size=dict(
