@@ -9,7 +9,7 @@ import numpy as np
 
 from cmtmae_mm.benchmarks.transfer import transfer
 from cmtmae_mm.data.in_memory import InMemory
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import files_for_training
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
@@ -95,7 +95,7 @@ def probe(
     train_files = gather_photos(train, exclude)
     val_files = gather_photos(val, exclude)
     encoder = encoder_on_device(encoder, image_size)
-    train_files = with_reading(train_files, encoder.spec.reading, options)
+    train_files = files_for_training(train_files, encoder.spec.reading, options)
     if train_files.note:
         print(train_files.summary())
     return probes.probe(encoder, train_files, val_files.read_with(train_files.reading)).as_json()
@@ -121,10 +121,10 @@ def select(
     encoder = encoder_on_device(encoder, image_size)
     if not has_chosen_size:
         encoder = encoder_on_device(encoder, selecting_size(encoder.spec, len(files)))
-    files = with_reading(files, encoder.spec.reading, options)
+    files = files_for_training(files, encoder.spec.reading, options)
     print(files.summary(), flush=True)
     labels = Path(labelled) if labelled else None
-    return select_photos(encoder, files, n, Path(output), labels, seed)
+    return select_photos(encoder, files, n, Path(output).expanduser(), labels, seed)
 
 
 def encoder_on_device(source: str | Path | Encoder, image_size: SizeOption = None) -> Encoder:
@@ -148,5 +148,5 @@ def standardised_encoder(
     paths = images if isinstance(images, list | tuple) else [images]
     if not all(isinstance(path, str | Path) for path in paths):
         raise UserError("`standardise` takes the folders or files to take statistics from.")
-    reference = with_reading(gather_photos(images, exclude), encoder.spec.reading, options)
+    reference = files_for_training(gather_photos(images, exclude), encoder.spec.reading, options)
     return standardised_on(encoder, reference, pool), reference.reading

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import free_port
 
-BATCH_TIMEOUT = 300  # seconds
+TIMEOUT = 300  # seconds
 
 
 class Forked:
@@ -37,7 +37,7 @@ class Forked:
         """The function's value. Its failure or its skip becomes the test's."""
         try:
             kind, value = (
-                self._outcome.recv() if self._outcome.poll(BATCH_TIMEOUT) else ("failure", "Hung")
+                self._outcome.recv() if self._outcome.poll(TIMEOUT) else ("failure", "Hung")
             )
         except EOFError:
             self.process.join()

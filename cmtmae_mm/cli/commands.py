@@ -19,7 +19,7 @@ from cmtmae_mm.cli.printing import (
     rehearsal_findings,
 )
 from cmtmae_mm.data.fits import fit_image
-from cmtmae_mm.data.ranges import with_encoders_reading
+from cmtmae_mm.data.ranges import files_for_embedding
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.doctor.installation import examine
 from cmtmae_mm.doctor.rehearsal import rehearse
@@ -31,7 +31,7 @@ from cmtmae_mm.evaluation.davis.scores import score_results
 from cmtmae_mm.evaluation.embed import write_features
 from cmtmae_mm.evaluation.features import stream_features
 from cmtmae_mm.image_options import ImageOptions
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.pretraining.pipeline import verdict_of
 from cmtmae_mm.pretraining.verdict import FIGURES
 from cmtmae_mm.runtime.devices import best_device
@@ -131,7 +131,7 @@ def embed(
     loaded = api.encoder_on_device(encoder, image_size)
     if standardise is not None:
         loaded, options = api.standardised_encoder(loaded, standardise, pool, exclude, options)
-    files = with_encoders_reading(files, loaded.spec.reading, options)
+    files = files_for_embedding(files, loaded.spec.reading, options)
     print(files.summary(), flush=True)
 
     batches = stream_features(loaded, files, pool)
@@ -160,10 +160,10 @@ def show(
     if len(files) > MOST_SHOWN:
         raise UserError(f"These are {len(files):,} images, and `show` draws {MOST_SHOWN} at most.")
 
-    model = load_model(checkpoint, image_size).to(best_device())
+    model = load_pretraining_model(checkpoint, image_size).to(best_device())
     is_finished = (checkpoint / ENCODER_FILE).is_file()  # then that file records the best fit
     weights = read_encoder(checkpoint) if is_finished else model.encoder_weights()
-    files = with_encoders_reading(files, weights.spec.reading, ImageOptions(**image_options))
+    files = files_for_embedding(files, weights.spec.reading, ImageOptions(**image_options))
     fitted = [fit_image(source, model.input_size, files.reading) for source in files.sources()]
     rows = sum(len(image.tiles) for image in fitted)
     if rows > MOST_SHOWN:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cmtmae_mm.data.bands import MOST_BANDS_LAST, RGB_BANDS, Raster, data_tagged_as_alpha, is_data
 from cmtmae_mm.data.decode import AS_STORED, Member, Source, check_alpha
-from cmtmae_mm.data.ranges import reading_for_encoder
+from cmtmae_mm.data.ranges import reading_for_embedding
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.image_options import ALL_BANDS, ImageOptions
@@ -27,7 +27,7 @@ class InMemory:
         if not self.images:
             raise UserError("There are no images to embed.")
         self.root = images if isinstance(images, str | PathLike) else "the list"
-        self.reading = reading_for_encoder(self.images, known, given).reading
+        self.reading = reading_for_embedding(self.images, known, given).reading
 
     def __len__(self) -> int:
         return len(self.images)

@@ -56,23 +56,21 @@ class ChosenReading(NamedTuple):
     note: str  # tells the user the range, if the set has deep images
 
 
-def with_reading(files: ImageFiles, known: ImageOptions, given: ImageOptions) -> ImageFiles:
-    """Returns the files with the options that `reading_for` chooses."""
+def files_for_training(files: ImageFiles, known: ImageOptions, given: ImageOptions) -> ImageFiles:
+    """Returns the files with the options that `reading_for_training` chooses."""
     sources = list(files.spread(NAMES_SEEN).sources())
-    chosen = reading_for(sources, known, given)
+    chosen = reading_for_training(sources, known, given)
     return files.read_with(chosen.reading, chosen.note)
 
 
-def with_encoders_reading(
-    files: ImageFiles, known: ImageOptions, given: ImageOptions
-) -> ImageFiles:
-    """Returns the files with the options that `reading_for_encoder` chooses."""
+def files_for_embedding(files: ImageFiles, known: ImageOptions, given: ImageOptions) -> ImageFiles:
+    """Returns the files with the options that `reading_for_embedding` chooses."""
     sources = list(files.spread(NAMES_SEEN).sources())
-    chosen = reading_for_encoder(sources, known, given)
+    chosen = reading_for_embedding(sources, known, given)
     return files.read_with(chosen.reading, chosen.note)
 
 
-def reading_for(
+def reading_for_training(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
 ) -> ChosenReading:
     """Chooses how to read a set that is learnt from.
@@ -89,7 +87,7 @@ def reading_for(
     return ChosenReading(reading, _describe(reading, survey))
 
 
-def reading_for_encoder(
+def reading_for_embedding(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
 ) -> ChosenReading:
     """Chooses how an encoder reads images. Without a range, each has its own, as in a viewer."""
@@ -107,7 +105,7 @@ def reading_for_encoder(
     return ChosenReading(replace(reading, range=BY_FILE), note)
 
 
-def reading_for_model(
+def reading_for_predicting(
     sources: Sequence[Source], known: ImageOptions, given: ImageOptions
 ) -> ImageOptions:
     """Chooses how a finished model reads images.

@@ -10,6 +10,7 @@ from cmtmae_mm.data.pipelines import sections
 from cmtmae_mm.engine.data_root import set_data_root
 from cmtmae_mm.errors import UserError, first_line, some
 from cmtmae_mm.migrations import upgrade_config
+from cmtmae_mm.runtime.files import RECORDS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel holds the shipped configs in the package, and a checkout beside it.
@@ -72,7 +73,7 @@ def _find_config(name: str | Path) -> Path:
 
 def _follow_work_folder(config: Config, folder: Path) -> None:
     """Keeps a config that `pretrain` or `finetune` saved in `folder` to it, though it was moved."""
-    is_work_folder = any((folder / name).exists() for name in ("request.json", "finetune.json"))
+    is_work_folder = any((folder / name).exists() for name in RECORDS.values())
     old_folder = Path(config.get("work_dir", "")).parent
     if not is_work_folder or not old_folder.is_absolute():
         return

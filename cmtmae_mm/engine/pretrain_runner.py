@@ -78,7 +78,7 @@ class PretrainRunner(StepRunner):
         resumes = config.get("resume") is not False and saved.is_file() and checkpoints_in(folder)
         if resumes and migrations.keep_saved_recipe(config, load_config(saved)):
             warn(
-                f"This run began without a rolling store, so it keeps the recipe saved in {saved}."
+                f"This run began under an earlier `fast` recipe, and keeps it as saved in {saved}."
             )
         super().complete(config)
         complete_pretraining(config)

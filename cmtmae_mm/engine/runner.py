@@ -20,7 +20,7 @@ from cmtmae_mm.engine.optim.wrapper import check_amp
 from cmtmae_mm.engine.own_labels import fit_to_labels, follow_trained_classes
 from cmtmae_mm.engine.portable_runner import PortableRunner
 from cmtmae_mm.engine.seeding import SeedStepsHook, seed_each_batch
-from cmtmae_mm.engine.settings import batch_hint, check_unchanged
+from cmtmae_mm.engine.settings import Settings, batch_hint, check_unchanged, flat_settings
 from cmtmae_mm.engine.start import (
     belongs_to,
     check_began_from,
@@ -220,6 +220,9 @@ class StrictRunner(ConsoleRunner, PortableRunner):
         }
         hint = "" if left_over else batch_hint(same_batch)
         check_unchanged(saved_batch, self._batch_settings(), checkpoint.path, hint)
+        if "optimisation" in checkpoint.meta:
+            saved = checkpoint.meta["optimisation"]
+            check_unchanged(saved, self._optimisation_settings(), checkpoint.path)
 
     def _follow_classes(self, checkpoint: Checkpoint) -> None:
         """Numbers the class folders as the checkpoint's head does."""
@@ -238,7 +241,8 @@ class StrictRunner(ConsoleRunner, PortableRunner):
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-        kwargs["meta"] = {**(kwargs.get("meta") or {}), "batch": self._batch_settings()}
+        settings = {"batch": self._batch_settings(), "optimisation": self._optimisation_settings()}
+        kwargs["meta"] = (kwargs.get("meta") or {}) | settings
         if is_url(out_dir):  # one of mmengine's remote back ends
             super().save_checkpoint(out_dir, filename, *args, **kwargs)
             return
@@ -249,6 +253,12 @@ class StrictRunner(ConsoleRunner, PortableRunner):
         """A saved schedule counts iterations, so it holds only while these stay the same."""
         images = self.cfg.train_dataloader.batch_size * self.world_size
         return {"images_per_iteration": images, "accumulation": self.accumulation}
+
+    def _optimisation_settings(self) -> Settings:
+        """Resuming restores these from the checkpoint, so a change to them would do nothing."""
+        wrapper = self.cfg.optim_wrapper
+        restored = {key: wrapper[key] for key in ("optimizer", "paramwise_cfg") if key in wrapper}
+        return flat_settings({"optim_wrapper": restored})
 
 
 def _describe_images(loader: Any) -> str | None:

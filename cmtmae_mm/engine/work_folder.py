@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Generic
 from cmtmae_mm.engine.request import AnyRequest
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.runtime.files import absolute, read_json
+from cmtmae_mm.runtime.files import RECORDS, absolute, read_json
 from cmtmae_mm.runtime.locks import locked
 from cmtmae_mm.weights.checkpoints import checkpoints_in
 
 POSITIONAL = ("images", "task", "encoder")
-RECORDS = {"pretrain": "request.json", "finetune": "finetune.json"}
 
 
 class WorkFolder(ABC, Generic[AnyRequest]):

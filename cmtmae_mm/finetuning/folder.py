@@ -11,7 +11,7 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.settings import check_unchanged
 from cmtmae_mm.engine.work_folder import WorkFolder
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.finetuning.labelled import Labelled, read_labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels, read_labelled
 from cmtmae_mm.finetuning.plan import RunPlan, plan_run
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.finetuning.run import CONFIG_FILE, Run
@@ -20,7 +20,8 @@ from cmtmae_mm.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.migrations import upgraded_finetune_record
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.files import read_json, write_json
-from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
+from cmtmae_mm.serve.evaluate import SCORES_FILE
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE, find_model
 from cmtmae_mm.weights.starts import read_start
 from cmtmae_mm.weights.tensor_files import digest_of_state
@@ -49,9 +50,9 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
     command = "finetune"
     result = MODEL_FILE
     runs = ("training", *(f"{name}/training" for name in TEACHING_FOLDERS))
-    written = ("labels", "training", CONFIG_FILE, FIGURES_FILE, PAGE_FILE)
+    written = ("labels", "training", CONFIG_FILE, SCORES_FILE, REPORT_FILE)
 
-    labels: Labelled  # once `begin` or `compare` has read them
+    labels: TrainValLabels  # once `begin` or `compare` has read them
 
     @property
     def masks(self) -> Path:
@@ -87,9 +88,11 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         may_be_edited = record == earlier and run.config.exists()
         config = load_config(run.config) if may_be_edited else plan.config
         print(plan.describe(), f"{'Config':<9} {run.config}", sep="\n", flush=True)
+        if may_be_edited:
+            print("That config exists, so any edits to it win over the lines above.")
         run.config.unlink(missing_ok=True)  # it must never lie beside another request's record
         write_json(self.record, record)
-        run.save(config, plan.epoch)
+        run.save(config, plan.epoch_samples)
 
     def compare(self, saved: dict[str, Any]) -> None:
         saved = upgraded_finetune_record(saved)
@@ -140,9 +143,9 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         check_unchanged(facts, {name: now.get(name, facts[name]) for name in facts}, self.path)
         self._score_only_new_photos()
 
-    def _saved_labels(self) -> Labelled:
+    def _saved_labels(self) -> TrainValLabels:
         """Returns the run's own copy of its labels, if the photos are still the same."""
-        saved = Labelled.read(self.first_run.path / "labels", self.masks)
+        saved = TrainValLabels.read(self.first_run.path / "labels", self.masks)
         digests = {sample["img_path"]: sample.get("digest") for sample in saved.samples}
         for name, digest in digests.items():
             if not Path(name).is_file() or digest not in (None, digest_of(Path(name))):
@@ -155,7 +158,7 @@ class FinetuneFolder(WorkFolder[FinetuneRequest]):
         holds_tiles = any("window" in sample for sample in saved.samples)
         return self._as_whole_photos(saved) if holds_tiles else saved
 
-    def _as_whole_photos(self, tiled: Labelled) -> Labelled:
+    def _as_whole_photos(self, tiled: TrainValLabels) -> TrainValLabels:
         known = ModelClasses(tiled.classes, tiled.mask_values)
         whole = read_labelled(self.request, self.path / "labels", known=known)
         by_path = {sample["img_path"]: sample for sample in whole.samples}

@@ -16,6 +16,7 @@ from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS, RUNNERS
 from torch import Tensor
 
+from cmtmae_mm.engine.optim.wrapper import NOT_FINITE
 from cmtmae_mm.engine.runner import StrictRunner
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import Progress, warn
@@ -68,9 +69,7 @@ class FinetuneHook(Hook):
         loss = float(outputs["loss"].detach())
         self._losses.append(loss)
         if not math.isfinite(loss):
-            raise UserError(
-                "The loss is not finite. Lower optim_wrapper.optimizer.lr in config.py."
-            )
+            raise UserError(NOT_FINITE)
         self._bar.set_postfix_str(f"epoch {runner.epoch + 1}, loss {loss:.3f}", refresh=False)
         self._bar.update()
 

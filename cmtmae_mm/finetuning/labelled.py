@@ -19,7 +19,7 @@ LABEL_FILE_KEY = "seg_map_path"
 WAS_TRAINED_ON = "the start or the teacher was trained on them"
 
 
-class Labelled(NamedTuple):
+class TrainValLabels(NamedTuple):
     classes: list[str]
     train: list[Sample]
     val: list[Sample]  # empty if there are too few to hold any out
@@ -55,7 +55,7 @@ class Labelled(NamedTuple):
         _write_annotations(folder / "val.json", metainfo, self.val)
 
     @classmethod
-    def read(cls, folder: Path, masks: Path) -> "Labelled":
+    def read(cls, folder: Path, masks: Path) -> "TrainValLabels":
         """Reads what `write` left, in a work folder that may have moved."""
         train = read_json(folder / "train.json")
         val = read_json(folder / "val.json")
@@ -91,7 +91,7 @@ def read_labelled(
     folder: Path,
     trained_before: TrainedPhotos = NO_PHOTOS,
     known: ModelClasses | None = None,
-) -> Labelled:
+) -> TrainValLabels:
     """Reads the labels, and splits them so that no photo of `trained_before` is scored.
 
     `folder` gets any labels that are converted. With `known`, they get the meaning that it has.
@@ -107,7 +107,7 @@ def read_labelled(
     notes = read.notes + task.notes_on(samples)
     notes += [f"The {name} split of {source.name} is not used." for name in unused]
     notes += describe_copies(list(one_for_each_file.values()))
-    labels = Labelled(
+    labels = TrainValLabels(
         classes=read.classes,
         train=read.sets[0],
         val=[],
@@ -139,8 +139,8 @@ def _splits(request: FinetuneRequest) -> tuple[list[Split], dict[str, Split]]:
 
 
 def _with_val(
-    labels: Labelled, offered: list[Sample], origin: str, trained_before: TrainedPhotos
-) -> Labelled:
+    labels: TrainValLabels, offered: list[Sample], origin: str, trained_before: TrainedPhotos
+) -> TrainValLabels:
     """Adds those of the offered photos that can be scored, which may be none."""
     notes = list(labels.notes)
     new = trained_before.new_among(offered, labels.classes)
@@ -156,7 +156,9 @@ def _with_val(
     return labels._replace(train=train, val=val, notes=notes, val_origin=origin)
 
 
-def _with_held_out(labels: Labelled, seed: int, trained_before: TrainedPhotos) -> Labelled:
+def _with_held_out(
+    labels: TrainValLabels, seed: int, trained_before: TrainedPhotos
+) -> TrainValLabels:
     is_trained = partial(trained_before.holds, classes=labels.classes)
     notes = list(labels.notes)
     count = sum(map(is_trained, labels.train))

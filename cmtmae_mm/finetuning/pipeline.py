@@ -12,9 +12,10 @@ from cmtmae_mm.finetuning.teaching import TeachingFolder
 from cmtmae_mm.finetuning.verdict import describe_verdict
 from cmtmae_mm.image_options import BandsOption, RangeOption
 from cmtmae_mm.runtime.files import read_json
-from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
+from cmtmae_mm.serve.evaluate import SCORES_FILE
 from cmtmae_mm.serve.tables import describe_scores
 from cmtmae_mm.tasks.tiles import TileOption
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE
 
 
@@ -67,8 +68,8 @@ def finetune(
     folder = folder_class(work_dir, request)
     folder.run()
 
-    figures = read_json(folder.path / FIGURES_FILE)
+    figures = read_json(folder.path / SCORES_FILE)
     headings = request.task_class.headings
     print("", describe_scores(figures, headings), *describe_verdict(figures, headings), sep="\n")
-    print(f"\nModel:  {folder.path / MODEL_FILE}\nReport: {folder.path / PAGE_FILE}")
+    print(f"\nModel:  {folder.path / MODEL_FILE}\nReport: {folder.path / REPORT_FILE}")
     return figures

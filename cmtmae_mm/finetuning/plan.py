@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmengine.config import Config
 
-from cmtmae_mm.data.ranges import reading_for, reading_for_model
+from cmtmae_mm.data.ranges import reading_for_predicting, reading_for_training
 from cmtmae_mm.errors import some
 from cmtmae_mm.finetuning.choices import (
     budget_of,
@@ -17,7 +17,7 @@ from cmtmae_mm.finetuning.choices import (
     photo_sizes,
 )
 from cmtmae_mm.finetuning.configure import configure
-from cmtmae_mm.finetuning.labelled import Labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels
 from cmtmae_mm.finetuning.mirroring import mixed_by_mirroring
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.image_options import ImageOptions
@@ -37,7 +37,7 @@ REAL_SHARE = 0.15  # of a student's epoch, at least, is photos with real labels
 
 class RunPlan(NamedTuple):
     config: Config
-    epoch: Labelled  # as they are trained on and validated: repeated, or in tiles
+    epoch_samples: TrainValLabels  # as they are trained on and validated: repeated, or in tiles
     summary: list[tuple[str, str]]  # topics, each with a line that may be empty
 
     def describe(self, *topics: str) -> str:
@@ -51,7 +51,7 @@ class RunPlan(NamedTuple):
 
 def plan_run(
     request: FinetuneRequest,
-    labels: Labelled,
+    labels: TrainValLabels,
     masks: Path,
     taught: Sequence[Sample] = (),
     teacher_budget: Budget | None = None,
@@ -108,12 +108,12 @@ def _student_budget(task: Task, is_taught: bool) -> Budget:
     return budget._replace(steps=round(share * budget.steps), work=share * budget.work)
 
 
-def _start_for(request: FinetuneRequest, labels: Labelled) -> tuple[EncoderSpec, str]:
+def _start_for(request: FinetuneRequest, labels: TrainValLabels) -> tuple[EncoderSpec, str]:
     """Returns the encoder's spec, set to read these photos, and a line about their values."""
     spec = read_start(request.encoder).spec
     if not spec.is_timm:
         spec = spec.as_standard(channels=None)
-    reading, note = reading_for(paths_of(labels.train), spec.reading, request.reading)
+    reading, note = reading_for_training(paths_of(labels.train), spec.reading, request.reading)
     check_readable(labels.val, reading)
     spec = replace(spec, reading=replace(reading, fit=None))
     return widened_spec(spec, reading.channels), note
@@ -122,12 +122,16 @@ def _start_for(request: FinetuneRequest, labels: Labelled) -> tuple[EncoderSpec,
 def check_readable(photos: list[Sample], reading: ImageOptions) -> None:
     """Refuses deep photos where those of training, having 8 bits, gave the model no range."""
     if reading.range is None:
-        reading_for_model(paths_of(photos), reading, ImageOptions())
+        reading_for_predicting(paths_of(photos), reading, ImageOptions())
 
 
 def _epoch(
-    task: Task, labels: Labelled, taught: Sequence[Sample], tile: HeightWidth | None, masks: Path
-) -> Labelled:
+    task: Task,
+    labels: TrainValLabels,
+    taught: Sequence[Sample],
+    tile: HeightWidth | None,
+    masks: Path,
+) -> TrainValLabels:
     repeats = max(1, round(REAL_SHARE / (1 - REAL_SHARE) * len(taught) / len(labels.train)))
     train = _in_tiles(task, [*labels.train * repeats, *taught], tile, masks)
     if taught:
@@ -147,7 +151,7 @@ def _in_tiles(
 
 
 def _choose_flips(
-    request: FinetuneRequest, task: Task, labels: Labelled, choices: ModelChoices
+    request: FinetuneRequest, task: Task, labels: TrainValLabels, choices: ModelChoices
 ) -> tuple[bool, str]:
     """Returns whether photos are mirrored in training, and a line about that."""
     is_only_fitted = choices.is_teacher and task.pseudo_labeller().fits_linear_head
@@ -163,7 +167,7 @@ def _choose_flips(
 
 
 def _record_for_model_file(
-    config: Config, task: Task, labels: Labelled, tile: HeightWidth | None
+    config: Config, task: Task, labels: TrainValLabels, tile: HeightWidth | None
 ) -> None:
     if tile:
         config.tile = tile

@@ -15,22 +15,23 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.finetuning.configure import place_in
 from cmtmae_mm.finetuning.hooks import HISTORY_FILE, LAST_FILE
-from cmtmae_mm.finetuning.labelled import Labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.labels.trained import NO_PHOTOS, TrainedPhotos
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.files import atomic_write, read_json, write_json, write_text
-from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE, evaluation_of
+from cmtmae_mm.serve.evaluate import SCORES_FILE, evaluation_of
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.serve.tables import describe_scores
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.config_parts import FLIP
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.task_report import TaskReport, write_task_report
 from cmtmae_mm.weights.checkpoints import checkpoints_in
 from cmtmae_mm.weights.model_file import MODEL_FILE, read_model
 
 CONFIG_FILE = "config.py"
-RUN_SCORES_FILE = "training/scored.json"
+RESAMPLED_SCORES_FILE = "training/scored.json"
 FEWEST_CONFUSED = 20  # cases of two classes, from which the model may be said to mix them
 
 
@@ -60,20 +61,22 @@ class Run:
         """The latest weights, which become the `model` once they are scored."""
         return self.path / "training" / LAST_FILE
 
-    def save(self, config: Config, epoch: Labelled) -> None:
-        self._write(config, epoch._replace(inherited=TrainedPhotos.of_sources(self.learns_from)))
+    def save(self, config: Config, epoch_samples: TrainValLabels) -> None:
+        self._write(
+            config, epoch_samples._replace(inherited=TrainedPhotos.of_sources(self.learns_from))
+        )
 
     def take_up(self) -> None:
         """Takes up the saved config and samples, in a work folder that may have moved."""
         config = load_config(self.config)
-        epoch = Labelled.read(self.path / "labels", self.masks)
-        if epoch.inherited == NO_PHOTOS:  # the saved labels may not record them
-            self.save(config, epoch)
+        epoch_samples = TrainValLabels.read(self.path / "labels", self.masks)
+        if epoch_samples.inherited == NO_PHOTOS:  # the saved labels may not record them
+            self.save(config, epoch_samples)
         else:
-            self._write(config, epoch)
+            self._write(config, epoch_samples)
 
-    def _write(self, config: Config, epoch: Labelled) -> None:
-        epoch.write(self.path / "labels")
+    def _write(self, config: Config, epoch_samples: TrainValLabels) -> None:
+        epoch_samples.write(self.path / "labels")
         place_in(self.path, config)
         write_text(self.config, config_text(config))
 
@@ -81,7 +84,7 @@ class Run:
         with DefaultScope.overwrite_default_scope(self.request.task_class.scope):
             train(self.config, self.request.devices)
 
-    def finish(self, labels: Labelled) -> None:
+    def finish(self, labels: TrainValLabels) -> None:
         """Scores the last weights, and keeps them instead of the checkpoints."""
         predictor = Predictor.of(read_model(self.last), trusted=True).on_device()
         was_mirrored = FLIP in load_config(self.config).train_dataloader.dataset.pipeline
@@ -90,7 +93,7 @@ class Run:
         for path in (*checkpoints_in(self.last.parent), self.last):
             path.unlink()
 
-    def score(self, predictor: Predictor, labels: Labelled, was_mirrored: bool) -> None:
+    def score(self, predictor: Predictor, labels: TrainValLabels, was_mirrored: bool) -> None:
         """Writes a model's scores on the validation photos, and its report."""
         task = predictor.task
         if labels.val:
@@ -107,12 +110,12 @@ class Run:
 
         text = describe_scores(scores.figures, task.headings)
         report = report._replace(scores=text, notes=labels.notes, history=history)
-        write_task_report(self.path / PAGE_FILE, report)
-        write_json(self.path / RUN_SCORES_FILE, scores._asdict())
-        write_json(self.path / FIGURES_FILE, scores.figures)
+        write_task_report(self.path / REPORT_FILE, report)
+        write_json(self.path / RESAMPLED_SCORES_FILE, scores._asdict())
+        write_json(self.path / SCORES_FILE, scores.figures)
 
     def scores(self) -> RunScores:
-        return RunScores(**read_json(self.path / RUN_SCORES_FILE))
+        return RunScores(**read_json(self.path / RESAMPLED_SCORES_FILE))
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -120,7 +123,9 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, partial)
 
 
-def _hint_at_no_flip(task: Task, labels: Labelled, loss: float, confusion: Tensor | None) -> None:
+def _hint_at_no_flip(
+    task: Task, labels: TrainValLabels, loss: float, confusion: Tensor | None
+) -> None:
     """Warns of the signs that mirroring has mixed two classes."""
     advice = "If the classes are mirror images, as left and right are, add --no-flip."
     if task.ended_at_chance(labels.train, loss):

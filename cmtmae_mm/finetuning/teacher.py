@@ -12,7 +12,7 @@ from torch import Tensor
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.evaluation.probes import fit_logistic
 from cmtmae_mm.finetuning.choices import budget_of, forward_work
-from cmtmae_mm.finetuning.labelled import Labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels
 from cmtmae_mm.finetuning.plan import RunPlan, plan_run
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.labels.samples import Sample
@@ -31,7 +31,7 @@ def teacher_of(request: FinetuneRequest) -> str:
     return request.teacher or (GPU_TEACHER if torch.cuda.is_available() else CPU_TEACHER)
 
 
-def finished_teacher(request: FinetuneRequest, labels: Labelled) -> TaskModel | None:
+def finished_teacher(request: FinetuneRequest, labels: TrainValLabels) -> TaskModel | None:
     """Returns the teacher if it is a MODEL that fits the labels, and None for an ENCODER."""
     source = teacher_of(request)
     model = find_model(source)
@@ -53,7 +53,7 @@ def finished_teacher(request: FinetuneRequest, labels: Labelled) -> TaskModel | 
 
 
 def plan_teacher(
-    request: FinetuneRequest, encoder: str, labels: Labelled, masks: Path, unlabelled: int
+    request: FinetuneRequest, encoder: str, labels: TrainValLabels, masks: Path, unlabelled: int
 ) -> RunPlan:
     """Plans a head on a frozen encoder. The options that size the student are not the teacher's."""
     task = request.task_class(labels.classes)
@@ -82,7 +82,7 @@ def affordable_patches(spec: EncoderSpec, photos: int, limits: tuple[int, int]) 
     return round(min(max(affordable, fewest), most))
 
 
-def fit_linear_teacher(config: Config, labels: Labelled, targets: Tensor, path: Path) -> None:
+def fit_linear_teacher(config: Config, labels: TrainValLabels, targets: Tensor, path: Path) -> None:
     """Writes a classifier whose head is logistic regression on the frozen features."""
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = MODELS.build(config.model)

@@ -21,7 +21,7 @@ from cmtmae_mm.finetuning.folder import (
     FinetuneFolder,
     weights_fact,
 )
-from cmtmae_mm.finetuning.labelled import Labelled, with_label_files_in
+from cmtmae_mm.finetuning.labelled import TrainValLabels, with_label_files_in
 from cmtmae_mm.finetuning.plan import RunPlan, check_readable, plan_run
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.finetuning.run import CONFIG_FILE, Run, copy_file
@@ -38,9 +38,10 @@ from cmtmae_mm.migrations import keep_replaced_network
 from cmtmae_mm.pretraining.pipeline import PretrainFolder
 from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.runtime.files import read_json, write_json, write_text
-from cmtmae_mm.serve.evaluate import FIGURES_FILE, PAGE_FILE
+from cmtmae_mm.serve.evaluate import SCORES_FILE
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks.tiles import tiles_of
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.task_report import add_teaching_verdict
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model, reading_in
@@ -123,7 +124,7 @@ class TeachingFolder(FinetuneFolder):
         else:
             plan = make_plan()
             print(plan.describe("Model", "Taught", "Tiles", "Length"), flush=True)
-            run.save(plan.config, plan.epoch)
+            run.save(plan.config, plan.epoch_samples)
         run.train()
         run.finish(self.labels)
 
@@ -144,7 +145,9 @@ class TeachingFolder(FinetuneFolder):
         if classes != self.labels.classes:
             numbers = [classes.index(name) for name in self.labels.classes]
             val = [self.labeller.renumbered(sample, numbers, self.masks) for sample in val]
-        run.score(predictor, Labelled(classes, train=[], val=val, notes=[]), was_mirrored=False)
+        run.score(
+            predictor, TrainValLabels(classes, train=[], val=val, notes=[]), was_mirrored=False
+        )
 
     # A teacher that is an encoder.
 
@@ -157,9 +160,9 @@ class TeachingFolder(FinetuneFolder):
         elif not run.model.exists():
             plan = self._plan_teacher(encoder)
             print("\nThe teacher", plan.describe("Model"), sep="\n", flush=True)
-            run.save(plan.config, plan.epoch)
-            targets = self.labeller.linear_targets(plan.epoch.train, self.labels.classes)
-            fit_linear_teacher(plan.config, plan.epoch, targets, run.last)
+            run.save(plan.config, plan.epoch_samples)
+            targets = self.labeller.linear_targets(plan.epoch_samples.train, self.labels.classes)
+            fit_linear_teacher(plan.config, plan.epoch_samples, targets, run.last)
             run.finish(self.labels)
 
     def _plain_or_adapted(self, plain: Run, labels_only: Run) -> Run:
@@ -222,10 +225,10 @@ class TeachingFolder(FinetuneFolder):
         )
         figures["verdict"]["adapted"] = teacher.path.name == ADAPTED_TEACHER_FOLDER
         kept = taught if figures["verdict"]["kept"] == "taught" else labels_only
-        for name in (CONFIG_FILE, PAGE_FILE):
+        for name in (CONFIG_FILE, REPORT_FILE):
             copy_file(kept.path / name, self.path / name)
-        add_teaching_verdict(self.path / PAGE_FILE, describe_verdict(figures, task.headings))
-        write_json(self.path / FIGURES_FILE, figures)
+        add_teaching_verdict(self.path / REPORT_FILE, describe_verdict(figures, task.headings))
+        write_json(self.path / SCORES_FILE, figures)
         copy_file(kept.model, self.path / MODEL_FILE)
 
 

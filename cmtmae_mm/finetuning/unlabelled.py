@@ -9,7 +9,7 @@ from cmtmae_mm.data.decode import DamagedImage, digest_of
 from cmtmae_mm.data.sources.folders import SUFFIXES, walk
 from cmtmae_mm.data.sources.photos import gather_photos, loose_paths
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.finetuning.labelled import Labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.labels.holdout import identities
 from cmtmae_mm.labels.photos import labelled_photos
@@ -18,7 +18,7 @@ from cmtmae_mm.runtime.console import Progress, warn
 
 
 def read_unlabelled(
-    request: FinetuneRequest, labels: Labelled, most: int
+    request: FinetuneRequest, labels: TrainValLabels, most: int
 ) -> tuple[list[Sample], str]:
     """Returns a random choice of photos, and a line about it.
 

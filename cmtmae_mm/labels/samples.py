@@ -1,4 +1,4 @@
-"""Samples, and the steps that the readers of all labels share.
+"""Samples, and the steps that the readers of all labels share. `__init__.py` lists those readers.
 
 A sample is a dict, as OpenMMLab's data sets give it to a pipeline. It has the keys of
 `photo_sample`, and then `gt_label` for classes, `instances` for boxes or `seg_map_path` for a mask.

@@ -15,7 +15,7 @@ from cmtmae_mm.weights.strict import load_strictly
 DECODER_POSITIONS = "neck.decoder_pos_embed"
 
 
-def load_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMAE:
+def load_pretraining_model(source: Path, image_size: tuple[int, int] | None = None) -> CMTMAE:
     """Returns the model in a checkpoint or a work folder, in eval mode, for any `image_size`."""
     checkpoint = read_pretraining(source)
     spec = checkpoint.record.encoder

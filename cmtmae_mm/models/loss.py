@@ -233,6 +233,7 @@ class CMTMAEHead(nn.Module):
         pixel_weight = 1.0 if target == "pixels" else 0.0
         self.terms: Any = nn.ModuleDict()
         self._add(FeatureTerm(TEACHER, "teacher", tokens, feature_weight, distance))
+        # As in the paper, the momentum encoder's targets are called the student's.
         self._add(FeatureTerm(MOMENTUM, "student", tokens, feature_weight, distance))
         self._add(PixelTerm(pixel_weight, norm_pix))
         self._add(VisibleTerm(visible_weight, distance))

@@ -109,11 +109,11 @@ class Masker(HasSchedules, nn.Module):
                 f"(images, {self.patches})."
             )
         ranking = scores.argsort(dim=1, descending=True)
-        visible = ranking[:, : self.visible]
-        hidden = ranking[:, self.visible :]
-        if self.hidden < hidden.shape[1]:  # the decoder predicts a random part of them
+        visible = ranking[:, : self.visible_count]
+        hidden = ranking[:, self.visible_count :]
+        if self.predicted_count < hidden.shape[1]:  # the decoder predicts a random part of them
             shuffle = torch.rand(hidden.shape, device=hidden.device).argsort(dim=1)
-            hidden = hidden.gather(1, shuffle[:, : self.hidden])
+            hidden = hidden.gather(1, shuffle[:, : self.predicted_count])
         return Mask(visible, hidden)
 
     def scores(self, images: Tensor, attention_map: Any) -> Tensor:
@@ -123,11 +123,11 @@ class Masker(HasSchedules, nn.Module):
         """
         raise NotImplementedError
 
-    def mix(self, teacher: Tensor | None, student: Tensor | None, alpha: float) -> Tensor | None:
+    def mix(self, teacher: Tensor | None, momentum: Tensor | None, alpha: float) -> Tensor | None:
         """Returns A_c = alpha * A_s + (1 - alpha) * A_t. A source with no weight may be None."""
         maps = []
-        if student is not None:
-            maps.append(alpha * self.to_map(student))
+        if momentum is not None:
+            maps.append(alpha * self.to_map(momentum))
         if teacher is not None:
             maps.append((1 - alpha) * self.to_map(teacher))
         return sum(maps[1:], start=maps[0]) if maps else None
@@ -147,14 +147,14 @@ class Masker(HasSchedules, nn.Module):
         return [name for name, weight in weights.items() if weight > 0]
 
     @property
-    def visible(self) -> int:
+    def visible_count(self) -> int:
         """How many patches the student sees."""
         return self._visible_at(self.ratio)
 
     @property
-    def hidden(self) -> int:
+    def predicted_count(self) -> int:
         """How many patches the decoder predicts."""
-        return max(1, round((self.patches - self.visible) * self.predicted))
+        return max(1, round((self.patches - self.visible_count) * self.predicted))
 
     @contextmanager
     def predicting_all(self) -> Iterator[None]:

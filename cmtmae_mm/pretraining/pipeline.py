@@ -16,7 +16,8 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.launch import train
 from cmtmae_mm.engine.micro_batches import LIMIT_FILE
 from cmtmae_mm.engine.settings import split_batch
-from cmtmae_mm.engine.work_folder import RECORDS, WorkFolder
+from cmtmae_mm.engine.start import stage1_source
+from cmtmae_mm.engine.work_folder import WorkFolder
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.trained import TrainedPhotos
 from cmtmae_mm.pretraining.plan import plan
@@ -24,14 +25,14 @@ from cmtmae_mm.pretraining.request import PretrainRequest
 from cmtmae_mm.pretraining.verdict import Verdict, judge
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.devices import check_devices
-from cmtmae_mm.runtime.files import read_json, write_json, write_text
+from cmtmae_mm.runtime.files import RECORDS, read_json, write_json, write_text
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.report import add_verdict
 from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 
 VERDICT_FILE = "verdict.json"
-REPORT_FILE = "report.html"
 PLAN_MARK = ".planned"  # a digest of the two configs as they were first written
 DROP_EDITS = " To drop your edits instead, delete stage1.py and stage2.py."
 CARRY_OVER = " With --init, it can start from this one's weights."
@@ -151,6 +152,7 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
         if not self._has_trained():
             print("Keeping the edited configs.")
         stages = [load_config(file) for file in self.config_files]
+        self._check_paths_unedited(stages)
         if self.request.store_gib:
             for stage, config in zip(self.runs, stages, strict=True):
                 _resize_store(config, self.request.store_gib, self.path / stage)
@@ -178,6 +180,17 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
     def _digest_of_configs(self) -> str:
         content = b"".join(file.read_bytes() for file in self.config_files)
         return hashlib.sha256(content).hexdigest()
+
+    def _check_paths_unedited(self, stages: list[Config]) -> None:
+        """Refuses edits that `_save_configs` would undo. The folder may have been moved."""
+        first, second = stages
+        stage1 = stage1_source(second, second.model.get("stage1_from")) or ""
+        names = [Path(path).name for path in (first.work_dir, second.work_dir, stage1)]
+        if names != [*self.runs, self.runs[0]]:
+            raise UserError(
+                f"`pretrain` keeps both stages in {self.path}, but a config there has another "
+                "work_dir or stage1_from. Undo that edit, or run the configs with `cmtmae train`."
+            )
 
     def _save_configs(self, stages: list[Config]) -> None:
         """Writes both configs, with their paths leading into this folder."""

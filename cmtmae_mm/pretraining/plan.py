@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmengine.config import Config
 
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import files_for_training
 from cmtmae_mm.data.sources.files import sample_photos
 from cmtmae_mm.data.sources.listing import Listing, list_images
 from cmtmae_mm.data.sources.photos import gather_photos
@@ -67,7 +67,7 @@ def _list_images(
         return options, None
     listing = list_images(request.images, request.exclude, options)
     if options.range and not request.reading.range:  # it is the start's, which may not suit them
-        suited = with_reading(listing.files, listing.files.reading, ImageOptions()).reading
+        suited = files_for_training(listing.files, listing.files.reading, ImageOptions()).reading
         if suited.range != options.range:
             options = replace(options, range=None)
             listing = list_images(request.images, request.exclude, options)

@@ -1,7 +1,7 @@
 """The recipes of `cmtmae pretrain`: paper, fast and adapt.
 
-A recipe's numbers are in its configs, and its class here fits those to the images and the machine.
-A new recipe is a subclass of `PretrainRecipe`, and its place in `RECIPES`.
+A recipe's settings are in its configs. Its class here has those that depend on the images and the
+machine. A new recipe is a subclass of `PretrainRecipe`, named in `RECIPES` here and in `cli/`.
 """
 
 import math
@@ -267,6 +267,7 @@ def _set_images(config: Config, inputs: RunInputs, sizing: Sizing) -> None:
 def _set_model(config: Config, inputs: RunInputs, sizing: Sizing) -> None:
     model, teacher = config.model, inputs.request.teacher
     model.backbone.update(sizing.backbone)
+    # The config's own teacher keeps the settings that were tuned for it, such as its scale.
     if teacher and teacher != model.target_generator.get("name"):
         model.target_generator = teacher_config(teacher)
     if inputs.channels != 3:

@@ -14,6 +14,7 @@ from PIL import Image
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.locks import held
 
+RECORDS = {"pretrain": "request.json", "finetune": "finetune.json"}  # of a work folder
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")  # of macOS's archives and of Synology's thumbnails
 
 

@@ -58,10 +58,11 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, approximate: str) -> Te
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
-    """Computes `torch.bmm` for a few large matrices."""
+    """Computes `torch.bmm` for a few large matrices, without gradients."""
     if not _suits_onednn(left[0], right):
         return torch.bmm(left, right)
-    return torch.stack([linear(a, b.T) for a, b in zip(left, right, strict=True)])
+    pairs = zip(left, right, strict=True)
+    return torch.stack([_OneDnnLinear.forward(a, b.T, bias=None) for a, b in pairs])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:

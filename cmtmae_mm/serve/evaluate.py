@@ -21,11 +21,12 @@ from cmtmae_mm.serve.tables import describe_scores, describe_thresholds
 from cmtmae_mm.tasks.predictions import Prediction
 from cmtmae_mm.tasks.scores import sampling_error
 from cmtmae_mm.tasks.tiles import TileOption
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.task_report import Mistake, TaskReport, task_report_page
 from cmtmae_mm.weights.model_file import TaskModel, read_model
 
-FIGURES_FILE, PAGE_FILE = "scores.json", "report.html"
-EVALUATIONS = Outputs("evaluate", ".cmtmae.evaluation", (FIGURES_FILE, PAGE_FILE))
+SCORES_FILE = "scores.json"
+EVALUATIONS = Outputs("evaluate", ".cmtmae.evaluation", (SCORES_FILE, REPORT_FILE))
 FEWEST_RESAMPLED = 5  # fewer photos cannot show their spread
 MISTAKES_SHOWN = 8
 
@@ -51,7 +52,7 @@ def evaluate(
     """Does what `cmtmae evaluate` does, and returns what its `--json` prints."""
     options = ImageOptions(bands, range)
     predictor = Predictor.of(read_model(model), tile=tile).on_device()
-    outputs = output_folder(Path(output), EVALUATIONS) if output else nullcontext()
+    outputs = output_folder(Path(output).expanduser(), EVALUATIONS) if output else nullcontext()
     with TemporaryDirectory() as scratch, outputs as folder:
         source = Path(labels).expanduser()
         labelled, notes = _read_labels(predictor, source, split, exclude, Path(scratch))
@@ -73,9 +74,9 @@ def evaluate(
 
         if folder:
             report = evaluation.report._replace(scores=text, notes=notes)
-            folder.write_text(FIGURES_FILE, json.dumps(figures, indent=1))
-            folder.write_text(PAGE_FILE, task_report_page(report, "CMT-MAE evaluation"))
-            print(f"\nReport: {folder.path / PAGE_FILE}")
+            folder.write_text(SCORES_FILE, json.dumps(figures, indent=1))
+            folder.write_text(REPORT_FILE, task_report_page(report, "CMT-MAE evaluation"))
+            print(f"\nReport: {folder.path / REPORT_FILE}")
     return figures
 
 
@@ -86,7 +87,7 @@ def _read_labels(
     exclude: Sequence[str] | None,
     scratch: Path,
 ) -> tuple[list[Sample], list[str]]:
-    """Returns the samples and some notes. The default split is `val`, or else `test`."""
+    """Returns the samples and some notes. The default split is `val`, `test` or `train`."""
     task, saved = predictor.task, predictor.saved
     splits = task.splits_in(source)
     name = split_name or next((name for name in ("val", "test", "train") if name in splits), None)

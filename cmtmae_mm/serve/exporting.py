@@ -20,13 +20,14 @@ def export(
     source: str | Path | Encoder, to: str, output: str | Path, *, encoder_only: bool = False
 ) -> float:
     """Does what `cmtmae export` does, and returns the largest difference from the original."""
+    folder = Path(output).expanduser()
     if isinstance(source, Encoder):
         on_cpu = Encoder(EncoderWeights(source.spec, source.backbone.state_dict()))
-        return export_encoder(on_cpu, to, Path(output))
+        return export_encoder(on_cpu, to, folder)
     model = None if encoder_only else find_model(source)
     if model and task_of(model.model):
-        return _export_model(model, to, Path(output))
-    return export_encoder(load_encoder(source), to, Path(output))
+        return _export_model(model, to, folder)
+    return export_encoder(load_encoder(source), to, folder)
 
 
 def _export_model(saved: TaskModel, to: str, folder: Path) -> float:

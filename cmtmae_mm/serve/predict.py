@@ -48,9 +48,10 @@ def predict(
     predictor = predictor.for_photos(sources, options)
     print(files.summary())
 
-    _check_spares_images(Path(output), files)
+    output = Path(output).expanduser()
+    _check_spares_images(output, files)
     with (
-        output_folder(Path(output), PREDICTIONS) as folder,
+        output_folder(output, PREDICTIONS) as folder,
         task.writer(folder, files, probabilities) as write,
     ):
         written = 0
@@ -62,7 +63,7 @@ def predict(
                 write_drawing(task.draw(prediction), folder, f"shown/{name}.jpg")
         if not written:
             raise UserError(f"None of the images in {files.root} can be read.")
-    return Path(output, task.predictions_name)
+    return output / task.predictions_name
 
 
 def write_drawing(drawing: Image.Image, folder: OutputFolder, name: str) -> None:

@@ -21,7 +21,7 @@ from cmtmae_mm.compat.installs import require
 from cmtmae_mm.data.decode import Source, measure, read_whole
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.pipelines import sections, type_name
-from cmtmae_mm.data.ranges import reading_for_model
+from cmtmae_mm.data.ranges import reading_for_predicting
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.stock import as_bgr
@@ -104,7 +104,9 @@ class Predictor:
         if not task_class:
             raise UserError(f"{saved.source} is no fine-tuned model of a task that `predict` has.")
         task = task_class.of_model(saved, threshold)
-        tile_size = None if tile == OFF else given_tile(tile, task.tiler) or saved.tile
+        tile_size = None
+        if tile != OFF:
+            tile_size = given_tile(tile, task.tiler) or saved.tile
         looks_for_scenes = task.tiler is not None and tile is None and not saved.tile
 
         require(task.scope)
@@ -124,7 +126,7 @@ class Predictor:
     def for_photos(self, sources: Sequence[Source], options: ImageOptions) -> "Predictor":
         """Returns a copy that reads these photos as in training, or as the user's options say."""
         trained = self.saved.reading
-        reading = reading_for_model(sources, trained, options)
+        reading = reading_for_predicting(sources, trained, options)
         if reading.channels != trained.channels:
             raise UserError(
                 f"The model takes {trained.channels} bands, and --bands gives {reading.channels}."
@@ -231,6 +233,8 @@ class Predictor:
             share = float(np.divide(input_size, self.tile).max()) if input_size else 1
         else:
             most_pixels = min(MOST_PIXELS, MOST_VALUES // self.task.planes)
+            if input_size:  # the network loses none of the detail that it was trained on
+                most_pixels = max(most_pixels, math.prod(input_size))
             share = math.sqrt(most_pixels / (height * width))
         share = min(1, share)
         return math.ceil(share * max(height, shortest)), math.ceil(share * max(width, shortest))

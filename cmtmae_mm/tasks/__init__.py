@@ -7,7 +7,7 @@ from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.multi_label import MultiLabel
 
-_CLASSES = (  # a new task adds its line here
+_CLASSES = (  # by name, so that a new task adds only its line here
     "cmtmae_mm.tasks.classify:Classify",
     "cmtmae_mm.tasks.segment.task:Segment",
     "cmtmae_mm.tasks.detect.task:Detect",

@@ -103,7 +103,7 @@ class Task(ABC):
     @classmethod
     def splits_in(cls, source: Path) -> dict[str, Split]:
         """Returns the splits of a data set by name, and none for labels that are not split."""
-        return splits_of(source, False)
+        return splits_of(source, is_dense=False)
 
     @classmethod
     def notes_on(cls, samples: list[Sample]) -> list[str]:

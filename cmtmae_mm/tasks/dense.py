@@ -29,7 +29,7 @@ class DenseTask(Task):
 
     @classmethod
     def splits_in(cls, source: Path) -> dict[str, Split]:
-        return splits_of(source, True)
+        return splits_of(source, is_dense=True)
 
     @classmethod
     def notes_on(cls, samples: list[Sample]) -> list[str]:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from cmtmae_mm.runtime.files import encoded
 
+REPORT_FILE = "report.html"
 CHART_INCHES = (4.4, 2.6)
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1160px;

@@ -9,6 +9,7 @@ from typing import Any
 from cmtmae_mm import migrations
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.runtime.console import warn
+from cmtmae_mm.runtime.files import RECORDS
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.spec import EncoderSpec
 from cmtmae_mm.weights.tensor_files import read_weights_file
@@ -130,7 +131,7 @@ def read_checkpoint(source: Path, resumable: bool = False) -> Checkpoint:
         candidates = [checkpoint for checkpoint in newest_by_series if checkpoint]
         if candidates:
             return max(candidates, key=lambda checkpoint: checkpoint.step)
-    if (source / "finetune.json").exists():
+    if (source / RECORDS["finetune"]).exists():
         raise UserError(
             f"The `finetune` run in {source} is unfinished. Run its command again to finish it.\n"
             "Its latest weights, if it has scored an epoch, are training/last.safetensors."

@@ -187,11 +187,17 @@ def test_each_task_trains_resumes_and_evaluates(
     )
     smaller = [*options, "train_dataloader.batch_size=1"]
     assert "images per iteration" in refused("train", tmp_path / "task.py", "--resume", *smaller)
+    slower = [*options, "optim_wrapper.optimizer.lr=1e-7"]
+    assert "optimizer.lr was" in refused("train", tmp_path / "task.py", "--resume", *slower)
+
+    # Read before the test adds its own line.
+    lines = (line for f in tmp_path.rglob("scalars.json") for line in f.read_text().splitlines())
+    (validation,) = [row for row in map(json.loads, lines) if METRIC[task] in row]
     cmtmae("test", tmp_path / "task.py", last, "--out", tmp_path / "metrics.json")
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    lines = (line for f in tmp_path.rglob("scalars.json") for line in f.read_text().splitlines())
-    # The same as the validation at the end of the first run.
-    assert metrics[METRIC[task]] in [json.loads(line).get(METRIC[task]) for line in lines]
+    scores = {name: value for name, value in metrics.items() if "time" not in name}
+    assert scores == {name: validation[name] for name in scores}
+    assert METRIC[task] in scores
 
 
 def pycocotools_ap(truth, detections, kind):

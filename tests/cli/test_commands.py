@@ -9,7 +9,7 @@ from PIL import Image
 
 import cmtmae_mm
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
@@ -85,7 +85,7 @@ def test_embed(mini_run, photos, tmp_path, cmtmae, pool):
 
 def test_show_draws_a_row_for_each_image(mini_run, photos, tmp_path, cmtmae):
     cmtmae("show", mini_run, *sorted(photos.glob("*/0.jpg")), "-o", tmp_path / "out.png")
-    sheet, model = Image.open(tmp_path / "out.png"), load_model(mini_run)
+    sheet, model = Image.open(tmp_path / "out.png"), load_pretraining_model(mini_run)
     assert sheet.size == (7 * 166 - 6, 26 + 2 * 166 - 6)
     for row, path in enumerate(sorted(photos.glob("*/0.jpg"))):
         crop = Image.fromarray(centre_crop(path, (64, 64)).permute(1, 2, 0).numpy())
@@ -94,7 +94,7 @@ def test_show_draws_a_row_for_each_image(mini_run, photos, tmp_path, cmtmae):
         ]
         photo, masked = (np.asarray(tile, float) for tile in tiles)
         assert np.abs(photo - np.asarray(crop.resize((160, 160)), float)).mean() < 2
-        assert (masked == photo).all(-1)[10::20, 10::20].sum() == model.masker.visible == 16
+        assert (masked == photo).all(-1)[10::20, 10::20].sum() == model.masker.visible_count == 16
 
 
 def test_the_demo_learns_and_reports(clip, tmp_path, cmtmae, monkeypatch):

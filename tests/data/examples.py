@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cmtmae_mm.data.decode import read_image
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import files_for_training
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.image_options import ImageOptions
 
@@ -22,7 +22,7 @@ BANDS = dict(photometric="minisblack", planarconfig="contig")
 
 def chosen_reading(images, **given):
     """Returns the options with which pre-training would read the images."""
-    return with_reading(gather(images), ImageOptions(), ImageOptions(**given)).reading
+    return files_for_training(gather(images), ImageOptions(), ImageOptions(**given)).reading
 
 
 def picture(images, **given):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cmtmae_mm.data.decode import DamagedImage, measure, read_image
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.ranges import reading_for_training
 from cmtmae_mm.data.sources.folders import find_images, without_image_suffix
 from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.data.sources.photos import gather_photos
@@ -73,7 +73,7 @@ def test_colour_files(name):
 @pytest.mark.parametrize(("recorded", "is_kept"), [((-160, 240), True), ((1000, 9000), False)])
 def test_a_starts_range_gives_way_to_the_windows_of_other_scans(recorded, is_kept):
     path, _ = sample("CT_small.dcm")
-    reading, _ = reading_for([path], ImageOptions(range=recorded), ImageOptions())
+    reading, _ = reading_for_training([path], ImageOptions(range=recorded), ImageOptions())
     assert reading.range == (recorded if is_kept else None)
 
 

@@ -11,7 +11,7 @@ import cmtmae_mm
 from cmtmae_mm import UserError
 from cmtmae_mm.data.decode import read_image
 from cmtmae_mm.data.in_memory import each_image
-from cmtmae_mm.data.ranges import reading_for
+from cmtmae_mm.data.ranges import reading_for_training
 from cmtmae_mm.image_options import BY_FILE, ImageOptions
 from cmtmae_mm.pretraining.plan import plan
 from cmtmae_mm.pretraining.request import PretrainRequest
@@ -70,7 +70,7 @@ def test_a_range_without_deep_images_gets_a_warning(tmp_path, warnings):
 
 def test_arrays_of_16_bits_share_one_range_however_dark():
     sources = list(each_image([TWELVE_BITS, GREY.astype("u2")]))
-    reading = reading_for(sources, ImageOptions(), ImageOptions()).reading
+    reading = reading_for_training(sources, ImageOptions(), ImageOptions()).reading
     bright, dark = (np.asarray(read_image(source, reading)) for source in sources)
     assert np.array_equal(bright, RGB)
     assert np.array_equal(dark, as_rgb((GREY * (255 / 4095)).round().astype("u1")))
@@ -112,10 +112,10 @@ def test_learning_takes_the_sets_own_range_if_the_starts_does_not_suit(tmp_path,
         Image.fromarray(values).save(tmp_path / f"{seed}.png")
     files = sorted(tmp_path.iterdir())
     known = ImageOptions(range=recorded)
-    assert reading_for(files, known, ImageOptions()).reading.range == used
-    assert reading_for(files, ImageOptions(), known).reading.range == recorded
+    assert reading_for_training(files, known, ImageOptions()).reading.range == used
+    assert reading_for_training(files, ImageOptions(), known).reading.range == recorded
     with pytest.raises(UserError, match="--range=100:400 to keep it, or --range=0:4095"):
-        reading_for(files, ImageOptions(range=(100, 400)), ImageOptions())
+        reading_for_training(files, ImageOptions(range=(100, 400)), ImageOptions())
 
     spec, state = read_encoder(ROOT / "tests/migrations/released/v2/encoder.safetensors")
     start = tmp_path / "start.safetensors"

@@ -110,7 +110,7 @@ def test_the_mae_baselines_have_its_sizes_and_schedule(
     config = load_config(f"{name}.py")
     model = build_without_memory(config)
     assert round(sum(p.numel() for p in model.backbone.parameters()) / 1e6) == millions
-    assert (model.loss_weights, model.masker.visible) == ({"pixel": 1}, patches // 4)
+    assert (model.loss_weights, model.masker.visible_count) == ({"pixel": 1}, patches // 4)
     epochs = config.train_cfg.max_epochs
     assert (epochs, epochs * config.param_scheduler.warmup) == (1600, 40)
     assert batch_on_8_gpus(config) == 4096

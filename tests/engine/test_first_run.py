@@ -181,6 +181,10 @@ def test_configs_edited_before_the_first_checkpoint_are_kept(
     assert file.read_text() == edited.replace("compile_blocks=True", "compile_blocks=False")
     refused(*command, "--batch-size", 8, "--store-gib", 0.5)
     assert "gib=0.5" in file.read_text()
+    assert "above zero" in refused(*command, "--batch-size", 8, "--store-gib", -5)
+    second = file.with_name("stage2.py")
+    second.write_text(f"{second.read_text()}\nstage1_from = 'elsewhere'\n")
+    assert "another work_dir or stage1_from" in refused(*command, "--batch-size", 8)
 
 
 def test_none_removes_one_of_our_hooks(config):

@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from cmtmae_mm import UserError
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.evaluation.health import gradient_shares
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.models.schedules import Schedule
 from tests.models import reference
 from tests.support import (
@@ -72,7 +72,7 @@ def test_each_step_takes_its_values_and_the_log_has_them(stage2, tmp_path):
     def look(runner):
         model = runner.bare_model
         tokens = model.backbone.cls_token, model.momentum_encoder.encoder.cls_token
-        return model.loss_weights["student"], model.masker.visible, *map(torch.clone, tokens)
+        return model.loss_weights["student"], model.masker.visible_count, *map(torch.clone, tokens)
 
     watch = Watch(look)
     train(stage2("run", SCHEDULES | {"train_cfg.log_interval": 1}), watch)
@@ -114,7 +114,9 @@ def test_a_run_with_schedules_and_two_teachers_resumes_bit_for_bit(stage2, tmp_p
         train(stage2("stopped", options | other))
     train(stage2("stopped", options))
     assert_same_bits(final_state(tmp_path / "stopped"), final_state(tmp_path / "whole"))
-    assert_same_bits(load_model(tmp_path / "whole").state_dict(), final_state(tmp_path / "whole"))
+    assert_same_bits(
+        load_pretraining_model(tmp_path / "whole").state_dict(), final_state(tmp_path / "whole")
+    )
 
 
 class Change(Hook):

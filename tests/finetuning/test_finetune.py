@@ -21,10 +21,12 @@ import cmtmae_mm
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.own_labels import fit_to_labels
 from cmtmae_mm.finetuning.hooks import FinetuneHook
+from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks import TASKS
 from cmtmae_mm.tasks.predictions import Prediction
 from cmtmae_mm.viz import task_report
 from cmtmae_mm.weights.encoder_file import read_encoder
+from cmtmae_mm.weights.model_file import read_model
 from tests.finetuning import labelled
 from tests.finetuning.tuning import SCOPES, TRAIN, VAL, WRITERS, read_csv, scores
 from tests.support import assert_same_bits, run
@@ -141,7 +143,7 @@ def test_changed_labels_and_other_folders_are_refused(encoder, refused, cmtmae, 
     cmtmae(*command, tmp_path / "run")
     (labels / "=red/p00.png").rename(labels / "blue $/p00.png")
     assert "list of labels" in refused(*command, tmp_path / "run")
-    (tmp_path / "masks").mkdir()
+    labelled.write(tmp_path / "masks/mine.txt", "mine")
     assert "did not write" in refused("predict", tmp_path / "run", labels, "-o", tmp_path)
     assert "no fine-tuned model" in refused("predict", encoder, labels, "-o", tmp_path / "out")
 
@@ -239,7 +241,7 @@ def test_the_test_command_scores_and_draws(tuned, cmtmae, task, key, tmp_path):
         assert metrics == {"confusion_matrix/result": [[2, 0], [0, 2]]}
     else:
         assert metrics[key] == pytest.approx(figures.get("miou") or figures["ap50"] / 100, abs=0.01)
-    assert len(list((tmp_path / "shown").iterdir())) == 4 + (task != "classify")
+    assert len(list((tmp_path / "shown").glob("[!.]*"))) == 4 + (task != "classify")
 
 
 @pytest.mark.parametrize("task", WRITERS)
@@ -385,6 +387,25 @@ def test_embed_takes_paths_pictures_and_arrays(encoder, photos, cmtmae, tmp_path
     assert_close(loaded.normalise(forms[-1].float()), loaded.normalise(forms[-1]))
     with pytest.raises(UserError, match="Multiply these by 255"):
         loaded.normalise(forms[-1] / 255)
+
+
+def test_a_photo_is_never_reduced_below_the_input(tuned, monkeypatch):
+    monkeypatch.setattr("cmtmae_mm.serve.predictor.MOST_PIXELS", 16)
+    predictor = Predictor.of(read_model(tuned("classify") / "run"))
+    photo = predictor.load(0, next((tuned("classify") / "val").glob("*/*.png")))
+    assert photo.pixels.shape[:2] == pytest.approx((56, 70), abs=1)
+    assert photo.pixels.shape[0] >= 56
+
+
+def test_an_output_may_lie_in_the_home_folder(tuned, encoder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    model, val = tuned("classify") / "run", tuned("classify") / "val"
+    cmtmae_mm.predict(model, val, "~/predicted")
+    cmtmae_mm.evaluate(model, val, "~/scored")
+    cmtmae_mm.export(model, "timm", "~/exported")
+    cmtmae_mm.select(encoder, val, 2, "~/chosen.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
 
 
 def test_a_small_photo_is_drawn_large_and_no_name_covers_its_mask():

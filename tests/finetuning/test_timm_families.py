@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import cmtmae_mm
 from cmtmae_mm import UserError
-from cmtmae_mm.models.timm_backbone import TimmBackbone, choose_size, try_out
+from cmtmae_mm.models.timm_backbone import TimmBackbone, try_out, with_input_size
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.exports.common import Classifier
 from cmtmae_mm.weights.exports.timm_form import backbone_to_timm
@@ -52,7 +52,7 @@ def started(folder, spec):
 def test_a_start_gives_timms_features(tmp_path, architecture, model_args, channels, size):
     network = save_timm(tmp_path, architecture, **model_args)
     start = widened_spec(read_start(tmp_path).spec, channels)
-    spec = choose_size(start, "segment", (64, 96), is_given=False)
+    spec = with_input_size(start, "segment", (64, 96), is_given=False)
     assert spec.image_size == size
     assert [stride for _, stride in try_out(spec).maps] == [4, 8, 16, 32]
     images = torch.randn(1, channels, *size)
@@ -65,10 +65,10 @@ def test_a_network_of_one_size_is_refused_by_name_where_that_cannot_be(tmp_path)
     save_timm(tmp_path, "hiera_tiny_224", **SMALL_HIERA)
     start = read_start(tmp_path).spec
     with pytest.raises(UserError, match=r"hiera_tiny_224 cannot take 64x64.*--image-size 224x224"):
-        choose_size(start, "classify", (64, 64), is_given=True)
-    assert choose_size(start, "classify", (224, 224), is_given=True) == start
+        with_input_size(start, "classify", (64, 64), is_given=True)
+    assert with_input_size(start, "classify", (224, 224), is_given=True) == start
     with pytest.raises(UserError, match="hiera_tiny_224 takes only certain input sizes"):
-        choose_size(start, "detect", (224, 224), is_given=True)
+        with_input_size(start, "detect", (224, 224), is_given=True)
     with pytest.raises(UserError, match="hiera_tiny_224 cannot take the input of 32x224"):
         started(tmp_path, start)(torch.zeros(1, 3, 32, 224))
 
@@ -76,7 +76,7 @@ def test_a_network_of_one_size_is_refused_by_name_where_that_cannot_be(tmp_path)
 def test_more_bands_are_refused_by_name_without_a_first_convolution(tmp_path):
     save_timm(tmp_path, "tresnet_m", layers=[1, 1, 1, 1])
     with pytest.raises(UserError, match=r"(?s)tresnet_m does not begin with.*--bands"):
-        choose_size(widened_spec(read_start(tmp_path).spec, 5), "classify", (64, 64), True)
+        with_input_size(widened_spec(read_start(tmp_path).spec, 5), "classify", (64, 64), True)
 
 
 def test_a_network_without_four_stages_is_refused_by_name(tmp_path):

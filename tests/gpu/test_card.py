@@ -11,9 +11,11 @@ pytestmark = pytest.mark.gpu
 
 
 def test_a_tensor_left_on_the_cpu_is_caught(clip, photos, tmp_path, monkeypatch):
-    guided = CollaborativeMasker._guided
+    guided = CollaborativeMasker._guided_scores
     monkeypatch.setattr(
-        CollaborativeMasker, "_guided", lambda *args: guided(*args[:2], torch.rand(args[2].shape))
+        CollaborativeMasker,
+        "_guided_scores",
+        lambda *args: guided(*args[:2], torch.rand(args[2].shape)),
     )
     with pytest.raises(RuntimeError, match="same device"):
         train(vit_b(clip, photos, tmp_path))

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.engine.config import load_config
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.weights.checkpoints import read_checkpoint
 from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.support import assert_same_bits, final_state, train
@@ -42,7 +42,7 @@ def test_the_encoder_gives_the_same_tokens(file):
 
 
 def test_the_whole_model_is_restored():
-    assert_same_bits(load_model(CHECKPOINT).state_dict(), final_state(CHECKPOINT))
+    assert_same_bits(load_pretraining_model(CHECKPOINT).state_dict(), final_state(CHECKPOINT))
 
 
 def test_the_run_resumes_under_its_own_config_to_the_same_end(photos, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import cmtmae_mm
-from cmtmae_mm.finetuning.labelled import Labelled
+from cmtmae_mm.finetuning.labelled import TrainValLabels
 
 WRITTEN_IN = "/tmp/v2"
 
@@ -26,10 +26,10 @@ def root(copy_of_release, monkeypatch):
     def moved_back(samples):
         return json.loads(json.dumps(samples).replace(str(root), WRITTEN_IN))
 
-    def fingerprint(labels, real=Labelled.fingerprint):
+    def fingerprint(labels, real=TrainValLabels.fingerprint):
         return real(labels._replace(train=moved_back(labels.train), val=moved_back(labels.val)))
 
-    monkeypatch.setattr(Labelled, "fingerprint", fingerprint)
+    monkeypatch.setattr(TrainValLabels, "fingerprint", fingerprint)
     return root
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from cmtmae_mm.data.crops import ImageCrops
 from cmtmae_mm.data.sampler import Draw
 from cmtmae_mm.errors import Interrupted
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.models.sources import TeacherCentre
 from tests.models import reference
 from tests.models.support import (
@@ -64,7 +64,7 @@ def test_the_centre_is_that_of_evenly_spaced_crops_in_any_stage_and_batch(clip, 
     assert_close(centre, means, atol=1e-4, rtol=0)
     other = {"train_dataloader.batch_size": 8, "randomness.seed": 5}
     train(run_config(clip, photos, tmp_path, 2, TUNED | other))
-    assert torch.equal(load_model(tmp_path / "stage2").teacher_centre.means, centre)
+    assert torch.equal(load_pretraining_model(tmp_path / "stage2").teacher_centre.means, centre)
 
     with pytest.raises(Interrupted):
         train(run_config(clip, photos, tmp_path / "stopped", 1, TUNED), stop_at(3))

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from cmtmae_mm import UserError
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.models import CLIPTeacher
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from tests.models import reference
 from tests.models.support import open_clip_tower, random_batch, weights_in_float64
 from tests.support import make_clip, make_model, run_config, train
@@ -154,7 +154,7 @@ def test_a_mini_run_keeps_its_readings_when_it_is_loaded_or_resumed(clip, photos
 
     train(config(1))
     train(config(2))
-    model = load_model(tmp_path / "stage2")
+    model = load_pretraining_model(tmp_path / "stage2")
     assert (model.target_generator.features, model.momentum_encoder.norm) == ("middle", "instance")
     with pytest.raises(UserError, match="norm was instance and is now plain"):
         train(config(2, **{"model.momentum_encoder.norm": "plain"}))

@@ -40,7 +40,7 @@ def test_the_time_of_a_step_is_that_of_the_logged_speed(tool, trained):
 @pytest.mark.parametrize(
     ("config", "epochs", "peak"),
     [
-        ("cmtmae_vit-mini_fast_stage1.py", 5, 3e-3),
+        ("cmtmae_vit-mini_stage1.py", 5, 1e-3),
         ("benchmarks/linear_vit-mini_imagenette.py", 3, 3.2),
         ("benchmarks/finetune_vit-mini_imagenette.py", 3, 1e-3),
     ],

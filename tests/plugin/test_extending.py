@@ -27,7 +27,7 @@ from cmtmae_mm.models import (
     Teacher,
     TeacherOutput,
 )
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.models.stage1 import start_from
 from cmtmae_mm.weights.checkpoints import Checkpoint, read_checkpoint
 from cmtmae_mm.weights.encoder_file import write_encoder
@@ -162,7 +162,7 @@ def with_recorded_head(trained, head, path):
 def test_a_file_builds_only_registered_parts(kind, trained, tmp_path):
     file = with_recorded_head(trained, dict(terms=[dict(type=kind)]), tmp_path / "other.pth")
     with pytest.raises(UserError, match=f"names {kind}, which is not registered"):
-        load_model(file)
+        load_pretraining_model(file)
 
 
 @pytest.mark.parametrize(
@@ -174,12 +174,12 @@ def test_a_file_builds_only_registered_parts(kind, trained, tmp_path):
 )
 def test_a_scope_in_a_file_does_not_lift_that_rule(head, cause, trained, tmp_path):
     with pytest.raises(UserError, match=cause):
-        load_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
+        load_pretraining_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
 
 
 def test_a_file_may_name_mmpretrains_scope(trained, tmp_path):
     head = dict(_scope_="mmpretrain", type="CMTMAEHead")
-    model = load_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
+    model = load_pretraining_model(with_recorded_head(trained, head, tmp_path / "other.pth"))
     assert_same_bits(model.state_dict(), final_state(trained / "stage1"))
 
 

@@ -16,7 +16,7 @@ from tests.pretraining.forked_ranks import fork_ranks
 from tests.support import ARCH, DECODER, assert_same_bits, final_state
 
 KILLS = int(os.environ.get("CMTMAE_KILLS", 3))
-BATCH_TIMEOUT = 240  # seconds
+TIMEOUT = 240  # seconds
 STEPS_AN_EPOCH = 4
 
 
@@ -56,7 +56,7 @@ class Run:
     def kill_when(self, condition, delay=0):
         process = self.start().process
         try:
-            deadline = time.monotonic() + BATCH_TIMEOUT
+            deadline = time.monotonic() + TIMEOUT
             while not condition():
                 assert process.is_alive()
                 assert time.monotonic() < deadline

@@ -13,7 +13,7 @@ from tests.finetuning import labelled
 from tests.finetuning.labelled import HEIGHT, WIDTH
 from tests.finetuning.tuning import VAL
 
-SIDE = 5  # of a scene, in photos
+SIDE = 10  # of a scene, in photos. Shrunk whole, its objects have two or three pixels
 
 
 def scene_of(places):

@@ -35,7 +35,7 @@ def root(encoder, tmp_path_factory):
     val = write_labels(root / "val.csv", VAL_SHARES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(TASKS, "regress", Regress)  # the one line
-        options = dict(work_dir=root / "run", epochs=12, batch_size=2, image_size=28)
+        options = dict(work_dir=root / "run", epochs=30, batch_size=2, image_size=28)
         cmtmae_mm.finetune("regress", encoder, train, val, **options)
         yield root
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from cmtmae_mm import UserError, load_encoder
 from cmtmae_mm.models import CMTMAEViT
-from cmtmae_mm.models.from_checkpoint import load_model
+from cmtmae_mm.models.from_checkpoint import load_pretraining_model
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.spec import EncoderSpec
@@ -126,5 +126,5 @@ def test_nothing_in_a_file_is_executed(trained, tmp_path):
     checkpoint["meta"]["cmtmae"]["model"]["head"] = {"type": "os.mkdir", "path": str(marker)}
     torch.save(checkpoint, tmp_path / "config.pth")
     with pytest.raises(UserError, match=r"os\.mkdir"):
-        load_model(tmp_path / "config.pth")
+        load_pretraining_model(tmp_path / "config.pth")
     assert not marker.exists()

@@ -168,7 +168,14 @@ READINGS = {
     **_with_control("strong-start", _reading(start="long")),
     **_with_control("weak-teacher", _reading(start="long", teacher="pixel-mae")),
 }
-ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS
+# These run only when --arms names them.
+ON_REQUEST = {
+    "sharp-map": Arm(_reading({"masker.type": "TemperedMasker", "masker.temperature": 0.5})),
+    "flat-map": Arm(_reading({"masker.type": "TemperedMasker", "masker.temperature": 2.0})),
+    "slow-momentum": _momentum({"model.momentum_encoder.momentum": 0.999}),
+    "middle-block": _momentum({"model.momentum_encoder.from_blocks": [1]}),
+}
+ARMS = ABLATIONS | TUNING | ADAPTING | FROM_MAE | READINGS | ON_REQUEST
 
 
 def stage1_owner(name: str) -> str:

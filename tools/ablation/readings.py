@@ -1,5 +1,7 @@
 """Readings of the paper that only the study tries."""
 
+from typing import Any
+
 import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -23,6 +25,18 @@ class MaskerWithoutOutliers(CollaborativeMasker):
         median = shares.median(1, keepdim=True).values
         shares = torch.where(is_outlier, median, shares)
         return shares / shares.sum(1, keepdim=True)
+
+
+@MODELS.register_module()
+class TemperedMasker(CollaborativeMasker):
+    """Draws in proportion to the map to the power of 1 / `temperature`."""
+
+    def __init__(self, temperature: float, **options: Any) -> None:
+        super().__init__(**options)
+        self.temperature = temperature
+
+    def scores(self, images: Tensor, attention_map: Tensor) -> Tensor:
+        return super().scores(images, attention_map ** (1 / self.temperature))
 
 
 @HOOKS.register_module()

@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,8 +39,8 @@ class Timing(NamedTuple):
 
 def in_child(function: Callable, *arguments: Any) -> Any:
     """Calls a function in a process of its own, so that this one stays safe to fork."""
-    with PROCESSES.Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def time_in_turns(

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cmtmae_mm.data.decode import Member
-from cmtmae_mm.data.ranges import with_reading
+from cmtmae_mm.data.ranges import files_for_training
 from cmtmae_mm.data.sources.files import NO_SPAN, ImageFiles
 from cmtmae_mm.data.sources.folders import BUILT_IN_SUFFIXES
 from cmtmae_mm.data.sources.gather import Images, as_paths, gather
@@ -127,7 +127,7 @@ def list_images(
         if not keeps_mask_folders:
             files = without_mask_folders(files)
         files = without_masks(_in_folder_order(files))
-        files = with_reading(files, ImageOptions(), given)
+        files = files_for_training(files, ImageOptions(), given)
 
     watched = [os.path.abspath(path) for path in as_paths(images) + _folders_and_shards(files)]
     stamps = {path: _stamp(path) for path in watched}

@@ -15,6 +15,11 @@ from cmtmae_mm.engine.optim.muon import MuonAdamW
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import auto_precision
 
+NOT_FINITE = (
+    "The loss or its gradient is not finite, and that step was not saved.\n"
+    "Lower optim_wrapper.optimizer.lr in the config, and train it in a new --work-dir or after "
+    "deleting its checkpoints. load_from=CHECKPOINT keeps the weights."
+)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -104,11 +109,7 @@ class GuardedOptimWrapper(OptimWrapper):
 
     def check_finite(self, loss: float = 0.0) -> None:
         if self.tripped or not math.isfinite(loss):
-            raise UserError(
-                "The loss or its gradient is not finite; that step was neither applied nor saved.\n"
-                "Train in a new --work-dir with --cfg-options optim_wrapper.optimizer.lr=LOWER; "
-                "add load_from=CHECKPOINT to keep the weights."
-            )
+            raise UserError(NOT_FINITE)
 
 
 def precision_of(wrapper: OptimWrapper) -> str:

@@ -29,7 +29,7 @@ from cmtmae_mm.weights.downloads import is_url, repository_file
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.keys import State
 from cmtmae_mm.weights.positions import Grid
-from cmtmae_mm.weights.public import public_name, read_public, reading
+from cmtmae_mm.weights.public import explaining_read_errors, public_name, read_public
 from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.public.open_clip_form import OPEN_CLIP_CONFIG, SCHEMES, read_open_clip
 from cmtmae_mm.weights.public.to_encoder import activation_of, to_encoder
@@ -214,7 +214,7 @@ class CLIPTeacher(PretrainedTeacher):
         is_repository = pretrained.startswith(SCHEMES)
         name = pretrained if is_repository else f"{model_name}:{pretrained}"
         place = pretrained.partition(":")[2] if is_repository else pretrained
-        with reading(f"the CLIP teacher {name}", online=not Path(place).exists()):
+        with explaining_read_errors(f"the CLIP teacher {name}", online=not Path(place).exists()):
             if is_repository and _is_in_transformers_form(place):
                 if quick_gelu is not None or mean:
                     raise UserError(f"{name} describes itself. Leave out quick_gelu, mean and std.")

@@ -121,7 +121,7 @@ def _inputs_and_targets(model: CMTMAE, batch: dict) -> Tensor:
     tokens = model.backbone.encode_visible(images, masked.mask.visible)
     inputs = F.pad(tokens, (0, 1), value=1)
     rows = torch.cat([inputs, masked.targets[VisibleTerm.name]], dim=-1).double()
-    rows[:, 0] *= model.masker.visible**0.5 / 2  # the loss favours the class token
+    rows[:, 0] *= model.masker.visible_count**0.5 / 2  # the loss favours the class token
     return rows.flatten(0, 1)
 
 

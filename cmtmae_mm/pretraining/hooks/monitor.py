@@ -16,6 +16,7 @@ from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.engine.pretrain_runner import PretrainHook, PretrainRunner
 from cmtmae_mm.evaluation import health
 from cmtmae_mm.labels.class_folders import has_class_folders
+from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.panels import draw_panels
 from cmtmae_mm.viz.report import Report, write_report
 
@@ -150,4 +151,4 @@ class MonitorHook(PretrainHook):
         return batch.names[shown], batch.tiles[shown]
 
     def _report_file(self, runner: PretrainRunner) -> Path:
-        return Path(self.report or Path(runner.work_dir, "report.html"))
+        return Path(self.report or Path(runner.work_dir, REPORT_FILE))

@@ -14,6 +14,7 @@ def rcnn(
 ) -> dict[str, Any]:
     """Returns the model's config. `most_objects` is the count in the most crowded photo."""
     width = choices.head_width
+    # The head's width stands for the device's budget, so it also sets how many boxes are tried.
     proposals = min(MOST_PROPOSALS, max(2 * width, 3 * most_objects))
     roi_head = {"type": "StandardRoIHead", **_box_branch(choices, classes)}
     if with_masks:

@@ -3,6 +3,6 @@
 `read_public` gives any of them as a `PublicModel`, and `to_encoder` gives that as our weights.
 """
 
-from cmtmae_mm.weights.public.reader import public_name, read_public, reading
+from cmtmae_mm.weights.public.reader import explaining_read_errors, public_name, read_public
 
-__all__ = ["public_name", "read_public", "reading"]
+__all__ = ["explaining_read_errors", "public_name", "read_public"]

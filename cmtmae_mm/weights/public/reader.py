@@ -63,7 +63,7 @@ def read_public(name: str) -> PublicModel:
     architecture, _, weights = name.partition(":")
     is_folder = Path(name).is_dir()
     is_local = is_folder or Path(weights or name).exists()
-    with reading(name, online=not is_local):
+    with explaining_read_errors(name, online=not is_local):
         if is_folder:
             return _read_repository(name, scheme="local-dir:")
         if weights:
@@ -85,7 +85,7 @@ def _read_repository(name: str, scheme: str) -> PublicModel:
 
 
 @contextmanager
-def reading(name: str, online: bool) -> Iterator[None]:
+def explaining_read_errors(name: str, online: bool) -> Iterator[None]:
     """Turns any failure of a library to read the model into a message with a fix."""
     try:
         with hub_access() if online else nullcontext():
