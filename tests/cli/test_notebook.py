@@ -6,7 +6,8 @@ from nbclient import NotebookClient
 from tests.support import ROOT
 
 
-def test_the_notebook_goes_from_photos_to_a_picture_and_a_model(tmp_path):
+def test_the_notebook_goes_from_photos_to_a_picture_and_a_model(tmp_path, monkeypatch):
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA")  # in the precision that a user gets
     try:
         hf_hub_download("facebook/dinov2-small", "model.safetensors")
     except OSError:

@@ -3,10 +3,20 @@ import torch
 
 import cmtmae_mm
 from cmtmae_mm.models import CMTMAEViT
+from cmtmae_mm.tasks import TASKS
 from cmtmae_mm.weights.encoder_file import write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights
 from tests.finetuning.tuning import EPOCHS, SCOPES, TRAIN, VAL, WRITERS
 from tests.support import ARCH
+
+
+@pytest.fixture(scope="session", autouse=True)
+def narrow_heads():
+    """At their full width, the heads for boxes and masks would take most of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        for task in (TASKS["segment"], TASKS["detect"]):
+            patch.setattr(task, "on_cpu", task.on_cpu._replace(head_width=32))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -29,7 +30,9 @@ from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.model_file import read_model
 from tests.finetuning import labelled
 from tests.finetuning.tuning import SCOPES, TRAIN, VAL, WRITERS, read_csv, scores
-from tests.support import assert_same_bits, run
+from tests.forks import Forked
+from tests.pretraining.forked_ranks import fork_ranks
+from tests.support import assert_same_bits
 from tests.weights import public_models as public
 
 
@@ -155,13 +158,14 @@ def test_a_missing_extra_gets_its_install_line(refused, monkeypatch, tmp_path):
     )
 
 
-def test_two_devices_score_the_whole_set(encoder, tmp_path):
+def test_two_devices_score_the_whole_set(encoder, cmtmae, tmp_path, monkeypatch):
     pytest.importorskip("mmdet")
+    fork_ranks(monkeypatch)
     labels = labelled.as_coco(tmp_path / "train", TRAIN)
     val = labelled.as_coco(tmp_path / "val", labelled.scenes(12, seed=1))
     command = "finetune", "detect", encoder, "--train", labels, "--val", val, "--epochs", 2
     options = "--work-dir", tmp_path / "run", "--devices", 2, "--image-size", 56, "--json"
-    figures = json.loads(run(sys.executable, "-m", "cmtmae_mm", *command, *options))
+    figures = json.loads(Forked(partial(cmtmae, *command, *options)).result())
     history = json.loads((tmp_path / "run/training/history.json").read_text())
     assert figures["ap"] == pytest.approx(history[-1]["score"], abs=0.1)
 
