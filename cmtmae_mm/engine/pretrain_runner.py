@@ -97,7 +97,7 @@ class PretrainRunner(StepRunner):
         built: Any = super().build_model(model)
         for loader in (self._train_dataloader, self._val_dataloader, self._test_dataloader):
             supply_size(loader, built.input_size)
-        dataset = (self._train_dataloader or {}).get("dataset")
+        dataset: Any = (self._train_dataloader or {}).get("dataset")
         if type_name(dataset) == "ImageCrops" and not Path(dataset.get("listing") or "").is_file():
             dataset["listing"] = self._begun.listing
         return built
