@@ -231,3 +231,14 @@ def test_teachers_at_other_scales_share_no_store(clip, photos, tmp_path):
         config.work_dir = str(tmp_path / str(size))
         _, features = train(config).train_loop.dataset.stores["teacher_outputs"].read([0])
         assert features.shape[1] == 1 + (size // 8) ** 2
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_the_loader_gives_the_same_steps_across_an_epochs_end(
+    clip, photos, tmp_path, is_persistent
+):
+    loader = build_runner(run_config(clip, photos, tmp_path)).train_dataloader
+    loader.persistent_workers = is_persistent
+    whole = [batch["inputs"] for batch in loader.stream(0, 8)]
+    part = [batch["inputs"] for batch in loader.stream(3, 6)]
+    assert torch.equal(torch.stack(part), torch.stack(whole[3:6]))

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cmtmae_mm.labels.shapes import corners_of
-from cmtmae_mm.tasks.detect import matching
+from cmtmae_mm.tasks.detect import matching, scores
 from cmtmae_mm.tasks.detect.matching import Objects
 from cmtmae_mm.tasks.detect.scores import BoxScorer, as_coco
 
@@ -109,3 +109,14 @@ def test_piled_boxes_of_any_shape_have_the_overlaps_of_pycocotools():
     ours[overlaps.found, overlaps.true] = overlaps.ious
     expected = masks.iou(*boxes, is_crowd)
     np.testing.assert_allclose(ours, np.where(expected >= 0.5, expected, 0), atol=1e-12)
+
+
+@pytest.mark.parametrize("at_once", [3, 100])
+def test_each_resample_counts_its_photos_as_often_as_they_were_drawn(monkeypatch, at_once):
+    """Each photo has one object. The second photo's is found after a false box."""
+    monkeypatch.setattr(scores, "VALUES_AT_ONCE", at_once)
+    is_right, photos = np.array([True, False, True]), np.array([0, 1, 1])
+    draws = np.array([[1, 1], [2, 0], [0, 2]])
+    both_once = (51 * 1 + 50 * 2 / 3) / 101  # of COCO's recalls, 51 are a half or less
+    precisions = scores._coco_precision(is_right, photos, draws, truths=draws.sum(1))
+    assert precisions == pytest.approx([both_once, 1, 1 / 2])
