@@ -240,5 +240,6 @@ def test_the_loader_gives_the_same_steps_across_an_epochs_end(
     loader = build_runner(run_config(clip, photos, tmp_path)).train_dataloader
     loader.persistent_workers = is_persistent
     whole = [batch["inputs"] for batch in loader.stream(0, 8)]
-    part = [batch["inputs"] for batch in loader.stream(3, 6)]
-    assert torch.equal(torch.stack(part), torch.stack(whole[3:6]))
+    for start, stop in ((1, 3), (3, 6)):
+        part = [batch["inputs"] for batch in loader.stream(start, stop)]
+        assert torch.equal(torch.stack(part), torch.stack(whole[start:stop]))

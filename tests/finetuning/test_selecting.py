@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cmtmae_mm
-from cmtmae_mm.finetuning.select import on_sphere, typical_rows
+from cmtmae_mm.finetuning.select import on_sphere, selecting_size, typical_rows
 from cmtmae_mm.labels.classes import read_classes
+from cmtmae_mm.models import CMTMAEViT
 from tests.finetuning.tuning import read_csv
 from tests.labels import exports
 
@@ -79,3 +80,11 @@ def test_earlier_labels_may_be_lines_of_path_and_label(mini_run, photos, tmp_pat
     cmtmae_mm.select(mini_run, own, 1, tmp_path / "next.csv", labelled=labels)
     rows = [(row["path"], row["label"]) for row in read_csv(tmp_path / "next.csv")]
     assert rows[:-1] == [("my photos/cat/0.jpg", "3"), ("my photos/cat/1.jpg", "7")]
+
+
+def test_a_cpu_shrinks_the_input_only_for_many_photos(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    spec = CMTMAEViT("mini", 224, 16).spec((0.5,) * 3, (0.5,) * 3)
+    assert selecting_size(spec, photos=100) is None
+    height, width = selecting_size(spec, photos=1_000_000)
+    assert height == width < 224
