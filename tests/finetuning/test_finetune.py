@@ -330,6 +330,7 @@ def test_a_segmenter_exports_to_onnx_and_a_detector_is_refused(tuned, refused, c
     labelled.save(photo, tmp_path / "in/a.png")
     mask = Image.open(cmtmae_mm.predict(folder, tmp_path / "in", tmp_path / "out") / "a.png")
     assert np.array_equal(logits[0].argmax(0), mask)
+    assert np.unique(mask).tolist() == [0, 1]
     assert names == ["background", "foreground"]
 
     command = "export", tuned("detect") / "run", "--to", "timm", "-o", tmp_path / "timm"
