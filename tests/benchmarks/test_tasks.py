@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.hooks import Hook
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, PARAM_SCHEDULERS, DefaultScope
+from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 from PIL import Image
 from torch.testing import assert_close
@@ -22,6 +24,7 @@ from cmtmae_mm.weights.encoder_file import read_encoder
 from tests.benchmarks.shapes import make_shapes
 from tests.engine.launchers import launch
 from tests.finetuning import labelled
+from tests.support import assert_same_bits, final_state
 
 DATA = {"linear": "imagenette", "finetune": "imagenette", "mask-rcnn": "coco", "upernet": "ade20k"}
 METRIC = {
@@ -168,7 +171,7 @@ def test_schedules_hit_the_recipes_steps(name, rates):
 
 @pytest.mark.parametrize("task", DATA)
 def test_each_task_trains_resumes_and_evaluates(
-    configure, mini_run, task, tmp_path, cmtmae, refused
+    configure, mini_run, task, tmp_path, cmtmae, refused, monkeypatch
 ):
     config = configure(task, FEW_REGIONS if task == "mask-rcnn" else {})
     config.dump(tmp_path / "task.py")
@@ -193,7 +196,10 @@ def test_each_task_trains_resumes_and_evaluates(
     # Read before the test adds its own line.
     lines = (line for f in tmp_path.rglob("scalars.json") for line in f.read_text().splitlines())
     (validation,) = [row for row in map(json.loads, lines) if METRIC[task] in row]
+    runners, test = [], Runner.test
+    monkeypatch.setattr(Runner, "test", lambda self: runners.append(self) or test(self))
     cmtmae("test", tmp_path / "task.py", last, "--out", tmp_path / "metrics.json")
+    assert_same_bits(runners[0].model.state_dict(), final_state(Path(last)))
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     scores = {name: value for name, value in metrics.items() if "time" not in name}
     assert scores == {name: validation[name] for name in scores}
