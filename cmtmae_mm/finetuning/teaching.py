@@ -41,8 +41,7 @@ from cmtmae_mm.runtime.files import read_json, write_json, write_text
 from cmtmae_mm.serve.evaluate import SCORES_FILE
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks.tiles import tiles_of
-from cmtmae_mm.viz.page import REPORT_FILE
-from cmtmae_mm.viz.task_report import add_teaching_verdict
+from cmtmae_mm.viz.page import REPORT_FILE, add_verdict
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE, TaskModel, read_model, reading_in
 
@@ -227,7 +226,7 @@ class TeachingFolder(FinetuneFolder):
         kept = taught if figures["verdict"]["kept"] == "taught" else labels_only
         for name in (CONFIG_FILE, REPORT_FILE):
             copy_file(kept.path / name, self.path / name)
-        add_teaching_verdict(self.path / REPORT_FILE, describe_verdict(figures, task.headings))
+        add_verdict(self.path / REPORT_FILE, describe_verdict(figures, task.headings))
         write_json(self.path / SCORES_FILE, figures)
         copy_file(kept.model, self.path / MODEL_FILE)
 

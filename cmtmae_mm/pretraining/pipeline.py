@@ -26,8 +26,7 @@ from cmtmae_mm.pretraining.verdict import Verdict, judge
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.devices import check_devices
 from cmtmae_mm.runtime.files import RECORDS, read_json, write_json, write_text
-from cmtmae_mm.viz.page import REPORT_FILE
-from cmtmae_mm.viz.report import add_verdict
+from cmtmae_mm.viz.page import REPORT_FILE, add_verdict
 from cmtmae_mm.weights.checkpoints import checkpoints_in, read_checkpoint
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE, read_encoder, write_encoder
 from cmtmae_mm.weights.spec import EncoderWeights

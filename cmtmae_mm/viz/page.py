@@ -2,15 +2,17 @@
 
 import base64
 import io
+import re
 from collections.abc import Iterable
 from html import escape
+from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from cmtmae_mm.runtime.files import encoded
+from cmtmae_mm.runtime.files import encoded, write_text
 
 REPORT_FILE = "report.html"
 CHART_INCHES = (4.4, 2.6)
@@ -70,3 +72,12 @@ def step_axes(label: str) -> Any:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     return axes
+
+
+def add_verdict(path: Path, lines: list[str]) -> None:
+    """Puts the verdict under the title of a written report, in place of an earlier one."""
+    if not path.exists():
+        return
+    html = re.sub(r"(?s)</h1><pre>.*?</pre>", "</h1>", path.read_text(encoding="utf-8"))
+    verdict = escape("\n".join(lines).strip("\n"))
+    write_text(path, html.replace("</h1>", f"</h1><pre>{verdict}</pre>", 1))

@@ -1,6 +1,5 @@
 """One self-contained HTML page about a pre-training run."""
 
-import re
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
@@ -47,12 +46,3 @@ column have similar features. The rows are:</p>
 <h2>Skipped images: {len(report.skipped):,}</h2>
 <ul>{list_items(report.skipped[:MAX_SKIPPED_SHOWN])}</ul>"""
     write_text(path, page("CMT-MAE pre-training report", body))
-
-
-def add_verdict(path: Path, lines: list[str]) -> None:
-    """Puts the verdict under the title of a written report, in place of an earlier one."""
-    if not path.exists():
-        return
-    without_verdict = re.sub(r"(?s)<pre>.*?</pre>", "", path.read_text(encoding="utf-8"))
-    verdict = escape("\n".join(lines))
-    write_text(path, without_verdict.replace("</h1>", f"</h1><pre>{verdict}</pre>", 1))

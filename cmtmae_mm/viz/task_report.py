@@ -49,13 +49,6 @@ def write_task_report(path: Path, report: TaskReport) -> None:
     write_text(path, task_report_page(report, "CMT-MAE fine-tuning report"))
 
 
-def add_teaching_verdict(path: Path, lines: list[str]) -> None:
-    """Puts the verdict on teaching under the title of a written report."""
-    verdict = escape("\n".join(lines).strip("\n"))
-    html = path.read_text(encoding="utf-8")
-    write_text(path, html.replace("</h1>", f"</h1>\n<pre>{verdict}</pre>", 1))
-
-
 def task_report_page(report: TaskReport, title: str) -> str:
     sections = [f"<pre>{escape(report.scores)}</pre>", f"<ul>{list_items(report.notes)}</ul>"]
     if report.history:
