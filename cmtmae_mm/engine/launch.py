@@ -17,7 +17,7 @@ from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.engine.micro_batches import LIMIT_FILE, read_limit
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.runtime.devices import cores
-from cmtmae_mm.runtime.signals import under_nohup
+from cmtmae_mm.runtime.signals import keeping_handlers, under_nohup
 
 SECONDS_TO_SAVE = 300  # after a signal
 
@@ -47,7 +47,8 @@ def launch(config: Path, processes: int, options: dict[str, int] | None = None) 
     while True:
         limit_before = read_limit(limit_file)
         try:
-            elastic_launch(_one_node(processes), sys.executable)(*command)
+            with keeping_handlers():  # the launcher leaves its own behind
+                elastic_launch(_one_node(processes), sys.executable)(*command)
             return
         except SignalException as error:
             raise Interrupted(error.sigval) from None

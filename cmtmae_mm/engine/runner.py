@@ -258,7 +258,8 @@ class StrictRunner(ConsoleRunner, PortableRunner):
         """Resuming restores these from the checkpoint, so a change to them would do nothing."""
         wrapper = self.cfg.optim_wrapper
         restored = {key: wrapper[key] for key in ("optimizer", "paramwise_cfg") if key in wrapper}
-        return flat_settings({"optim_wrapper": restored})
+        schedule = self.cfg.get("param_scheduler")
+        return flat_settings({"optim_wrapper": restored, "param_scheduler": schedule})
 
 
 def _describe_images(loader: Any) -> str | None:

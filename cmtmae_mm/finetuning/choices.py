@@ -8,12 +8,13 @@ import torch
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.finetuning.request import FinetuneRequest
+from cmtmae_mm.image_options import NO_TILES
 from cmtmae_mm.labels.samples import Sample
 from cmtmae_mm.models.architecture import MOST_PATCHES
 from cmtmae_mm.models.timm_backbone import try_out, with_input_size
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.config_parts import FEWEST_PATCHES, Budget, ModelChoices
-from cmtmae_mm.tasks.tiles import OFF, HeightWidth
+from cmtmae_mm.tasks.tiles import HeightWidth
 from cmtmae_mm.weights.spec import EncoderSpec
 
 TIMM_PATCH_SIDE = 16  # the pixels that count as a patch, in the input of a network without any
@@ -70,7 +71,7 @@ def _input_size(
     if request.image_size:
         height, width = request.image_size
     else:
-        shape = request.tile_size or _median_size(samples)
+        shape = request.reading.tile_size or _median_size(samples)
         rows, columns = _default_grid(budget.patches, shape, patch_side)
         height, width = patch_side * rows, patch_side * columns
     if min(height, width) < smallest or height * width > MOST_PATCHES * patch_side**2:
@@ -95,8 +96,8 @@ def choose_tiling(
     """Chooses tiles where the whole photo would leave the small objects too few pixels."""
     if not task.tiler:
         return Tiling(None)
-    if request.tile_size:
-        height, width = request.tile_size
+    if request.reading.tile_size:
+        height, width = request.reading.tile_size
         return Tiling((height, width), f"{height}x{width} px, as --tile says")
 
     # A scale is the input's pixels for one of the photo's.
@@ -106,7 +107,7 @@ def choose_tiling(
     if shrunk >= TOO_SMALL or whole_scale >= 1 / LEAST_ZOOM:
         return Tiling(None)
     fact = f"small objects of {small:.0f} px would shrink to {shrunk:.1f} in the whole photo"
-    if request.tile == OFF:
+    if request.reading.tile == NO_TILES:
         return Tiling(None, f"none (--tile off), though {fact}")
     tile_scale = min(1, LARGE_ENOUGH / small)
     if large:

@@ -10,11 +10,10 @@ from cmtmae_mm.finetuning.folder import FinetuneFolder
 from cmtmae_mm.finetuning.request import FinetuneRequest
 from cmtmae_mm.finetuning.teaching import TeachingFolder
 from cmtmae_mm.finetuning.verdict import describe_verdict
-from cmtmae_mm.image_options import BandsOption, RangeOption
+from cmtmae_mm.image_options import BandsOption, RangeOption, TileOption
 from cmtmae_mm.runtime.files import read_json
 from cmtmae_mm.serve.evaluate import SCORES_FILE
 from cmtmae_mm.serve.tables import describe_scores
-from cmtmae_mm.tasks.tiles import TileOption
 from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.weights.model_file import MODEL_FILE
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from cmtmae_mm.engine.request import Request, recorded_weights
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.tasks import task_named
 from cmtmae_mm.tasks.base import Task
-from cmtmae_mm.tasks.tiles import HeightWidth, given_tile
 
 
 @dataclass(kw_only=True)
@@ -29,13 +29,12 @@ class FinetuneRequest(Request):
         return task_named(self.task, self.multi_label)
 
     @property
-    def tile_size(self) -> HeightWidth | None:
-        """The size that --tile gives, if it gives one."""
-        return given_tile(self.tile, self.task_class.tiler)
+    def reading(self) -> ImageOptions:
+        return ImageOptions(self.bands, self.range, tile=self.tile)
 
     def check(self) -> None:
         task = self.task_class
-        given_tile(self.tile, task.tiler)
+        task.check_options(self.reading)
         if self.unlabelled:
             task.pseudo_labeller()  # which a task that cannot be taught refuses
         elif self.teacher:

@@ -131,13 +131,13 @@ class TeachingFolder(FinetuneFolder):
 
     def _finished_predictor(self, teacher: TaskModel, student: Config) -> Predictor:
         """The teacher takes the user's --range, and the --bands too if their number suits it."""
-        options = self.request.reading
+        options = replace(self.request.reading, tile=None)
         if options.bands:  # in the student's config, `all` has become their numbers
             options = replace(options, bands=reading_in(student.test_pipeline).bands)
         if options.channels != teacher.reading.channels:
             options = replace(options, bands=None)
         photos = paths_of(self.labels.val + self.photos)
-        return Predictor.of(teacher).for_photos(photos, options).on_device()
+        return Predictor.of(teacher, options).for_photos(photos).on_device()
 
     def _score_finished(self, predictor: Predictor, run: Run) -> None:
         classes, val = predictor.saved.classes, self.labels.val

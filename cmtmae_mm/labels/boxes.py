@@ -89,7 +89,9 @@ def _box_samples(photos: list[AnnotatedPhoto], classes: list[str]) -> list[Sampl
     def make_sample(photo: AnnotatedPhoto) -> Sample:
         unknown = {shape.name for shape in photo.shapes} - number_of.keys()
         if unknown:
-            raise UserError(f"{photo.source} has the class {some(unknown)}, which --train lacks.")
+            raise UserError(
+                f"{photo.source} has the class {some(unknown)}, which the training labels lack."
+            )
         sample = checked_photo_sample(photo)
         instances = []
         for shape in photo.shapes:

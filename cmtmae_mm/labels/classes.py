@@ -81,8 +81,8 @@ def _checked_classes(source: Path, used: set[str], train_classes: list[str] | No
     unknown = used - set(train_classes)
     if unknown:
         raise UserError(
-            f"{source} has the class {some(unknown)}, which --train lacks. "
-            f"Its classes are {some(train_classes, 8)}."
+            f"{source} has the class {some(unknown)}, which the training labels lack. "
+            f"Their classes are {some(train_classes, 8)}."
         )
     return train_classes
 

@@ -45,7 +45,9 @@ def paint_masks(
     number_of[IGNORE_LABEL] = IGNORED
     unknown = {shape.name for shape in annotation_sets[-1].shapes} - number_of.keys()
     if unknown:
-        raise UserError(f"{splits[-1].path} has the class {some(unknown)}, which --train lacks.")
+        raise UserError(
+            f"{splits[-1].path} has the class {some(unknown)}, which the training labels lack."
+        )
 
     def make_sample(photo: AnnotatedPhoto, with_edges: bool) -> Sample:
         sample = checked_photo_sample(photo)

@@ -21,7 +21,7 @@ from cmtmae_mm.engine.work_folder import WorkFolder
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.trained import TrainedPhotos
 from cmtmae_mm.pretraining.plan import plan
-from cmtmae_mm.pretraining.request import PretrainRequest
+from cmtmae_mm.pretraining.request import PretrainRequest, recorded_teacher
 from cmtmae_mm.pretraining.verdict import Verdict, judge
 from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.runtime.devices import check_devices
@@ -133,7 +133,8 @@ class PretrainFolder(WorkFolder[PretrainRequest]):
         request.recipe = request.recipe or saved["recipe"]
         free_to_change = {"store_gib": request.store_gib, "devices": request.devices}
         hint = CARRY_OVER if self._has_trained() else DROP_EDITS
-        self.check_request(saved | free_to_change, hint)
+        teacher = {"teacher": recorded_teacher(saved["teacher"])}
+        self.check_request(saved | teacher | free_to_change, hint)
 
     def begin(self) -> None:
         planned = plan(self.request, self.path)

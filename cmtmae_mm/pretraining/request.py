@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from cmtmae_mm.data.sources.gather import gather
 from cmtmae_mm.engine.request import Request
 from cmtmae_mm.errors import UserError, check_choice
 from cmtmae_mm.runtime.devices import has_bf16
+from cmtmae_mm.runtime.files import absolute
 
 
 @dataclass(kw_only=True)
@@ -24,7 +26,8 @@ class PretrainRequest(Request):
     store_gib: float | None = None
 
     def __post_init__(self) -> None:
-        """Checks what a resumed run may change too."""
+        self.teacher = recorded_teacher(self.teacher)
+        # A resumed run may change this, and so it is checked here.
         if self.store_gib is not None and not 0 < self.store_gib < math.inf:
             raise UserError(f"--store-gib is {self.store_gib}; it must be a number above zero.")
 
@@ -36,3 +39,9 @@ class PretrainRequest(Request):
         super().check()
         if self.val:
             gather(self.val)  # which refuses a folder without images
+
+
+def recorded_teacher(teacher: str | None) -> str | None:
+    """Makes a path absolute. Any other name, such as `ViT-B-16:openai`, stays as it is."""
+    is_path = teacher and Path(teacher).expanduser().exists()
+    return absolute(str(teacher)) if is_path else teacher

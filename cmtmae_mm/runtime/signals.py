@@ -15,19 +15,27 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        earlier_handlers = {}
-        for number in _signals_to_handle():
-            earlier_handlers[number] = signal.signal(number, self._handle)
-        try:
+        with keeping_handlers():
+            for number in _signals_to_handle():
+                signal.signal(number, self._handle)
             yield
-        finally:
-            for number, handler in earlier_handlers.items():
-                signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
         if self.signal_number == number == signal.SIGINT:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.signal_number = number
+
+
+@contextmanager
+def keeping_handlers() -> Iterator[None]:
+    """Gives the caller's program its signal handlers back afterwards."""
+    earlier = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def _signals_to_handle() -> tuple[signal.Signals, ...]:

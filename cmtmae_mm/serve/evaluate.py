@@ -12,7 +12,7 @@ import numpy as np
 
 from cmtmae_mm.data.sources.gather import Excluded
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.image_options import BandsOption, ImageOptions, RangeOption
+from cmtmae_mm.image_options import BandsOption, ImageOptions, RangeOption, TileOption
 from cmtmae_mm.labels.samples import ModelClasses, Sample, Split, paths_of
 from cmtmae_mm.labels.trained import TrainedPhotos
 from cmtmae_mm.runtime.outputs import Outputs, output_folder
@@ -20,7 +20,6 @@ from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.serve.tables import describe_scores, describe_thresholds
 from cmtmae_mm.tasks.predictions import Prediction
 from cmtmae_mm.tasks.scores import sampling_error
-from cmtmae_mm.tasks.tiles import TileOption
 from cmtmae_mm.viz.page import REPORT_FILE
 from cmtmae_mm.viz.task_report import Mistake, TaskReport, task_report_page
 from cmtmae_mm.weights.model_file import TaskModel, read_model
@@ -50,14 +49,14 @@ def evaluate(
     range: RangeOption = None,
 ) -> dict[str, Any]:
     """Does what `cmtmae evaluate` does, and returns what its `--json` prints."""
-    options = ImageOptions(bands, range)
-    predictor = Predictor.of(read_model(model), tile=tile).on_device()
+    options = ImageOptions(bands, range, tile=tile)
+    predictor = Predictor.of(read_model(model), options).on_device()
     outputs = output_folder(Path(output).expanduser(), EVALUATIONS) if output else nullcontext()
     with TemporaryDirectory() as scratch, outputs as folder:
         source = Path(labels).expanduser()
         labelled, notes = _read_labels(predictor, source, split, exclude, Path(scratch))
         samples = _new_to(predictor.saved, labelled)
-        evaluation = evaluation_of(predictor.for_photos(paths_of(samples), options), samples)
+        evaluation = evaluation_of(predictor.for_photos(paths_of(samples)), samples)
 
         figures = evaluation.figures
         if len(samples) < len(labelled):
@@ -100,10 +99,7 @@ def _read_labels(
 
     excluded = Excluded(exclude or (), source if source.is_dir() else source.parent)
     known = ModelClasses(saved.classes, saved.mask_values)
-    try:
-        labels = task.read_labels([split], excluded.file, scratch, known)
-    except UserError as error:
-        raise UserError(str(error).replace("--train lacks", "the model lacks")) from None
+    labels = task.read_labels([split], excluded.file, scratch, known)
     excluded.warn_of_unused()
     return labels.sets[0], notes + labels.notes
 

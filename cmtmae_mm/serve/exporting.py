@@ -5,7 +5,6 @@ from pathlib import Path
 
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.models.encoder import Encoder, load_encoder
-from cmtmae_mm.runtime.console import warn
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks import task_of
 from cmtmae_mm.tasks.base import Task
@@ -37,9 +36,6 @@ def _export_model(saved: TaskModel, to: str, folder: Path) -> float:
     spec = replace(spec, reading=saved.reading)
     _check_format(to, task, saved, spec)
     warn_of_reading(saved.reading)
-    if saved.tile:
-        height, width = saved.tile
-        warn(f"The export takes one tile of {height}x{width} px. Cut photos up first.")
 
     card = model_card(spec, to, task.name, saved.input_size)
     if saved.input_size and saved.input_size != spec.image_size:  # a pyramid's is not its ViT's

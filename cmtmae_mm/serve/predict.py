@@ -14,12 +14,11 @@ from cmtmae_mm.data.sources.files import ImageFiles
 from cmtmae_mm.data.sources.gather import Images
 from cmtmae_mm.data.sources.photos import gather_photos
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.image_options import BandsOption, ImageOptions, RangeOption
+from cmtmae_mm.image_options import BandsOption, ImageOptions, RangeOption, TileOption
 from cmtmae_mm.runtime.files import encoded
 from cmtmae_mm.runtime.outputs import PREDICTIONS, OutputFolder, output_folder
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.tasks.predictions import Threshold
-from cmtmae_mm.tasks.tiles import TileOption
 from cmtmae_mm.weights.model_file import read_model
 
 
@@ -37,15 +36,15 @@ def predict(
     range: RangeOption = None,
 ) -> Path:
     """Does what `cmtmae predict` does, and returns the file or folder of the predictions."""
-    options = ImageOptions(bands, range)
-    predictor = Predictor.of(read_model(model), tile=tile, threshold=threshold).on_device()
+    options = ImageOptions(bands, range, tile=tile)
+    predictor = Predictor.of(read_model(model), options, threshold=threshold).on_device()
     task = predictor.task
     if probabilities and not task.writes_probabilities:
         raise UserError("--probabilities is for a classifier. Leave it out for this model.")
 
     files = gather_photos(images, exclude)
     sources = list(files.sources())
-    predictor = predictor.for_photos(sources, options)
+    predictor = predictor.for_photos(sources)
     print(files.summary())
 
     output = Path(output).expanduser()
@@ -89,9 +88,8 @@ def load_model(
     range: RangeOption = None,
 ) -> "Model":
     """Loads any MODEL, on the GPU if there is one. The options are those of `predict`."""
-    options = ImageOptions(bands, range)
-    predictor = Predictor.of(read_model(model), tile=tile, threshold=threshold).on_device()
-    return Model(predictor, options)
+    options = ImageOptions(bands, range, tile=tile)
+    return Model(Predictor.of(read_model(model), options, threshold=threshold).on_device())
 
 
 class Model:
@@ -100,9 +98,8 @@ class Model:
     A call changes nothing in it, so threads may share one.
     """
 
-    def __init__(self, predictor: Predictor, options: ImageOptions) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
-        self._options = options
         self.classes = predictor.task.classes
         self.network = predictor.network
 
@@ -111,9 +108,8 @@ class Model:
             return self([images])[0]
         if isinstance(images, bytes) or not hasattr(images, "__iter__"):
             raise UserError(f"Got a {type(images).__name__}; give paths, PIL images or arrays.")
-        reading = self._predictor.saved.reading.overridden(self._options)
-        sources = [as_image_source(image, reading) for image in images]
-        predictor = self._predictor.for_photos(sources, self._options)
+        sources = [as_image_source(image, self._predictor.reading) for image in images]
+        predictor = self._predictor.for_photos(sources)
 
         results: list[Any] = []
         batch_size = predictor.task.photos_at_once

@@ -18,7 +18,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from cmtmae_mm.compat.installs import require
-from cmtmae_mm.data.decode import Source, measure, read_whole
+from cmtmae_mm.data.decode import AS_STORED, Source, measure, read_whole
 from cmtmae_mm.data.loading import load_batches
 from cmtmae_mm.data.pipelines import sections, type_name
 from cmtmae_mm.data.ranges import reading_for_predicting
@@ -31,15 +31,7 @@ from cmtmae_mm.serve.scenes import SceneProbe, is_far_larger, may_be_scene
 from cmtmae_mm.tasks import all_tasks, task_of
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.predictions import Prediction, Threshold
-from cmtmae_mm.tasks.tiles import (
-    OFF,
-    HeightWidth,
-    Rectangle,
-    TileOption,
-    Tiler,
-    given_tile,
-    tile_rows,
-)
+from cmtmae_mm.tasks.tiles import HeightWidth, Rectangle, Tiler, tile_rows
 from cmtmae_mm.weights.model_file import TaskModel
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -85,17 +77,16 @@ class Predictor:
     task: Task
     network: Any
     pipeline: Compose
-    reading: ImageOptions
-    tile: HeightWidth | None  # in the photo's pixels
-    looks_for_scenes: bool  # a model without tiles still takes a wide scene in them
+    options: ImageOptions  # the user's
+    reading: ImageOptions  # the model's, with those in their place
     keeps_probabilities: bool = False  # of a tiled photo's pixels, which only scores need
 
     @classmethod
     def of(
         cls,
         saved: TaskModel,
+        options: ImageOptions = AS_STORED,
         *,
-        tile: TileOption = None,
         threshold: Threshold = None,
         trusted: bool = False,
     ) -> "Predictor":
@@ -104,10 +95,7 @@ class Predictor:
         if not task_class:
             raise UserError(f"{saved.source} is no fine-tuned model of a task that `predict` has.")
         task = task_class.of_model(saved, threshold)
-        tile_size = None
-        if tile != OFF:
-            tile_size = given_tile(tile, task.tiler) or saved.tile
-        looks_for_scenes = task.tiler is not None and tile is None and not saved.tile
+        task.check_options(options)
 
         require(task.scope)
         steps = [step for step in saved.pipeline if not type_name(step).startswith("Load")]
@@ -117,16 +105,25 @@ class Predictor:
             network = revert_sync_batchnorm(MODELS.build(ConfigDict(saved.model))).eval()
             pipeline = Compose(steps)
         load_strictly(network, saved.state, saved.source)
-        return cls(saved, task, network, pipeline, saved.reading, tile_size, looks_for_scenes)
+        return cls(saved, task, network, pipeline, options, saved.reading.overridden(options))
 
     def on_device(self) -> "Predictor":
         self.network.to(best_device())
         return self
 
-    def for_photos(self, sources: Sequence[Source], options: ImageOptions) -> "Predictor":
+    @property
+    def tile(self) -> HeightWidth | None:
+        return self.reading.tile_size
+
+    @property
+    def looks_for_scenes(self) -> bool:
+        """A model without tiles still takes a wide scene in them, unless the user says `off`."""
+        return self.task.tiler is not None and self.reading.tile is None
+
+    def for_photos(self, sources: Sequence[Source]) -> "Predictor":
         """Returns a copy that reads these photos as in training, or as the user's options say."""
         trained = self.saved.reading
-        reading = reading_for_predicting(sources, trained, options)
+        reading = reading_for_predicting(sources, trained, self.options)
         if reading.channels != trained.channels:
             raise UserError(
                 f"The model takes {trained.channels} bands, and --bands gives {reading.channels}."
@@ -195,7 +192,7 @@ class Predictor:
         option = f"--tile {height}x{width}"
         findings = self._tiler.findings(whole.data_sample, whole.photo.shape[:2])
         if may_be_scene(photo.size, trained_sizes["largest"], findings):
-            tiled = replace(self, tile=(height, width))
+            tiled = replace(self, reading=replace(self.reading, tile=(height, width)))
             scene = tiled.load(photo.number, photo.source)
             if tiled._tiles_see_more(scene, SceneProbe(findings, tiled._tile_rows(scene))):
                 warn(f"{fact}, and are taken as with {option}. --tile off takes them whole.")

@@ -12,6 +12,7 @@ from matplotlib import rc_context
 from PIL import Image
 
 from cmtmae_mm.errors import UserError
+from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.labels.layouts import splits_of
 from cmtmae_mm.labels.samples import LabelSets, LeftOut, ModelClasses, Sample, Split
 from cmtmae_mm.models.architecture import chosen_grid
@@ -74,6 +75,13 @@ class Task(ABC):
     @classmethod
     def of_model(cls, model: TaskModel, threshold: Threshold = None) -> "Task":
         return cls(model.classes, threshold)
+
+    @classmethod
+    def check_options(cls, options: ImageOptions) -> None:
+        if options.tile_size and not cls.tiler:
+            raise UserError(
+                "--tile is for `segment` and `detect`. This model sees the whole photo."
+            )
 
     # What every task writes.
 

@@ -40,7 +40,7 @@ class ExportJob(NamedTuple):
         pipeline = {
             "task": self.task_name,
             "classes": self.saved.classes,
-            "input": {"tile": self.saved.tile, **inputs},
+            "input": {"tile": self.saved.reading.tile, **inputs},
             "output": self.outputs,
         }
         write_json(draft / PIPELINE_FILE, pipeline)

@@ -2,25 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.samples import Sample
 from cmtmae_mm.tasks.predictions import Thresholds
 
 OVERLAP = 1 / 4  # at least, of a tile's side
-SMALLEST_TILE = 32
 FEWEST_EMPTY = 2  # tiles of a photo that are learnt from though they show no object
-OFF = "off"
 NOTHING = -1  # the label of a pixel at which nothing was found
 
 HeightWidth = tuple[int, int]
-TileOption = int | Sequence[int] | str | None  # as a user gives it
 
 
 class Rectangle(NamedTuple):
@@ -90,19 +85,6 @@ class Tiler(ABC):
     @abstractmethod
     def findings(self, data_sample: Any, size: tuple[int, ...]) -> Findings:
         """Reads what the model gave for a picture of this height and width."""
-
-
-def given_tile(option: TileOption, tiler: Tiler | None) -> HeightWidth | None:
-    """Checks --tile, and returns its height and width if it gives any."""
-    if option is None or option == OFF:
-        return None
-    if tiler is None:
-        raise UserError("--tile is for `segment` and `detect`. This model sees the whole photo.")
-    sides: Any = (option, option) if isinstance(option, int) else tuple(option)
-    are_large_enough = all(isinstance(side, int) and side >= SMALLEST_TILE for side in sides)
-    if len(sides) != 2 or not are_large_enough:
-        raise UserError(f"--tile is {option}; give `off`, or sides of {SMALLEST_TILE} px or more.")
-    return sides
 
 
 def tile_rows(photo: HeightWidth, tile: HeightWidth) -> list[list[Rectangle]]:

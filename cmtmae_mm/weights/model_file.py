@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cmtmae_mm.errors import UserError
-from cmtmae_mm.image_options import ImageOptions
+from cmtmae_mm.image_options import ImageOptions, TileOption
 from cmtmae_mm.weights.checkpoints import Checkpoint, new_record, read_checkpoint
 from cmtmae_mm.weights.config_text import parse_config
 from cmtmae_mm.weights.encoder_file import ENCODER_FILE
@@ -25,16 +25,12 @@ class TaskModel(NamedTuple):
     pipeline: list[dict[str, Any]]  # that of the test set
     state: State
     source: Path
+    reading: ImageOptions  # of its training photos
     spec: EncoderSpec | None = None  # of its backbone, unless it is a config's checkpoint
-    tile: tuple[int, int] | None = None  # the height and width in a photo that one input shows
     mask_values: dict[str, Any] | None = None  # what they meant in its training masks
     # The `median` and the `largest` height and width of its training photos.
     photo_sizes: dict[str, tuple[int, int]] | None = None
     trained_on: str | None = None  # its `TrainedPhotos`, packed
-
-    @property
-    def reading(self) -> ImageOptions:
-        return reading_in(self.pipeline)
 
     @property
     def input_size(self) -> tuple[int, int] | None:
@@ -48,12 +44,10 @@ class TaskModel(NamedTuple):
         return self.spec.image_size if self.spec else None
 
 
-def reading_in(pipeline: list[dict[str, Any]]) -> ImageOptions:
-    """Returns the options with which a pipeline loads its photos."""
-    for step in pipeline:
-        if step["type"].endswith("LoadAsDisplayed"):
-            return ImageOptions.of(step)
-    return ImageOptions()
+def reading_in(pipeline: list[dict[str, Any]], tile: TileOption = None) -> ImageOptions:
+    """Returns the options with which a pipeline loads its photos. Tiles are cut before it runs."""
+    load = next((step for step in pipeline if step["type"].endswith("LoadAsDisplayed")), {})
+    return ImageOptions.of({**load, "tile": tile})
 
 
 def write_model(path: Path, config: dict[str, Any], metainfo: dict, state: State) -> None:
@@ -115,8 +109,8 @@ def _from_model_file(checkpoint: Checkpoint) -> TaskModel:
         pipeline=task["pipeline"],
         state=checkpoint.state,
         source=checkpoint.path,
+        reading=reading_in(task["pipeline"], task.get("tile")),
         spec=checkpoint.record.encoder,
-        tile=task.get("tile"),
         mask_values=task.get("mask_values"),
         photo_sizes=task.get("photo_sizes"),
         trained_on=task.get("trained_on"),
@@ -151,7 +145,7 @@ def _from_config_checkpoint(checkpoint: Checkpoint) -> TaskModel | None:
         pipeline=_test_pipeline(config),
         state=checkpoint.state,
         source=checkpoint.path,
-        tile=config.get("tile"),
+        reading=reading_in(_test_pipeline(config), config.get("tile")),
         photo_sizes=config.get("photo_sizes"),
         trained_on=metainfo.get("trained_on"),
     )

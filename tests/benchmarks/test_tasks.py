@@ -192,6 +192,8 @@ def test_each_task_trains_resumes_and_evaluates(
     assert "images per iteration" in refused("train", tmp_path / "task.py", "--resume", *smaller)
     slower = [*options, "optim_wrapper.optimizer.lr=1e-7"]
     assert "optimizer.lr was" in refused("train", tmp_path / "task.py", "--resume", *slower)
+    warmer = [*options, "param_scheduler.warmup=0.9"]
+    assert "warmup was" in refused("train", tmp_path / "task.py", "--resume", *warmer)
 
     # Read before the test adds its own line.
     lines = (line for f in tmp_path.rglob("scalars.json") for line in f.read_text().splitlines())

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from cmtmae_mm import pretrain
+from cmtmae_mm.engine import launch
 from cmtmae_mm.engine.config import load_config
 from cmtmae_mm.errors import Interrupted, UserError
 from cmtmae_mm.pretraining.hooks.monitor import MonitorHook
@@ -139,6 +140,22 @@ def test_pretrain_goes_on_with_fewer_devices_and_the_same_batch(
         pretrain(photos, tmp_path, devices=2, **options)
     with pytest.raises(UserError, match="8 images a step, which --devices must divide"):
         pretrain(photos, tmp_path, devices=3, **options)
-    pretrain(photos, tmp_path, **options)
+    monkeypatch.chdir(clip.parent)  # the teacher is the same under another spelling
+    pretrain(photos, tmp_path, **options | {"teacher": f"./{clip.name}"})
     run = read_checkpoint(tmp_path).record
     assert (run.model["stage"], run.settings["images_per_step"]) == (2, 8)
+
+
+def test_several_devices_leave_the_callers_signal_handlers(tmp_path, monkeypatch):
+    def launcher(*arguments):
+        """As torch's does, it sets handlers and leaves them."""
+        for number in (signal.SIGTERM, signal.SIGQUIT):
+            signal.signal(number, print)
+        return lambda *command: None
+
+    monkeypatch.setattr(launch, "elastic_launch", launcher)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    (tmp_path / "run.py").write_text(f"model = dict(type='CMTMAE')\nwork_dir = {str(tmp_path)!r}")
+    before = list(map(signal.getsignal, (signal.SIGTERM, signal.SIGQUIT)))
+    launch.train(tmp_path / "run.py", processes=2)
+    assert list(map(signal.getsignal, (signal.SIGTERM, signal.SIGQUIT))) == before

@@ -16,7 +16,7 @@ def test_validation_may_lack_a_class_but_not_add_one(tmp_path):
     root = labelled.as_classes(tmp_path, labelled.scenes(1))
     (root / "=red/cut.png").write_bytes(b"\x89PNG")
     assert [sample["gt_label"] for sample in read_classes(root, ["0", "=red"]).samples] == [1]
-    with pytest.raises(UserError, match="=red, which --train lacks"):
+    with pytest.raises(UserError, match="=red, which the training labels lack"):
         read_classes(root, ["0", "1"])
 
 

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import cmtmae_mm
-from cmtmae_mm.image_options import ImageOptions
 from cmtmae_mm.serve.predict import Model
 from cmtmae_mm.serve.predictor import Predictor
 from cmtmae_mm.weights.model_file import read_model
@@ -54,5 +53,5 @@ def test_a_photo_of_higher_resolution_stays_whole(tuned, task):
 def test_a_model_file_without_sizes_names_the_option(tuned, warnings):
     older = read_model(tuned("detect") / "run")._replace(photo_sizes=None)
     scene, boxes = scene_of([14])
-    assert share_found(Model(Predictor.of(older), ImageOptions())(scene), boxes) == 0
+    assert share_found(Model(Predictor.of(older))(scene), boxes) == 0
     assert "give their size as --tile" in warnings()

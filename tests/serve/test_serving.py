@@ -48,7 +48,7 @@ def test_evaluate_matches_classes_by_name(tuned, refused, tmp_path):
     figures = cmtmae_mm.evaluate(tuned("classify") / "run", tmp_path / "a")
     assert (figures["top1"], figures["per_class"]["=red"]["images"]) == (100, 0)
     (tmp_path / "a/blue $").rename(tmp_path / "a/green")
-    assert "green, which the model lacks" in refused(
+    assert "green, which the training labels lack" in refused(
         "evaluate", tuned("classify") / "run", tmp_path / "a"
     )
     swapped = shutil.copytree(tuned("segment") / "val", tmp_path / "b")

@@ -48,7 +48,7 @@ def export_encoder(encoder: Any, to: str, folder: Path) -> float:
 
 
 def warn_of_reading(reading: ImageOptions) -> None:
-    """Warns that an export neither picks bands nor maps a range, if the original does."""
+    """Warns of what the original does to a photo, and its export does not."""
     steps = []
     if isinstance(reading.bands, tuple):
         steps.append(f"bands {reading.bands}")
@@ -56,6 +56,9 @@ def warn_of_reading(reading: ImageOptions) -> None:
         steps.append(f"range {reading.range}")
     if steps:
         warn(f"An export takes 8-bit values. Apply the {' and '.join(steps)} to images first.")
+    if reading.tile_size:
+        height, width = reading.tile_size
+        warn(f"The export takes one tile of {height}x{width} px. Cut photos up first.")
 
 
 def write_checked(
