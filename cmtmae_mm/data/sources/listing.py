@@ -42,10 +42,12 @@ class Listing(NamedTuple):
 
     def save(self, path: Path) -> None:
         files = self.files
+        reading = asdict(files.reading)
+        del reading["tile"]  # pre-training has none
         header = {
             "root": os.path.abspath(files.root),
             "passed_over": files.passed_over,
-            "reading": asdict(files.reading),
+            "reading": reading,
             "note": files.note,
             "old": files.has_simple_crops,
             "asked": self.request,
