@@ -41,6 +41,10 @@ class ImageOptions:
         """Picks its own out of a command's options or a stored record."""
         return cls(**{field.name: options.get(field.name) for field in fields(cls)})
 
+    def as_stored(self) -> dict[str, Any]:
+        """Returns the form that encoders and listings hold. Only a model's task has tiles."""
+        return {"bands": self.bands, "range": self.range, "fit": self.fit}
+
     @property
     def channels(self) -> int:
         """Up to three bands make an RGB picture."""

@@ -115,7 +115,7 @@ def _start_for(request: FinetuneRequest, labels: TrainValLabels) -> tuple[Encode
         spec = spec.as_standard(channels=None)
     reading, note = reading_for_training(paths_of(labels.train), spec.reading, request.reading)
     check_readable(labels.val, reading)
-    spec = replace(spec, reading=replace(reading, fit=None, tile=None))
+    spec = replace(spec, reading=replace(reading, fit=None))
     return widened_spec(spec, reading.channels), note
 
 

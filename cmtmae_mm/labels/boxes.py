@@ -5,7 +5,7 @@ from typing import Any
 
 from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.formats import checked_photo_sample, read_annotations
-from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
+from cmtmae_mm.labels.names import check_known, describe_lookalikes, in_class_order
 from cmtmae_mm.labels.samples import Labels, LeftOut, Sample, Say, read_each
 from cmtmae_mm.labels.shapes import (
     LARGEST_SHARE,
@@ -87,11 +87,7 @@ def _box_samples(photos: list[AnnotatedPhoto], classes: list[str]) -> list[Sampl
     empty_boxes = []  # where each one is
 
     def make_sample(photo: AnnotatedPhoto) -> Sample:
-        unknown = {shape.name for shape in photo.shapes} - number_of.keys()
-        if unknown:
-            raise UserError(
-                f"{photo.source} has the class {some(unknown)}, which the training labels lack."
-            )
+        check_known((shape.name for shape in photo.shapes), classes, photo.source)
         sample = checked_photo_sample(photo)
         instances = []
         for shape in photo.shapes:

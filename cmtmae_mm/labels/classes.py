@@ -6,7 +6,13 @@ from cmtmae_mm.errors import UserError, some
 from cmtmae_mm.labels.class_folders import class_of
 from cmtmae_mm.labels.class_table import read_class_table, read_multi_label_table, table_or_folder
 from cmtmae_mm.labels.mask_pairs import masks_in_class_folders
-from cmtmae_mm.labels.names import class_name, describe_lookalikes, in_class_order, split_name
+from cmtmae_mm.labels.names import (
+    check_known,
+    class_name,
+    describe_lookalikes,
+    in_class_order,
+    split_name,
+)
 from cmtmae_mm.labels.samples import (
     Labels,
     LeftOut,
@@ -78,12 +84,7 @@ def _checked_classes(source: Path, used: set[str], train_classes: list[str] | No
         if len(used) < 2:
             raise UserError(f"{source} has too few classes: {some(used)}. Training needs two.")
         return in_class_order(used)
-    unknown = used - set(train_classes)
-    if unknown:
-        raise UserError(
-            f"{source} has the class {some(unknown)}, which the training labels lack. "
-            f"Their classes are {some(train_classes, 8)}."
-        )
+    check_known(used, train_classes, source)
     return train_classes
 
 

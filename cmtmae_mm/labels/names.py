@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from cmtmae_mm.errors import UserError
+from cmtmae_mm.errors import UserError, some
 
 SPLIT_SPELLINGS = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
 # What a spreadsheet shows where a formula or a look-up failed.
@@ -29,6 +29,16 @@ def class_name(written: object, where: object) -> str:
     if not name or FAILED_CELL.fullmatch(name) or CONTROL_CHARACTER.search(name):
         raise UserError(f"{where} has {written!r} where the name of a class belongs.")
     return name
+
+
+def check_known(names: Iterable[str], train_classes: Collection[str], source: object) -> None:
+    """Refuses classes in `source` that the model cannot give."""
+    unknown = set(names).difference(train_classes)
+    if unknown:
+        raise UserError(
+            f"{source} has the class {some(unknown)}, which the training labels lack. "
+            f"Their classes are {some(train_classes, 8)}."
+        )
 
 
 def describe_lookalikes(classes: Iterable[str]) -> str | None:

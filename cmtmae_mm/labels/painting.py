@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cmtmae_mm.errors import UserError, some
+from cmtmae_mm.errors import UserError
 from cmtmae_mm.labels.cvat import CVAT_FILE
 from cmtmae_mm.labels.formats import checked_photo_sample, read_annotations
 from cmtmae_mm.labels.labelme import holds_labelme_files
 from cmtmae_mm.labels.mask_pairs import has_mask_files
 from cmtmae_mm.labels.mask_schemes import BACKGROUND
 from cmtmae_mm.labels.masks import with_mask
-from cmtmae_mm.labels.names import describe_lookalikes, in_class_order
+from cmtmae_mm.labels.names import check_known, describe_lookalikes, in_class_order
 from cmtmae_mm.labels.samples import IGNORED, LabelSets, LeftOut, Sample, Split, read_each
 from cmtmae_mm.labels.shapes import (
     BACKGROUND_LABEL,
@@ -43,11 +43,8 @@ def paint_masks(
     number_of = {BACKGROUND: 0, BACKGROUND_LABEL: 0}
     number_of |= {name: number for number, name in enumerate(classes)}
     number_of[IGNORE_LABEL] = IGNORED
-    unknown = {shape.name for shape in annotation_sets[-1].shapes} - number_of.keys()
-    if unknown:
-        raise UserError(
-            f"{splits[-1].path} has the class {some(unknown)}, which the training labels lack."
-        )
+    used = {shape.name for shape in annotation_sets[-1].shapes}
+    check_known(used - {BACKGROUND, BACKGROUND_LABEL, IGNORE_LABEL}, classes, splits[-1].path)
 
     def make_sample(photo: AnnotatedPhoto, with_edges: bool) -> Sample:
         sample = checked_photo_sample(photo)

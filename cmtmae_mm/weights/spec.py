@@ -100,7 +100,8 @@ class EncoderSpec:
 
     def as_stored(self) -> dict[str, Any]:
         """Returns the form that files hold, which leaves out an empty history."""
-        return {key: value for key, value in asdict(self).items() if value not in ("", ())}
+        stored = asdict(self) | {"reading": self.reading.as_stored()}
+        return {key: value for key, value in stored.items() if value not in ("", ())}
 
     # The input.
 

@@ -7,7 +7,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -42,12 +41,10 @@ class Listing(NamedTuple):
 
     def save(self, path: Path) -> None:
         files = self.files
-        reading = asdict(files.reading)
-        del reading["tile"]  # pre-training has none
         header = {
             "root": os.path.abspath(files.root),
             "passed_over": files.passed_over,
-            "reading": reading,
+            "reading": files.reading.as_stored(),
             "note": files.note,
             "old": files.has_simple_crops,
             "asked": self.request,
