@@ -166,18 +166,20 @@ class Pyramid(nn.Module):
 
 
 class ConvStage(nn.Module):
-    """Halves the finer map, and adds the ViT's tokens at that size."""
+    """Halves the finer map, adds the ViT's tokens at that size, and refines the sum."""
 
     def __init__(self, finer_width: int, width: int, token_width: int) -> None:
         super().__init__()
         self.halve = _normed_conv(finer_width, width, size=3, stride=2)
         self.project = nn.Conv2d(token_width, width, 1)
         self.norm = _group_norm(width)
+        self.refine = _normed_conv(width, width, size=3)
 
     def forward(self, finer: Tensor, tokens: Tensor) -> Tensor:
         halved = self.halve(F.gelu(finer))
         added = F.interpolate(self.project(tokens), halved.shape[-2:], mode="bilinear")
-        return self.norm(halved + added)
+        joined = self.norm(halved + added)
+        return joined + self.refine(F.gelu(joined))
 
 
 def _normed_conv(in_channels: int, width: int, size: int, stride: int = 1) -> nn.Module:

@@ -12,7 +12,6 @@ from cmtmae_mm.tasks.tiles import HeightWidth
 from cmtmae_mm.viz.masks import colours
 from cmtmae_mm.weights.spec import EncoderSpec
 
-MUON_LR = 2e-3
 STOCK_LOAD = {"type": "LoadImageFromFile"}  # mmseg's and mmdet's inferencers look for it by name
 
 
@@ -20,6 +19,7 @@ class DenseTask(Task):
     """Its model is a feature pyramid with heads, and predicts for one photo at a time."""
 
     lr = 1e-4
+    muon_lr: ClassVar[float]  # of its new layers
     photos_at_once = 1
     output_layers: ClassVar[tuple[str, ...]]  # of its heads; they learn under AdamW, not Muon
 
@@ -75,7 +75,7 @@ class DenseTask(Task):
             new_parts.append("backbone.pyramid")
         custom_keys = wrapper["paramwise_cfg"]["custom_keys"]
         for part in new_parts:
-            custom_keys[f".{part}."] = {"lr_mult": MUON_LR / lr, "muon": True}
+            custom_keys[f".{part}."] = {"lr_mult": self.muon_lr / lr, "muon": True}
         custom_keys[".backbone."] = {"muon": False}
         for layer in self.output_layers:
             if _has_part(model, layer.split(".")[:-1]):

@@ -77,6 +77,7 @@ class Detect(DenseTask):
     )
     class_layers = (CLASSIFIER_LAYER, REGRESSOR_LAYER, "roi_head.mask_head.conv_logits")
     output_layers = (*class_layers, "rpn_head.rpn_cls", "rpn_head.rpn_reg")
+    muon_lr = 2e-3
     on_cpu = Budget(patches=350, frozen_share=5 / 6, batch=2, steps=1500, work=20e12, head_width=64)
     on_gpu = Budget(patches=2048, frozen_share=0, batch=2, steps=10_000)
     predictions_name = "detections.json"

@@ -91,6 +91,7 @@ class Segment(DenseTask):
         "UPerHead",
     )
     class_layers = output_layers = ("decode_head.conv_seg",)
+    muon_lr = 5e-3
     on_cpu = Budget(patches=350, frozen_share=5 / 6, batch=2, steps=520, work=16e12, head_width=64)
     on_gpu = Budget(patches=1024, frozen_share=0, batch=4, steps=4000)
     predictions_name = "masks"
