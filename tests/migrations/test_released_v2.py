@@ -6,31 +6,17 @@ the same commands gave without a stop, and `features.npy` and `predictions.csv` 
 """
 
 import csv
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 import cmtmae_mm
-from cmtmae_mm.finetuning.labelled import TrainValLabels
-
-WRITTEN_IN = "/tmp/v2"
 
 
 @pytest.fixture
-def root(copy_of_release, monkeypatch):
-    """The labels' fingerprint covers the photos' whole paths, so it is taken of the first ones."""
-    root = copy_of_release("v2")
-
-    def moved_back(samples):
-        return json.loads(json.dumps(samples).replace(str(root), WRITTEN_IN))
-
-    def fingerprint(labels, real=TrainValLabels.fingerprint):
-        return real(labels._replace(train=moved_back(labels.train), val=moved_back(labels.val)))
-
-    monkeypatch.setattr(TrainValLabels, "fingerprint", fingerprint)
-    return root
+def root(copy_of_release):
+    return copy_of_release("v2")
 
 
 def answers(file):
