@@ -2,7 +2,8 @@
 
     python tools/all_labels.py DATA --work-dir D [CASE ...]
 
-DATA holds elpv, bccd and DAVIS. A case is a data set, a start and a seed.
+DATA holds elpv, bccd and DAVIS. A case is a data set, a start and a seed. The ResNet is the
+control. Its steps are quicker, so it gets as many epochs as take the ViT's time.
 Results are added to D/results.json as they come, and a stopped case resumes.
 """
 
@@ -19,12 +20,13 @@ import cmtmae_mm
 
 SMALL_FRAME = (427, 240)  # half of DAVIS's
 ALONG_A_CANVAS = 3
+RESNET_EPOCHS = {"bccd": 10, "davis": 23, "schoolgirls": 26}
 CASES = (
     "elpv-dinov2:0",
     *(
         f"{name}-{student}:{seed}"
         for seed in range(2)
-        for name in ("bccd", "davis", "schoolgirls")
+        for name in RESNET_EPOCHS
         for student in STUDENTS
     ),
     *(f"{name}-dinov2:0" for name in ("outlines", "pasted_outlines")),
@@ -98,8 +100,9 @@ def run_case(case: str, data: Path, folder: Path) -> dict[str, Any]:
         sources = {each.__name__: each for each in (davis, schoolgirls, outlines, pasted_outlines)}
         task, sets = "segment", [written(sources[name], data, folder / split) for split in splits]
     train, val = sets
+    epochs = RESNET_EPOCHS[name] if student == "resnet" else None
     return cmtmae_mm.finetune(
-        task, STUDENTS[student], train, val, seed=int(seed), work_dir=folder / "run"
+        task, STUDENTS[student], train, val, epochs=epochs, seed=int(seed), work_dir=folder / "run"
     )
 
 
