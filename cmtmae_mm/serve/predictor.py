@@ -31,7 +31,7 @@ from cmtmae_mm.serve.scenes import SceneProbe, is_far_larger, may_be_scene
 from cmtmae_mm.tasks import all_tasks, task_of
 from cmtmae_mm.tasks.base import Task
 from cmtmae_mm.tasks.predictions import Prediction, Threshold
-from cmtmae_mm.tasks.tiles import HeightWidth, Rectangle, Tiler, tile_rows
+from cmtmae_mm.tasks.tiles import Findings, HeightWidth, Rectangle, Tiler, tile_rows
 from cmtmae_mm.weights.model_file import TaskModel
 from cmtmae_mm.weights.strict import load_strictly
 
@@ -201,9 +201,14 @@ class Predictor:
         return whole
 
     def _tiles_see_more(self, scene: LoadedPhoto, probe: SceneProbe) -> bool:
+        def findings_in(tile: Rectangle) -> Findings:
+            return self._tiler.findings(self._run_tile(scene, tile), (tile.height, tile.width))
+
+        checked = probe.tile_to_check
+        if checked and probe.was_smeared(checked, findings_in(checked)):
+            return True
         for tile in probe.tiles:
-            data_sample = self._run_tile(scene, tile)
-            probe.add(tile, self._tiler.findings(data_sample, (tile.height, tile.width)))
+            probe.add(tile, findings_in(tile))
             if probe.has_seen_enough:
                 break
         return probe.tiles_see_more()

@@ -18,6 +18,7 @@ UNSURE, BEYOND_DOUBT = 0.5, 0.9
 # The area that only the tiles find, over the area that the whole photo gave: above the first they
 # win if they are surer, and above the second in any case.
 MUCH_MORE, FAR_MORE = 0.5, 1
+SMEARED = 2  # an object's area in the whole photo, over its area in a tile
 MOST_PROBES, ENOUGH_WITH_FINDINGS = 12, 4  # tiles
 
 
@@ -46,8 +47,23 @@ class SceneProbe:
         self._missed_area = 0  # by the whole photo
         self.tiles = list(chain(*rows))  # those to try, in this order
         Random(0).shuffle(self.tiles)
+        self.tile_to_check = self._tile_on_small_finding()
         if whole.sureness >= UNSURE:
             del self.tiles[MOST_PROBES:]
+
+    def _tile_on_small_finding(self) -> Rectangle | None:
+        """Returns the tile with most of the whole photo's findings, if they would all fit one."""
+        found_share = np.mean(self._whole.labels != NOTHING)
+        photo_area = self._last_tile.bottom * self._last_tile.right
+        if not 0 < found_share * photo_area < self._last_tile.height * self._last_tile.width:
+            return None
+        return max(self.tiles, key=self._area_found_under)
+
+    def was_smeared(self, tile: Rectangle, findings: Findings) -> bool:
+        """Whether the tile is surer of an object that the whole photo drew far too large."""
+        area = np.sum(findings.labels != NOTHING)
+        is_surer = findings.sureness > self._whole.sureness
+        return bool(is_surer and self._area_found_under(tile) > SMEARED * area)
 
     def add(self, tile: Rectangle, findings: Findings) -> None:
         before = self._whole_labels_under(tile)
@@ -69,6 +85,9 @@ class SceneProbe:
         found_share = np.mean(self._whole.labels != NOTHING)
         enough = (MUCH_MORE if are_surer else FAR_MORE) * found_share
         return bool(self._missed_area / self._probed_area > enough)
+
+    def _area_found_under(self, tile: Rectangle) -> int:
+        return int(np.sum(self._whole_labels_under(tile) != NOTHING))
 
     def _whole_labels_under(self, tile: Rectangle) -> np.ndarray:
         """The whole photo may have been decoded at another size than the tiles'."""
