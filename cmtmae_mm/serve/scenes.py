@@ -53,9 +53,8 @@ class SceneProbe:
 
     def _tile_on_small_finding(self) -> Rectangle | None:
         """Returns the tile with most of the whole photo's findings, if they would all fit one."""
-        found_share = np.mean(self._whole.labels != NOTHING)
-        photo_area = self._last_tile.bottom * self._last_tile.right
-        if not 0 < found_share * photo_area < self._last_tile.height * self._last_tile.width:
+        found_area = self._whole.found_share * self._last_tile.bottom * self._last_tile.right
+        if not 0 < found_area < self._last_tile.height * self._last_tile.width:
             return None
         return max(self.tiles, key=self._area_found_under)
 
@@ -82,8 +81,7 @@ class SceneProbe:
         if not self._missed_area:
             return False
         are_surer = np.concatenate(self._scores).mean() > self._whole.sureness
-        found_share = np.mean(self._whole.labels != NOTHING)
-        enough = (MUCH_MORE if are_surer else FAR_MORE) * found_share
+        enough = (MUCH_MORE if are_surer else FAR_MORE) * self._whole.found_share
         return bool(self._missed_area / self._probed_area > enough)
 
     def _area_found_under(self, tile: Rectangle) -> int:

@@ -50,6 +50,10 @@ class Findings(NamedTuple):
     scores: np.ndarray
 
     @property
+    def found_share(self) -> float:
+        return float(np.mean(self.labels != NOTHING))
+
+    @property
     def sureness(self) -> float:
         """The mean score of what was found, or zero."""
         scores = self.scores[self.labels != NOTHING]
