@@ -20,7 +20,7 @@ import cmtmae_mm
 
 SMALL_FRAME = (427, 240)  # half of DAVIS's
 ALONG_A_CANVAS = 3
-RESNET_EPOCHS = {"bccd": 10, "davis": 23, "schoolgirls": 26}
+RESNET_EPOCHS = {"bccd": 11, "davis": 23, "schoolgirls": 26}
 CASES = (
     "elpv-dinov2:0",
     *(
