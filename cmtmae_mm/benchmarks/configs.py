@@ -69,8 +69,6 @@ def benchmark_config(
     """Returns the nearest shipped config, fitted to the encoder. It has no work folder yet."""
     benchmark = BENCHMARKS[task]
     root = data / benchmark.data
-    if not root.is_dir():
-        raise UserError(f"There is no {root}, which {task} needs. Add it, or choose other --tasks.")
     template = _nearest_template(spec)
     is_mini = template is MINI_TEMPLATE
     name = benchmark.mini_config if is_mini else benchmark.config.format(template.name)

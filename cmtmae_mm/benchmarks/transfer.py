@@ -2,9 +2,10 @@
 
 import copy
 import gc
+import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ from cmtmae_mm.weights.spec import EncoderWeights
 from cmtmae_mm.weights.tensor_files import digest_of_state
 
 TRANSFER_TASKS = (*BENCHMARKS, "davis")
+DAVIS_FOLDER = "DAVIS"  # in --data
 TRANSFER_RECORD_FILE = "transfer.json"
 TRANSFER_TABLE_FILE = "table.md"
 LONGEST_LABEL = 60  # of an encoder's name, in its folder's
@@ -72,7 +74,21 @@ def transfer(
         check_choice("--tasks", task, TRANSFER_TASKS)
     check_devices(devices)
     folder = TransferFolder(Path(absolute(work_dir)), Path(absolute(data)), devices)
+    _check_data_folders(folder.data, tasks)
     return folder.run(names, tasks)
+
+
+def _check_data_folders(data: Path, tasks: list[str]) -> None:
+    missing = []
+    for task in tasks:
+        root = data / (BENCHMARKS[task].data if task in BENCHMARKS else DAVIS_FOLDER)
+        if not root.is_dir():
+            missing.append(f"{root} for {task}")
+    if missing:
+        raise UserError(
+            f"These folders are missing: {', '.join(missing)}.\n"
+            "Correct --data, or choose other --tasks."
+        )
 
 
 class TransferFolder:
@@ -138,10 +154,10 @@ class TransferFolder:
             print(f"Checking the data of {task}", flush=True)
             settings: Settings
             if job.config:
-                size = _check_images(job.config, self.devices)
-                settings = {f"the data of {task}": size, "--devices": self.devices}
+                images = _check_images(job.config, self.devices)
+                settings = {f"the data of {task}": images, "--devices": self.devices}
             else:
-                settings = {f"the data of {task}": _check_videos(self.data / "DAVIS")}
+                settings = {f"the data of {task}": _check_videos(self.data / DAVIS_FOLDER)}
             task_folders = [self.path / name / task for name in record.encoders]
             has_begun = any(any(folder.glob("*")) for folder in task_folders)
             if has_begun:
@@ -154,7 +170,7 @@ class TransferFolder:
     def _run_job(self, job: TransferJob) -> None:
         print(f"\n{job.task} of {job.encoder}, in {job.folder}", flush=True)
         if job.config is None:
-            _score_on_davis(job, self.data / "DAVIS")
+            _score_on_davis(job, self.data / DAVIS_FOLDER)
         else:
             config_file = job.folder.with_suffix(".py")
             write_text(config_file, config_text(job.config))
@@ -191,10 +207,10 @@ def _batch_size(job: TransferJob) -> int:
 
 
 def _check_images(config: Config, devices: int) -> str:
-    """Checks the data as the run would when it starts. Returns its size, in words."""
+    """Checks the data as the run would when it starts. Returns its size and digest."""
     require(config.default_scope)
     config = copy.deepcopy(config)
-    sizes = []
+    splits = []
     with DefaultScope.overwrite_default_scope(config.default_scope):
         StrictRunner.complete(config)
         model = MODELS.build(config.model)
@@ -208,16 +224,26 @@ def _check_images(config: Config, devices: int) -> str:
                     f"benchmark takes {fewest:,} images at once. Add more, or choose other --tasks."
                 )
             check_labels(dataset, model, slice(None), is_training=split == "train")
-            sizes.append(f"{len(dataset):,} {split}")
-    return f"{' and '.join(sizes)} images"
+            samples = map(dataset.get_data_info, range(len(dataset)))
+            splits.append(f"{len(dataset):,} {split} images ({_digest(samples, config.data_root)})")
+    return " and ".join(splits)
 
 
 def _check_videos(root: Path) -> str:
-    """Checks that each video has its first mask. Returns the size of the data, in words."""
+    """Checks that each video has its first mask. Returns the size and digest of the data."""
     videos = list_videos(root, "val")
     for video in videos:
         first_mask(video)
-    return f"{sum(len(video.frames) for video in videos):,} frames"
+    frames = [str(frame) for video in videos for frame in video.frames]
+    return f"{len(frames):,} frames ({_digest(frames, str(root))})"
+
+
+def _digest(samples: Iterable[object], root: str) -> str:
+    """Identifies the names and labels of a data set, wherever its `root` is."""
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(str(sample).replace(root, "").encode(errors="surrogateescape"))
+    return digest.hexdigest()[:8]
 
 
 def _score_on_davis(job: TransferJob, root: Path) -> None:

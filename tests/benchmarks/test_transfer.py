@@ -1,6 +1,7 @@
 """`cmtmae transfer`, with every benchmark cut to two steps."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from importlib import import_module
@@ -87,11 +88,40 @@ def test_a_stopped_run_goes_on_and_finished_work_is_kept(cmtmae, refused, data, 
     assert cmtmae(*command, data / "out") == expected
     assert "--devices was 1 and is now 2" in refused(*command, data / "out", "--devices", 2)
     (data / "imagenet/val/dark/0.png").unlink()
-    assert "6 val images and is now 6 train and 5 val" in refused(*command, data / "out")
+    assert re.search("6 val images .* is now .* 5 val images", refused(*command, data / "out"))
     encoder_file(encoders[0], 8, seed=2)  # other weights under the same name need new scores
     shutil.copy(data / "imagenet/val/dark/1.png", data / "imagenet/val/dark/0.png")
     with pytest.raises(ZeroDivisionError):
         cmtmae(*command, data / "out")
+
+
+@pytest.mark.parametrize(
+    ("task", "pattern"),
+    [("linear", "imagenet/*/dark"), ("davis", "DAVIS/*/480p/squares")],
+)
+def test_scores_follow_moved_data_and_not_other_data_of_its_size(
+    cmtmae, refused, data, tmp_path_factory, monkeypatch, task, pattern
+):
+    encoder = encoder_file(data / "a.safetensors", 8)
+    moved = shutil.copytree(data, tmp_path_factory.mktemp("moved") / "data")
+    command = "transfer", encoder, "--tasks", task, "--json", "--work-dir", data / "out", "--data"
+    expected = cmtmae(*command, data)
+    monkeypatch.setattr(transferring.TransferFolder, "_run_job", lambda *_: 1 / 0)
+    assert cmtmae(*command, moved) == expected
+    for folder in list(moved.glob(pattern)):
+        folder.rename(folder.with_name("other"))
+    videos = moved / "DAVIS/ImageSets/2017/val.txt"
+    videos.write_text(videos.read_text().replace("squares", "other"))
+    assert f"the data of {task} was" in refused(*command, moved)
+
+
+def test_every_missing_data_set_is_named_at_once(refused, data):
+    for name in ("imagenet", "DAVIS"):
+        shutil.rmtree(data / name)
+    command = "transfer", encoder_file(data / "a.safetensors", 8), "--work-dir", data / "out"
+    message = refused(*command, "--tasks", "linear", "davis", "--data", data)
+    assert str(data / "imagenet") in message
+    assert str(data / "DAVIS") in message
 
 
 def test_the_same_tensors_are_another_encoder_with_other_heads_or_normalisation(cmtmae, data):
