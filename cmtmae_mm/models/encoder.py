@@ -81,8 +81,12 @@ def load_encoder_into(model: Any, state: dict, metadata: dict) -> None:
 
     mmengine would only warn of what does not fit.
     """
-    source = Path("The pretrained file")
-    weights = encoder_in(Checkpoint(source, {"state_dict": dict(state), "meta": metadata}))
+    if "file" in metadata:
+        source = Path(metadata["file"])
+        weights = read_encoder(source)
+    else:
+        source = Path("The pretrained file")
+        weights = encoder_in(Checkpoint(source, {"state_dict": dict(state), "meta": metadata}))
     model.backbone.load_pretrained(weights, source)
     _match_normalisation(model.data_preprocessor, weights.spec)
     state.clear()

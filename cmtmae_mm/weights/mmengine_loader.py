@@ -1,7 +1,8 @@
 """Loaders with which mmengine's `load_checkpoint`, and so `get_model`, reads our files.
 
 A model gets the record as `local_metadata["cmtmae"]` in its `_load_from_state_dict`. Of
-another project's checkpoint, it gets the config's text as `local_metadata["cfg"]`.
+another project's checkpoint, it gets the config's text as `local_metadata["cfg"]`. Of bare
+tensors, it gets the path as `local_metadata["file"]`, since a config beside them may describe them.
 """
 
 from collections import OrderedDict
@@ -36,22 +37,23 @@ def load_from_local(filename: str, *args: Any, **kwargs: Any) -> Any:
 def _content_with_metadata(checkpoint: Checkpoint) -> dict:
     content = checkpoint.content
     if "state_dict" not in content:
-        return content
+        return _with_root_metadata(content, {"file": str(checkpoint.path)})
+    state = content["state_dict"]
     if checkpoint.stored_record:
-        _add_root_metadata(content, {"cmtmae": checkpoint.stored_record})
+        content["state_dict"] = _with_root_metadata(state, {"cmtmae": checkpoint.stored_record})
         task = checkpoint.record.task
         if task:
             palette = [tuple(colour) for colour in task["palette"] or ()]
             content["meta"]["dataset_meta"] = {"classes": task["classes"], "palette": palette}
     elif "cfg" in checkpoint.meta:
-        _add_root_metadata(content, {"cfg": checkpoint.meta["cfg"]})
+        content["state_dict"] = _with_root_metadata(state, {"cfg": checkpoint.meta["cfg"]})
     return content
 
 
-def _add_root_metadata(content: dict, entries: dict[str, Any]) -> None:
+def _with_root_metadata(state: dict, entries: dict[str, Any]) -> dict:
     """Adds to what torch hands the outermost module, whose name is the empty string."""
-    by_module = dict(getattr(content["state_dict"], "_metadata", {}))
+    by_module = dict(getattr(state, "_metadata", {}))
     by_module[""] = {**by_module.get("", {}), **entries}
-    state: Any = OrderedDict(content["state_dict"])  # a plain dict takes no attribute
-    state._metadata = by_module
-    content["state_dict"] = state
+    described: Any = OrderedDict(state)  # a plain dict takes no attribute
+    described._metadata = by_module
+    return described

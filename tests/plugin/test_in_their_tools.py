@@ -19,7 +19,7 @@ from mmpretrain.registry import MODELS
 from PIL import Image
 from torch.testing import assert_close
 
-from cmtmae_mm import UserError, load_encoder
+from cmtmae_mm import UserError, export, load_encoder
 from cmtmae_mm.models import CMTMAEViT
 from cmtmae_mm.weights import keys
 from cmtmae_mm.weights.encoder_file import read_encoder, write_encoder
@@ -244,6 +244,18 @@ def test_get_model_and_the_feature_extractor_take_an_encoder_file(encoder_file, 
     )
     assert_close(whole.momentum_encoder.encoder(images)[0], encoder(images))
     assert whole.encoder_weights().spec == encoder.spec
+
+
+@pytest.mark.parametrize("to", ["timm", "transformers"])
+@pytest.mark.parametrize("file", ["", "model.safetensors"])
+def test_get_model_takes_an_export_with_its_normalisation(encoder_file, tmp_path, to, file):
+    pytest.importorskip(to)
+    export(encoder_file, to, tmp_path / to)
+    model = mmpretrain.get_model("cmtmae_vit-mini", pretrained=str(tmp_path / to / file))
+    images = torch.randint(256, (1, 3, 64, 64))
+    inputs = model.data_preprocessor({"inputs": images.flip(1)})["inputs"]  # it takes BGR
+    expected = load_encoder(encoder_file)((images / 255 - 0.5) / 0.25)
+    assert_close(model.extract_feat(inputs)[0], expected, atol=1e-4, rtol=0)
 
 
 def test_get_model_refuses_an_encoder_of_another_size(trained):
