@@ -61,9 +61,11 @@ class PretrainLoop(EpochBasedTrainLoop):
 
     def __new__(cls, runner: Runner, dataloader: Any, max_epochs: float, **options: Any) -> Any:
         """mmpretrain's vis_scheduler.py runs the schedule with a list in place of the loader."""
-        if isinstance(dataloader, list):
-            return EpochBasedTrainLoop(runner, dataloader, math.ceil(max_epochs))
-        return super().__new__(cls)
+        if not isinstance(dataloader, list):
+            return super().__new__(cls)
+        if len(dataloader) < 2:  # it counts the images only for mmengine's own loop
+            raise UserError("Give vis_scheduler.py a --dataset-size of at least two batches.")
+        return EpochBasedTrainLoop(runner, dataloader, math.ceil(max_epochs))
 
     def __init__(
         self,

@@ -55,6 +55,11 @@ def test_the_schedule_is_drawn_for_each_step(tool, monkeypatch, config, epochs, 
     assert rates == pytest.approx([peak * x for x in (*np.arange(1, rise + 1) / rise, *falling)])
 
 
+def test_no_schedule_is_drawn_for_an_unknown_number_of_images(tool):
+    with pytest.raises(cmtmae_mm.UserError, match="--dataset-size"):
+        tool("vis_scheduler", ROOT / "configs/cmtmae_vit-mini_stage1.py", "--not-show")
+
+
 @pytest.mark.parametrize(
     "config", ["cmtmae_vit-mini_stage1", "benchmarks/linear_vit-mini_imagenette"]
 )
