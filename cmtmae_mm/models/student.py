@@ -110,12 +110,14 @@ class Student(KeepsArguments, BaseModule):
     def spec(self, mean: Sequence[float] = (), std: Sequence[float] = ()) -> EncoderSpec:
         """Describes it, with the inputs that were given, or noted, or in the file it came from."""
         statistics = Statistics(tuple(mean), tuple(std)) if len(mean) else self._statistics
-        reading, origin, trained_on = self._reading, self.origin, ""
+        reading, origin = self._reading, self.origin
+        trained_on = start = ""
         if self.loaded_spec:
             statistics = statistics or Statistics(self.loaded_spec.mean, self.loaded_spec.std)
             reading = reading or self.loaded_spec.reading
             origin = origin or self.loaded_spec.origin
             trained_on = self.loaded_spec.trained_on
+            start = self.loaded_spec.start
         statistics = statistics or default_statistics(self.in_channels)
         return EncoderSpec(
             width=self.embed_dims,
@@ -130,6 +132,7 @@ class Student(KeepsArguments, BaseModule):
             channels=self.in_channels,
             student=self._type_and_options(),
             trained_on=trained_on,
+            start=start,
             origin=origin,
         )
 

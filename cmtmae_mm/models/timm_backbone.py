@@ -65,6 +65,7 @@ class TimmBackbone(BaseBackbone):
         if self.init_cfg and not self.is_init:
             source, _ = pretrained_in(self.init_cfg)
             start = read_start(source)
+            self.spec = replace(self.spec, start=start.spec.start)
             load_strictly(self, widened(start, self.spec.channels).state, Path(source))
             if self.spec.channels > start.spec.channels:
                 self._silence_standardised_bands(start.spec.channels)

@@ -62,7 +62,7 @@ class ModelChoices(NamedTuple):
         if self.spec.is_timm:
             return {
                 "type": "mmpretrain.TimmBackbone",
-                "spec": replace(self.spec, trained_on="").as_stored(),
+                "spec": replace(self.spec, trained_on="", start="").as_stored(),
                 "out_type": out_type,
             }
         return {"type": "mmpretrain.CMTMAEViT", **self._vit_options(), "out_type": out_type}

@@ -88,6 +88,8 @@ class EncoderSpec:
     student: dict[str, Any] | None = None
     # The packed `TrainedPhotos` whose labels its weights have learnt from.
     trained_on: str = field(default="", repr=False, compare=False)
+    # The `shareable` name of the published model that its weights began as.
+    start: str = field(default="", repr=False, compare=False)
     origin: tuple[Training, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod

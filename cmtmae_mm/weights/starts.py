@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from cmtmae_mm.errors import UserError
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.keys import PATCH_WEIGHT
+from cmtmae_mm.weights.origin import shareable
 from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.spec import TIMM_BACKBONE, EncoderSpec, EncoderWeights
 
@@ -44,6 +45,7 @@ def _timm_backbone_weights(model: PublicModel) -> EncoderWeights:
         std=model.std,
         channels=len(model.mean) if "in_chans" in (model.model_args or {}) else 3,
         student={"type": TIMM_BACKBONE, "options": _timm_backbone_options(model)},
+        start=shareable(model.name),
     )
     state = {f"timm_model.{name}": tensor for name, tensor in network.state_dict().items()}
     return EncoderWeights(spec, state)

@@ -1,14 +1,18 @@
 """An encoder says how it was made, and an export has a card that says so too."""
 
+import json
 import re
 
 import mmpretrain
 import pytest
+import timm
+from safetensors.torch import save_file
 
 import cmtmae_mm
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.origin import LOCAL, shareable
+from tests.finetuning.tuning import SCOPES, TRAIN, WRITERS
 from tests.support import assert_same_bits, run_config, stop_at, train
 
 
@@ -55,6 +59,26 @@ def test_the_card_has_the_record_and_code_that_loads_the_export(
     exec(re.search(r"(?s)```python\n(.*?)```", card)[1], variables)
     token = read_encoder(mini_run).state["cls_token"]
     assert any(parameter.equal(token) for parameter in variables["model"].parameters())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "task"),
+    [("test_resnet", "classify"), ("test_vit", "classify"), ("test_vit", "segment")],
+)
+def test_a_fine_tuned_models_card_names_its_start(tmp_path, monkeypatch, architecture, task):
+    pytest.importorskip(SCOPES[task])
+    network, start = timm.create_model(architecture), tmp_path / "start"
+    start.mkdir()
+    save_file(network.state_dict(), start / "model.safetensors")
+    config = dict(architecture=architecture, pretrained_cfg=network.pretrained_cfg)
+    (start / "config.json").write_text(json.dumps(config))
+    for module in ("starts", "public.to_encoder"):
+        monkeypatch.setattr(f"cmtmae_mm.weights.{module}.shareable", {str(start): "org/start"}.get)
+
+    photos, run = WRITERS[task](tmp_path / "photos", TRAIN), tmp_path / "run"
+    cmtmae_mm.finetune(task, start, photos, epochs=1, image_size=32, work_dir=run)
+    cmtmae_mm.export(run, "timm", tmp_path / "export", encoder_only=task == "segment")
+    assert "whose terms apply: org/start." in (tmp_path / "export/README.md").read_text()
 
 
 def test_get_model_takes_a_work_folder(mini_run):

@@ -30,16 +30,18 @@ def model_card(
         task, size: The task and the input size of a fine-tuned model.
     """
     height, width = size or spec.image_size
-    if spec.is_timm:
-        network = "timm backbone"
+    if spec.student and spec.is_timm:
+        network = f"`{spec.student['options']['model_name']}` from timm"
     else:
         network = f"ViT of {spec.depth} blocks, width {spec.width} and patches of {spec.patch_size}"
     if task:
         title = f"An image model for `{task}`, on a {network}"
         auto_model = "AutoModelForImageClassification"
+        sources = "training images, and of any teacher in fine-tuning,"
     else:
         title = f"An image encoder: a {network}"
         auto_model = "AutoModel"
+        sources = "training images"
     loading_code = LOADING_CODE[to].replace("AUTO_MODEL", auto_model)
     return f"""---
 library_name: {to}
@@ -63,8 +65,8 @@ folder = "."  # where these files are
 
 ## Terms
 
-{_terms(spec.origin)} The terms of the training images apply too. The Apache-2.0 licence of
-cmtmae_mm covers its code, and not these weights.
+{_terms(spec)} The terms of the {sources} apply too.
+The Apache-2.0 licence of cmtmae_mm covers its code, and not these weights.
 """
 
 
@@ -86,11 +88,11 @@ def _origin_table(origin: tuple[Training, ...]) -> str:
     return "\n".join(rows)
 
 
-def _terms(origin: tuple[Training, ...]) -> str:
-    if not origin:
+def _terms(spec: EncoderSpec) -> str:
+    if not spec.start and not spec.origin:
         return "The terms of the model that these weights began as, and of any teacher, apply."
-    models = []
-    for training in origin:
+    models = [spec.start] if spec.start else []
+    for training in spec.origin:
         if training["start"]:
             models.append(training["start"])
         models += training["teachers"]

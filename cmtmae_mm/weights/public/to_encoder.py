@@ -7,6 +7,7 @@ from torch import nn
 
 from cmtmae_mm.errors import some
 from cmtmae_mm.weights import keys
+from cmtmae_mm.weights.origin import shareable
 from cmtmae_mm.weights.public.model import PublicModel, Unsupported
 from cmtmae_mm.weights.spec import EncoderSpec, EncoderWeights, Variant
 
@@ -109,6 +110,7 @@ def _spec_of(model: PublicModel, final_norm: Any) -> EncoderSpec:
         mean=model.mean,
         std=model.std,
         variant=variant,
+        start=shareable(model.name),
     )
 
 
