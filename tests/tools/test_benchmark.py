@@ -12,9 +12,10 @@ from bench import products, speed
 from bench.plain import PlainStage2
 from bench.quality import curves, minutes_to, speedup_over
 from bench.setting import repeated
-from bench.timing import Timing
+from bench.timing import Timing, time_in_turns
 from torch.testing import assert_close
 
+from cmtmae_mm.evaluation.health import gradient_shares
 from tests.forks import Forked
 from tests.support import ARCH, DECODER, make_model
 
@@ -31,6 +32,16 @@ def report_of(monkeypatch):
 
     # The command ends all its process's children, so it gets a process of its own.
     return lambda *options: json.loads(Forked(partial(printed, options)).result())
+
+
+def test_the_runners_first_measurement_is_not_counted(clip):
+    def work(step_done):
+        pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        gradient_shares(make_model(clip, stage=2), {"inputs": pixels})
+        repeated(lambda: torch.ones(8, 8) @ torch.ones(8, 8))(step_done)
+
+    timings = Forked(partial(time_in_turns, {"runner": lambda: work}, 1, 1, None)).result()
+    assert timings["runner"].flops == 2 * 8**3
 
 
 def results_of(scores):

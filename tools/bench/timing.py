@@ -113,9 +113,10 @@ def _serve(build: Callable[[], Work], pipe: Connection, steps: int) -> None:
 
 def _answer_requests(pipe: Connection, steps: int) -> Iterator[None]:
     _reset_peak_memory()
+    yield  # the runner's first step also measures gradients, which torch's counter cannot follow
     with torch.compiler.set_stance("force_eager"), flop_counter_mode() as counter:
         yield
-    yield from _take_steps(steps - 1)  # a GPU needs these to compile and settle
+    yield from _take_steps(steps - 2)  # a GPU needs these to compile and settle
     pipe.send(counter.get_total_flops())
     while True:
         match pipe.recv():

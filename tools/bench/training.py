@@ -129,7 +129,7 @@ def _stored_batches(runner: Any, pixels: Tensor, options: dict) -> Iterator[dict
     times_seen = options["times_seen"]
     sampler = StepSampler(len(pixels), len(pixels), times_seen, seed=0)
     store = RollingStore(runner, sampler, **options)
-    store.add(0, {"inputs": pixels})  # now, so that the first step's FLOPs leave it out
+    store.add(0, {"inputs": pixels})
 
     def batches() -> Iterator[dict]:
         while True:
