@@ -3,7 +3,7 @@
     python tools/few_labels.py DATA --work-dir D [CASE ...]
 
 DATA holds imagenette, elpv, bccd and DAVIS. Each case is one command. It has the default
-options, except for the input size on Imagenette and the length of the `longer` controls.
+options, except for the input size on Imagenette.
 Results are added to D/results.json as they come, and a stopped case resumes.
 """
 
@@ -31,12 +31,8 @@ EXPERIMENTS = (
     "elpv",
     "select",
     *(f"{name}-{student}" for name in ("bccd", "davis") for student in STUDENTS),
-    "bccd_longer",
-    "davis_longer",
 )
 CASES = tuple(f"{name}:{draw}" for name in EXPERIMENTS for draw in range(3))
-# On the labels alone, these give the ResNet at least the steps of its taught run.
-LONGER_EPOCHS = {"bccd": 190, "davis": 280}
 
 
 def linked(photos: list[Path], folder: Path) -> Path:
@@ -79,8 +75,7 @@ def elpv(data: Path, folder: Path, draw: int) -> dict[str, Any]:
     return cmtmae_mm.finetune("classify", RESNET, train, data / "elpv/val", **options)
 
 
-def bccd_sets(data: Path, folder: Path, draw: int) -> tuple[Path, Path]:
-    """Returns the training and the scored set, and writes `pool`."""
+def bccd(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
     root = data / "bccd"
     names = (root / "ImageSets/Main/train.txt").read_text().split()
     linked([root / f"JPEGImages/{name}.jpg" for name in names], folder / "pool")
@@ -88,23 +83,14 @@ def bccd_sets(data: Path, folder: Path, draw: int) -> tuple[Path, Path]:
         linked(
             [root / f"JPEGImages/{name}.jpg", root / f"Annotations/{name}.xml"], folder / "train"
         )
-    return folder / "train", root / "ImageSets/Main/val.txt"
-
-
-def bccd(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
-    sets = bccd_sets(data, folder, draw)
+    sets = folder / "train", root / "ImageSets/Main/val.txt"
     return cmtmae_mm.finetune(
         "detect", student, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
     )
 
 
-def bccd_longer(data: Path, folder: Path, draw: int) -> dict[str, Any]:
-    sets, epochs = bccd_sets(data, folder, draw), LONGER_EPOCHS["bccd"]
-    return cmtmae_mm.finetune("detect", RESNET, *sets, epochs=epochs, work_dir=folder / "run")
-
-
-def davis_sets(data: Path, folder: Path, draw: int) -> tuple[Path, Path]:
-    """Does as `bccd_sets` does. The last third of each video is scored."""
+def davis(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
+    """The last third of each video is scored."""
     for video in VIDEOS:
         frames = sorted(data.glob(f"DAVIS/JPEGImages/480p/{video}/*"))
         early, late = frames[: 2 * len(frames) // 3], frames[2 * len(frames) // 3 :]
@@ -115,11 +101,7 @@ def davis_sets(data: Path, folder: Path, draw: int) -> tuple[Path, Path]:
             for name in (frame.with_suffix(".png").name for frame in own):
                 mask = Image.open(data / "DAVIS/Annotations/480p" / video / name).convert("L")
                 mask.point(lambda level: 255 * bool(level)).save(masks / name)
-    return folder / "train", folder / "val"
-
-
-def davis(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
-    sets = davis_sets(data, folder, draw)
+    sets = folder / "train", folder / "val"
     figures = cmtmae_mm.finetune(
         "segment", student, *sets, unlabelled=folder / "pool", work_dir=folder / "run"
     )
@@ -130,11 +112,6 @@ def davis(data: Path, folder: Path, draw: int, student: str) -> dict[str, Any]:
         k: json.loads(v.read_bytes())["per_class"]["foreground"]["iou"] for k, v in scores.items()
     }
     return figures | {"foreground": ious}
-
-
-def davis_longer(data: Path, folder: Path, draw: int) -> dict[str, Any]:
-    sets, epochs = davis_sets(data, folder, draw), LONGER_EPOCHS["davis"]
-    return cmtmae_mm.finetune("segment", RESNET, *sets, epochs=epochs, work_dir=folder / "run")
 
 
 def select(data: Path, folder: Path, draw: int) -> dict[str, Any]:
@@ -154,8 +131,7 @@ def select(data: Path, folder: Path, draw: int) -> dict[str, Any]:
 
 def run_case(case: str, data: Path, folder: Path) -> dict[str, Any]:
     name, *student, draw = re.split("[-:]", case)
-    runs = imagenette, elpv, bccd, bccd_longer, davis, davis_longer, select
-    run: Any = {each.__name__: each for each in runs}[name]
+    run: Any = {each.__name__: each for each in (imagenette, elpv, bccd, davis, select)}[name]
     return run(data, folder, int(draw), *map(STUDENTS.get, student))
 
 
