@@ -1,13 +1,10 @@
 """timm's families that differ from ResNet: each is fine-tuned, or refused by name."""
 
-import json
 from dataclasses import asdict, replace
 
 import pytest
-import timm
 import torch
 from mmengine.config import ConfigDict
-from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import cmtmae_mm
@@ -18,18 +15,9 @@ from cmtmae_mm.weights.exports.common import Classifier
 from cmtmae_mm.weights.exports.timm_form import backbone_to_timm
 from cmtmae_mm.weights.starts import read_start, widened_spec
 from tests.finetuning.test_many_bands import five_bands
-from tests.support import perturb
+from tests.finetuning.tuning import save_timm
 
 SMALL_HIERA = dict(embed_dim=8, stages=[1, 1, 1, 1])
-
-
-def save_timm(folder, architecture, **model_args):
-    """Returns the network, which it saves as the hub has it."""
-    network = perturb(timm.create_model(architecture, **model_args), 0.01).eval()
-    save_file(network.state_dict(), folder / "model.safetensors")
-    config = dict(architecture=architecture, pretrained_cfg=network.pretrained_cfg)
-    (folder / "config.json").write_text(json.dumps(config | {"model_args": model_args}))
-    return network.requires_grad_(False)
 
 
 def started(folder, spec):

@@ -1,18 +1,15 @@
 """An encoder says how it was made, and an export has a card that says so too."""
 
-import json
 import re
 
 import mmpretrain
 import pytest
-import timm
-from safetensors.torch import save_file
 
 import cmtmae_mm
 from cmtmae_mm.errors import Interrupted
 from cmtmae_mm.weights.encoder_file import read_encoder
 from cmtmae_mm.weights.origin import LOCAL, shareable
-from tests.finetuning.tuning import SCOPES, TRAIN, WRITERS
+from tests.finetuning.tuning import SCOPES, TRAIN, WRITERS, save_timm
 from tests.support import assert_same_bits, run_config, stop_at, train
 
 
@@ -67,11 +64,9 @@ def test_the_card_has_the_record_and_code_that_loads_the_export(
 )
 def test_a_fine_tuned_models_card_names_its_start(tmp_path, monkeypatch, architecture, task):
     pytest.importorskip(SCOPES[task])
-    network, start = timm.create_model(architecture), tmp_path / "start"
+    start = tmp_path / "start"
     start.mkdir()
-    save_file(network.state_dict(), start / "model.safetensors")
-    config = dict(architecture=architecture, pretrained_cfg=network.pretrained_cfg)
-    (start / "config.json").write_text(json.dumps(config))
+    save_timm(start, architecture)
     for module in ("starts", "public.to_encoder"):
         monkeypatch.setattr(f"cmtmae_mm.weights.{module}.shareable", {str(start): "org/start"}.get)
 
