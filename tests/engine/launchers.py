@@ -4,6 +4,7 @@ The script itself runs, with a stand-in for Python that only notes its command. 
 carried out in a fork of this process, and torchrun forks its workers too.
 """
 
+import multiprocessing
 import os
 import runpy
 import subprocess
@@ -14,11 +15,13 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
+from torch.distributed import TCPStore
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 from torch.distributed.launcher import elastic_launch
 
-from tests.forks import Forked
+from tests.forks import TIMEOUT, Forked
 from tests.support import ROOT, free_port, launcher_env
 
 NOTING_PYTHON = """#!/usr/bin/env bash
@@ -86,6 +89,7 @@ def _carry_out(command, folder):
         case ["-m", "torch.distributed.run", *arguments]:
             options = torchrun.parse_args(["--start-method=fork", "--run-path", *arguments])
             settings, _, script_and_arguments = torchrun.config_from_args(options)
+            static_tcp_rendezvous.TCPStore = _store_served_by_another_process
             try:
                 elastic_launch(settings, _run_script)(*script_and_arguments)
             except ChildFailedError:
@@ -95,6 +99,23 @@ def _carry_out(command, folder):
         case _:
             raise ValueError(f"The launcher runs Python with {command.arguments}.")
     return 0
+
+
+def _store_served_by_another_process(host, port, nodes, is_master, timeout, **options):
+    """A worker that is forked beside the server's thread may inherit a held lock, and hang."""
+    context = multiprocessing.get_context("fork")
+    listening = context.Event()
+
+    def serve():
+        server = TCPStore(host, port, is_master=True, wait_for_workers=False, **options)
+        listening.set()
+        multiprocessing.parent_process().join()
+        del server
+
+    if is_master:
+        context.Process(target=serve, daemon=True).start()
+        assert listening.wait(TIMEOUT)
+    return TCPStore(host, port, nodes, is_master=False, timeout=timeout)
 
 
 def _run_script(script, *arguments):
