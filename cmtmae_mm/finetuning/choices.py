@@ -21,6 +21,7 @@ TIMM_PATCH_SIDE = 16  # the pixels that count as a patch, in the input of a netw
 TIMM_SMALLEST_SIDE = 32  # its coarsest stride
 SMALLEST_DEFAULT = 16  # in patches
 FEWEST_GPU_EPOCHS = 10
+MOST_DEFAULT_EPOCHS = 500  # a handful of labels still needs its steps
 # An object's pixels in the input: below the first it needs tiles, which give it the second.
 TOO_SMALL, LARGE_ENOUGH = 10, 20
 LEAST_ZOOM = 1.5  # tiles are not worth their cost unless they enlarge the objects so much
@@ -136,7 +137,7 @@ def choose_length(
     passes = 3 - 2 * choices.frozen_blocks / (choices.spec.depth or 1)
     epoch_work = forward_work(choices.spec) * (photos * passes + min(scored, photos))
     affordable = budget.work / epoch_work
-    return RunLength(batch, max(1, round(min(wanted, request.task_class.most_epochs, affordable))))
+    return RunLength(batch, max(1, round(min(wanted, MOST_DEFAULT_EPOCHS, affordable))))
 
 
 def forward_work(spec: EncoderSpec) -> float:

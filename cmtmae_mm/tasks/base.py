@@ -58,7 +58,6 @@ class Task(ABC):
         patches=64, frozen_share=1 / 4, batch=16, steps=1000, work=45e12, student_share=0.5
     )
     on_gpu: ClassVar[Budget] = Budget(patches=256, frozen_share=0, batch=32, steps=3000)
-    most_epochs: ClassVar[int] = 100  # by default, on any device
 
     photos_at_once: ClassVar[int] = 16  # in predicting
     predictions_name: ClassVar[str] = "predictions.csv"  # the file or folder that `writer` fills

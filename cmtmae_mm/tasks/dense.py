@@ -20,7 +20,6 @@ class DenseTask(Task):
 
     lr = 1e-4
     muon_lr: ClassVar[float]  # of its new layers
-    most_epochs = 500  # new layers need their steps, however few the photos
     photos_at_once = 1
     output_layers: ClassVar[tuple[str, ...]]  # of its heads; they learn under AdamW, not Muon
 
